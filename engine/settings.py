@@ -1,0 +1,158 @@
+"""How an engine is set up. Every field can be an axis of a suite's matrix."""
+
+import math
+from dataclasses import dataclass, replace
+
+from specparity.engine.errors import insist
+
+TARGETS = ("dense", "window", "moe", "hybrid")
+TREE_DRAFTERS = ("eagle", "eagle3", "mtp", "draft_model")
+PARALLEL_DRAFTERS = ("pard", "dflash")
+DRAFTERS = (*TREE_DRAFTERS, *PARALLEL_DRAFTERS, "ngram")
+COMMIT_POLICIES = ("all_reusable", "per_request", "per_conversation")
+BACKENDS = ("torch", "triton", "fused")
+DTYPES = ("float64", "float32", "bfloat16", "float16")
+DEVICES = ("cpu", "cuda")
+
+_CHOICES = {
+    "target": TARGETS,
+    "drafter": (*DRAFTERS, None),
+    "commit_policy": COMMIT_POLICIES,
+    "backend": BACKENDS,
+    "dtype": DTYPES,
+    "device": DEVICES,
+}
+_LIMITS = {
+    "num_steps": 32,
+    "topk": 32,
+    "num_draft_tokens": 256,
+    "page_size": 4096,
+    "chunk_size": 1 << 20,
+    "max_num_seqs": 4096,
+    "max_model_len": 1 << 20,
+    "max_num_batched_tokens": 1 << 22,
+    "max_total_tokens": 1 << 26,
+    "max_loras": 64,
+    "max_lora_rank": 512,
+}
+
+
+@dataclass(frozen=True)
+class TreeShape:
+    """`num_draft_tokens` counts the root, which is the last committed token."""
+
+    num_steps: int
+    topk: int
+    num_draft_tokens: int
+
+    def __post_init__(self) -> None:
+        steps, topk, nodes = self.num_steps, self.topk, self.num_draft_tokens
+        insist(steps >= 0 and topk >= 1, f"num_steps={steps} and topk={topk} do not describe a tree")
+        insist(nodes > steps, f"num_draft_tokens={nodes} cannot hold the root and num_steps={steps} levels")
+        most = self.most_nodes(steps, topk)
+        insist(nodes <= most, f"num_draft_tokens={nodes}, but num_steps={steps} and topk={topk} give only {most} nodes")
+
+    @staticmethod
+    def most_nodes(num_steps: int, topk: int) -> int:
+        return 1 + topk + (num_steps - 1) * topk * topk if num_steps else 1
+
+    @classmethod
+    def of(cls, num_steps: int, topk: int, num_draft_tokens: int | None = None) -> "TreeShape":
+        """Without `num_draft_tokens`, a tree gets twice the nodes of a chain of its depth."""
+        if num_draft_tokens is None:
+            num_draft_tokens = min(2 * (num_steps + 1), cls.most_nodes(num_steps, topk))
+        return cls(num_steps, topk, num_draft_tokens)
+
+
+@dataclass(frozen=True)
+class Settings:
+    target: str = "dense"
+    drafter: str | None = "eagle"
+    """None turns speculation off."""
+    num_steps: int = 3
+    topk: int = 1
+    num_draft_tokens: int | None = None
+    page_size: int = 1
+    graphs: bool = False
+    graph_sizes: tuple[int, ...] | None = None
+    """Batch sizes to capture. By default the powers of two below `max_num_seqs`, and that."""
+    lora_specialization: bool = True
+    overlap: bool = False
+    chunk_size: int | None = None
+    """The most prompt tokens of one request in one step. None keeps prompts whole."""
+    commit_policy: str = "all_reusable"
+    prefix_cache: bool = True
+    strict: bool = True
+    """Unowned memory holds NaN. Otherwise it holds plausible stale values, as in production."""
+    warmup: bool = False
+    max_num_seqs: int = 8
+    max_model_len: int | None = None
+    """None lets an adapter fit it to the scenario."""
+    max_num_batched_tokens: int | None = None
+    max_total_tokens: int | None = None
+    """The size of each KV pool. By default every running request fits at its longest."""
+    max_loras: int = 2
+    max_lora_rank: int = 8
+    device: str = "cpu"
+    dtype: str = "float64"
+    backend: str = "torch"
+    attention: str | None = None
+    """`module:function` of an attention kernel that replaces the backend's."""
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            value = getattr(self, name)
+            insist(value in choices, f"{name}={value!r} is not one of {', '.join(map(str, choices))}")
+        for name, limit in _LIMITS.items():
+            value = getattr(self, name)
+            fits = value is None or (type(value) is int and 1 <= value <= limit)
+            insist(fits, f"{name}={value!r} is not a whole number from 1 to {limit}")
+        insist(
+            self.topk == 1 or self.drafter in (*TREE_DRAFTERS, None),
+            f"drafter={self.drafter} proposes chains only, so topk={self.topk} is impossible",
+        )
+        insist(self.backend != "triton" or self.dtype != "float64", "backend=triton has no float64 kernels")
+        insist(
+            self.graph_sizes is None or (min(self.graph_sizes, default=0) >= 1),
+            f"graph_sizes={self.graph_sizes} must hold positive batch sizes",
+        )
+        decode_rows = self.max_num_seqs * max(self.shape.num_draft_tokens, self.shape.topk)
+        insist(
+            (self.max_num_batched_tokens or decode_rows) >= decode_rows,
+            f"max_num_batched_tokens={self.max_num_batched_tokens} is below the {decode_rows} rows of a full step",
+        )
+
+    @property
+    def shape(self) -> TreeShape:
+        """Without a drafter the tree is its root alone."""
+        if self.drafter is None:
+            return TreeShape(0, 1, 1)
+        return TreeShape.of(self.num_steps, self.topk, self.num_draft_tokens)
+
+    @property
+    def capture_sizes(self) -> tuple[int, ...]:
+        if self.graph_sizes is not None:
+            return tuple(sorted(set(self.graph_sizes)))
+        return (*(1 << n for n in range((self.max_num_seqs - 1).bit_length())), self.max_num_seqs)
+
+    @property
+    def state_interval(self) -> int:
+        """Tokens between two saved recurrent states."""
+        return math.lcm(self.page_size, 8)
+
+    def as_chain(self) -> "Settings":
+        return replace(self, topk=1, num_draft_tokens=None)
+
+    def as_plain(self) -> "Settings":
+        """The same model and numerics with speculation and every serving feature off."""
+        return Settings(
+            target=self.target,
+            drafter=None,
+            prefix_cache=False,
+            max_model_len=self.max_model_len,
+            max_lora_rank=self.max_lora_rank,
+            device=self.device,
+            dtype=self.dtype,
+            backend=self.backend,
+            attention=self.attention,
+        )

@@ -1,0 +1,1 @@
+"""The tiny models and the oracle's snapshots of them."""

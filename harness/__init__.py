@@ -1,0 +1,1 @@
+"""The public Python interface: what suites and adapters import."""

@@ -1,0 +1,1 @@
+"""Adapters: one call to any engine."""

@@ -1,0 +1,70 @@
+"""What the harness asks of any engine."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Protocol
+
+from specparity.engine.requests import Output, Tokens
+from specparity.engine.scenario import Scenario
+from specparity.engine.settings import Settings
+from specparity.engine.trace import Trace
+
+
+class Feature(StrEnum):
+    """Something that a case may need an engine to do or to show."""
+
+    TRACE = "trace"
+    ACCEPTANCE = "acceptance"
+    GRAPHS = "graphs"
+    LORA = "lora"
+    PREFIX_CACHE = "prefix_cache"
+    EVICT = "evict"
+    ABORT = "abort"
+    STOP_TOKENS = "stop_tokens"
+    STOP_STRINGS = "stop_strings"
+    LOGPROBS = "logprobs"
+    PROMPT_LOGPROBS = "prompt_logprobs"
+    SAMPLING = "sampling"
+    SEED = "seed"
+    SCRIPTED_DRAWS = "scripted_draws"
+    PENALTIES = "penalties"
+    CONSTRAINTS = "constraints"
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    name: str
+    version: str
+    model: str
+    features: frozenset[Feature]
+    precision: str | None = None
+    eos_tokens: Tokens = ()
+    hints: Mapping[Feature, str] = field(default_factory=dict)
+    """For a feature that is missing, the flag that would supply it."""
+    adapters: tuple[str, ...] = ()
+    """The sources that `LoadAdapter` may name."""
+    options: Mapping[str, str] = field(default_factory=dict)
+    """The engine's own generation options, each with a JSON value worth trying."""
+
+
+@dataclass(frozen=True)
+class Run:
+    settings: Settings
+    """As they took effect."""
+    scenario: Scenario
+    outputs: Mapping[str, Output]
+    """By request id."""
+    trace: Trace | None = None
+
+
+class Adapter(Protocol):
+    def describe(self) -> EngineInfo: ...
+
+    def run(self, settings: Settings, scenario: Scenario) -> Run:
+        """Play the scenario from cold caches. `settings.drafter` is None for the run without speculation.
+
+        Raises `EngineError` when the engine crashes, hangs or answers nonsense.
+        """
+
+    def close(self) -> None: ...

@@ -1,0 +1,49 @@
+"""What a run judges: an engine, with the reference, the tolerance and the prompts that go with it."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from specparity.engine.requests import Tokens
+from specparity.engine.settings import Settings
+from specparity.harness.adapters.protocol import Adapter
+from specparity.harness.reference import Reference
+from specparity.harness.tolerance import Tolerance
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """Token ids for the subject's model. No group is empty, and a workload takes as many as there are."""
+
+    short: tuple[Tokens, ...]
+    long: tuple[Tokens, ...]
+    """More than 32 tokens each."""
+    repetitive: tuple[Tokens, ...]
+    """Prompts whose continuation every drafter of this subject often gets right."""
+    odd: tuple[Tokens, ...]
+    """Legal but unusual: one token, special tokens inside, pieces of characters."""
+    new_tokens: int
+    """How many tokens a request can afford."""
+
+
+class Subject(Protocol):
+    @property
+    def adapter(self) -> Adapter: ...
+
+    @property
+    def settings(self) -> Settings:
+        """What a case's axes are applied to."""
+
+    @property
+    def prompts(self) -> Prompts: ...
+
+    def reference(self, settings: Settings) -> Reference: ...
+
+    def tolerance(self, settings: Settings) -> Tolerance: ...
+
+    def decode(self, tokens: Tokens) -> str:
+        """The text of an output, without special tokens."""
+
+    def environment(self) -> dict[str, str]:
+        """Versions, hashes and measured noise, for the report."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,105 @@
+"""How a case ends, and what it collects on the way."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+class Verdict(StrEnum):
+    PASSED = "passed"
+    WITHIN_NOISE = "within_noise"
+    FAILED = "failed"
+    ENGINE_ERROR = "engine_error"
+    NOT_EXERCISED = "not_exercised"
+    WAIVED = "waived"
+    UNSUPPORTED = "unsupported"
+
+
+class Phase(StrEnum):
+    """The part of an engine's step in which a run first left the reference."""
+
+    WARMUP = "warm-up"
+    CACHE_REUSE = "cache reuse"
+    PREFILL = "prefill"
+    GRAPH_DISPATCH = "graph dispatch"
+    DRAFT = "draft"
+    VERIFY = "verify"
+    ACCEPT = "accept"
+    COMPACT = "compact"
+    DRAFT_EXTEND = "draft-extend"
+    STOP = "stop"
+    ACCOUNTING = "accounting"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One broken property. Findings with the same phase and claim are summarized as one cause."""
+
+    phase: Phase
+    claim: str
+    """What is wrong, in words that do not vary from case to case."""
+    request: str | None = None
+    step: int | None = None
+    position: int | None = None
+    expected: str | None = None
+    actual: str | None = None
+    margin: float | None = None
+    expected_tokens: tuple[int, ...] = ()
+    actual_tokens: tuple[int, ...] = ()
+    drawing: str | None = None
+    """The draft tree, with the expected and the actual path."""
+    reproduce: str | None = None
+    """A command that shows the failure on an outside engine without specparity."""
+
+    def __str__(self) -> str:
+        places = (("request", self.request), ("step", self.step), ("position", self.position))
+        where = ", ".join(f"{name} {value}" for name, value in places if value is not None)
+        margin = None if self.margin is None else f"{self.margin:.3g}"
+        values = (("expected", self.expected), ("actual", self.actual), ("margin", margin), ("request", self.reproduce))
+        lines = [f"{self.phase}: {self.claim}" + (f" ({where})" if where else "")]
+        lines += [f"  {name + ':':<10}{value}" for name, value in values if value is not None]
+        return "\n".join(lines + [f"  {line}" for line in (self.drawing or "").splitlines()])
+
+
+class Failure(AssertionError):
+    """The property was broken: verdict `failed`."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding)
+        self.finding = finding
+
+
+class EngineError(Exception):
+    """The engine crashed, hung or answered nonsense: verdict `engine_error`."""
+
+
+class NotExercised(AssertionError):
+    """A configured feature never took effect: verdict `not_exercised`."""
+
+
+class Unsupported(Exception):
+    """The set-up lacks what the case needs, and the message says what would supply it: verdict `unsupported`."""
+
+
+@dataclass
+class Ledger:
+    """What one case has seen so far."""
+
+    evidence: Counter[str] = field(default_factory=Counter)
+    required: list[str] = field(default_factory=list)
+    """Evidence that must have been counted by the end. It is weighed last, after every comparison."""
+    tokens_compared: int = 0
+    within_noise: bool = False
+    """Some output differed from the reference's choice, by no more than noise explains."""
+    accept_lengths: Counter[int] = field(default_factory=Counter)
+    """Steps by their number of accepted drafts, where the engine shows them."""
+    accepted: int = 0
+    drafted: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    outputs: list[str] = field(default_factory=list)
+    """A digest of each run's greedy outputs."""
+
+    @property
+    def missing(self) -> list[str]:
+        return [name for name in self.required if not self.evidence[name]]

@@ -1,0 +1,1 @@
+"""The claims that specparity makes about an engine."""
