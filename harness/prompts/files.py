@@ -1,0 +1,82 @@
+"""Prompt files: plain text with a prompt a line, JSON, or JSON Lines."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from specparity.engine.errors import InputError, insist
+from specparity.harness.prompts.entries import LIST_KEYS, is_one_prompt, parse_entry
+from specparity.harness.prompts.records import Prompt
+
+MAX_FILE_BYTES = 1 << 30
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+OTHER_FORMATS = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".yaml", ".yml", ".gz", ".zip", ".docx", ".rtf")
+_GAP = re.compile(r"[\s,\ufeff]*")
+_OPENS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
+
+
+def read_prompts(path: Path) -> tuple[Prompt, ...]:
+    """Every prompt of the file, in order."""
+    suffix = path.suffix.lower()
+    insist(suffix not in OTHER_FORMATS, f"{path}: {suffix} files are not read; save it as text, JSON or JSON Lines")
+    text = read_text(path, MAX_FILE_BYTES)
+    is_json = suffix in JSON_SUFFIXES or _OPENS_AS_JSON.match(text)
+    prompts = tuple(_json_prompts(text, path) if is_json else _text_prompts(text, path))
+    insist(prompts, f"{path}: the file holds no prompt")
+    return prompts
+
+
+def read_text(path: Path, most_bytes: int) -> str:
+    """A user's UTF-8 file, or a one-line reason why it cannot be read."""
+    try:
+        insist(path.stat().st_size <= most_bytes, f"{path}: the file is larger than {most_bytes >> 20} MiB")
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: this is not UTF-8; save the file as UTF-8") from error
+    insist("\0" not in text, f"{path}: the file holds NUL bytes, as UTF-16 does; save it as UTF-8")
+    return text
+
+
+def _text_prompts(text: str, path: Path) -> Iterator[Prompt]:
+    for number, line in enumerate(text.split("\n"), 1):
+        if prompt := line.replace("\ufeff", "").strip():
+            yield Prompt(prompt, f"{path}, line {number}")
+
+
+def _json_prompts(text: str, path: Path) -> Iterator[Prompt]:
+    """A document is a row of values, so JSON Lines and JSON read alike whatever the suffix says."""
+    line, counted = 1, 0
+    for start, value in _entries(text, path):
+        line, counted = line + text.count("\n", counted, start), start
+        place = f"{path}, line {line}"
+        listed = [value[key] for key in LIST_KEYS if isinstance(value, dict) and isinstance(value.get(key), list)]
+        if listed:
+            yield from (parse_entry(entry, f"{place}, entry {number}") for number, entry in enumerate(listed[0], 1))
+        else:
+            yield parse_entry(value, place)
+
+
+def _entries(text: str, path: Path) -> Iterator[tuple[int, object]]:
+    for start, end, value in _values(text, 0, len(text), path):
+        if isinstance(value, list) and not is_one_prompt(value):
+            yield from ((offset, entry) for offset, _, entry in _values(text, start + 1, end - 1, path))
+        else:
+            yield start, value
+
+
+def _values(text: str, start: int, stop: int, path: Path) -> Iterator[tuple[int, int, object]]:
+    decoder = json.JSONDecoder()
+    while (gap := _GAP.match(text, start)) and (start := gap.end()) < stop:
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise InputError(f"{path}, line {error.lineno}: not JSON: {error.msg} (column {error.colno})") from error
+        except (RecursionError, ValueError) as error:
+            line = text.count("\n", 0, start) + 1
+            raise InputError(f"{path}, line {line}: a value is nested too deeply or has too many digits") from error
+        yield start, end, value
+        start = end

@@ -1,0 +1,55 @@
+"""A prompt as its author wrote it, and what turns it into token ids."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from specparity.engine.errors import InputError, insist
+from specparity.engine.requests import Tokens
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    content: str
+
+
+@dataclass(frozen=True)
+class Chat:
+    """Turns up to the one that the model is to answer."""
+
+    messages: tuple[Message, ...]
+
+    def as_json(self) -> list[dict[str, str]]:
+        return [{"role": message.role, "content": message.content} for message in self.messages]
+
+
+class Tokenizer(Protocol):
+    def encode(self, text: str) -> Tokens:
+        """As the model expects a prompt: with its BOS, if it uses one."""
+
+    def encode_chat(self, chat: Chat) -> Tokens:
+        """Through the model's own template, ending where the answer begins. Raises `InputError` without one."""
+
+    def decode(self, tokens: Tokens) -> str:
+        """Without special tokens."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    content: str | Chat | Tokens
+    place: str = "built-in prompt"
+    """Where it was read, for messages."""
+
+    def encode(self, tokenizer: Tokenizer | None) -> Tokens:
+        """Token ids need no tokenizer."""
+        if isinstance(self.content, tuple):
+            return self.content
+        if tokenizer is None:
+            raise InputError(f'{self.place}: the model has no tokenizer, so give token ids: {{"input_ids": [5, 9]}}')
+        try:
+            content = self.content
+            tokens = tokenizer.encode(content) if isinstance(content, str) else tokenizer.encode_chat(content)
+        except InputError as error:
+            raise InputError(f"{self.place}: {error}") from error
+        insist(tokens, f"{self.place}: the prompt has no tokens")
+        return tokens
