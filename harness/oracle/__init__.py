@@ -1,0 +1,16 @@
+"""The definition of correct: plain torch, one sequence at a time, and no computation shared with the engine."""
+
+from specparity.harness.oracle.distribution import sampling_distribution
+from specparity.harness.oracle.drafting import DraftOracle, accepted_path, accepted_per_step
+from specparity.harness.oracle.oracle import Oracle, Reading
+from specparity.harness.oracle.tree import Proposal
+
+__all__ = [
+    "DraftOracle",
+    "Oracle",
+    "Proposal",
+    "Reading",
+    "accepted_path",
+    "accepted_per_step",
+    "sampling_distribution",
+]

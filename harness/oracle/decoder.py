@@ -1,0 +1,163 @@
+"""The maths of a decoder layer, for targets and drafters alike. A state is [rows, width]."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
+
+from specparity.engine.requests import Tokens
+from specparity.harness.oracle.architecture import LINEAR, SLIDING, Architecture
+from specparity.harness.oracle.cuts import Router
+from specparity.harness.oracle.lora import Lora
+from specparity.harness.oracle.weights import Weights
+
+
+@dataclass(frozen=True)
+class Context:
+    """The slots of a sequence. The last ones are the rows of the current pass."""
+
+    positions: Tensor
+    """[slots]"""
+    sight: Tensor
+    """[rows, slots]: what each row may attend to."""
+    cos: Tensor
+    sin: Tensor
+    memory: dict[int, tuple[Tensor, Tensor]]
+    """By layer: keys and values [slots, kv_heads, head_dim], or a convolution's last inputs and a recurrent state."""
+    router: Router
+
+    @property
+    def size(self) -> int:
+        return self.sight.nbytes + sum(tensor.nbytes for pair in self.memory.values() for tensor in pair)
+
+
+@dataclass(frozen=True)
+class Decoder:
+    arch: Architecture
+    weights: Weights
+    lora: Lora | None = None
+
+    def with_lora(self, lora: Lora | None) -> "Decoder":
+        return replace(self, lora=lora)
+
+    def ids(self, values: Tokens | list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self.weights.device)
+
+    def begin(self, length: int, forced: tuple[Tokens, ...] = ()) -> Context:
+        """A causal pass over a sequence's first positions."""
+        positions = torch.arange(length, device=self.weights.device)
+        return self._context(positions, positions <= positions[:, None], {}, forced)
+
+    def extend(self, context: Context, positions: Tensor, sight: Tensor) -> Context:
+        """A pass over more rows. It leaves `context` as it is."""
+        return self._context(torch.cat((context.positions, positions)), sight, dict(context.memory), ())
+
+    def _context(
+        self, positions: Tensor, sight: Tensor, memory: dict[int, tuple[Tensor, Tensor]], forced: tuple[Tokens, ...]
+    ) -> Context:
+        frequencies = torch.tensor(self.arch.frequencies, dtype=torch.float64, device=positions.device)
+        angles = positions[len(positions) - len(sight) :, None, None] * frequencies
+        cos, sin = angles.cos().to(self.weights.dtype), angles.sin().to(self.weights.dtype)
+        return Context(positions, sight, cos, sin, memory, Router(len(sight), self.arch.routing_width, forced, cos))
+
+    def kv(self, context: Context) -> Tensor:
+        """[attention layers, 2, slots, kv_heads, head_dim]"""
+        layers = [index for index, kind in enumerate(self.arch.layer_types) if kind != LINEAR]
+        return torch.stack([half for index in layers for half in context.memory[index]]).unflatten(0, (-1, 2))
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.weights["embed_tokens.weight"][tokens]
+
+    def logits(self, x: Tensor) -> Tensor:
+        return linear(x, self.weights["lm_head.weight" if "lm_head.weight" in self.weights else "embed_tokens.weight"])
+
+    def project(self, name: str, x: Tensor) -> Tensor:
+        y = linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
+        return self.lora.added(name, x, y) if self.lora else y
+
+    def norm(self, name: str, x: Tensor) -> Tensor:
+        return rms_norm(x, x.shape[-1:], self.weights[f"{name}.weight"], self.arch.eps)
+
+    def run(self, x: Tensor, context: Context) -> Tensor:
+        """Every layer, and the final norm."""
+        for index in range(self.arch.depth):
+            x = self.layer(index, x, context)
+        return self.norm("norm", x)
+
+    def layer(self, index: int, x: Tensor, context: Context) -> Tensor:
+        mix = self.gated_delta if self.arch.layer_types[index] == LINEAR else self.attention
+        return self.feed_forward(
+            index, x + mix(index, self.norm(f"layers.{index}.input_layernorm", x), context), context
+        )
+
+    def attention(self, index: int, x: Tensor, context: Context) -> Tensor:
+        name = f"layers.{index}.self_attn"
+        queries = self._rotated(name, "q", x, context)
+        keys, values = self.remember(index, x, context)
+        sight = context.sight
+        if self.arch.layer_types[index] == SLIDING:
+            own = context.positions[len(keys) - len(x) :, None]
+            sight = sight & (own - context.positions < self.arch.window)
+        if index in self.arch.indexer.layers:
+            scores = self.project(f"{name}.indexer", x) @ keys[:, 0, -self.arch.indexer.dim :].T
+            sight = context.router.choose(scores.masked_fill(~sight, -math.inf), self.arch.indexer.topk)
+        q, k, v = (heads.transpose(0, 1)[None] for heads in (queries, keys, values))
+        mixed = scaled_dot_product_attention(q, k, v, sight, enable_gqa=True)
+        return self.project(f"{name}.o_proj", mixed[0].transpose(0, 1).flatten(1))
+
+    def remember(self, index: int, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        """Add the keys and values of `x` to the context, and return those of every slot."""
+        name = f"layers.{index}.self_attn"
+        keys = self._rotated(name, "k", x, context)
+        values = self.project(f"{name}.v_proj", x).view(keys.shape)
+        if earlier := context.memory.get(index):
+            keys, values = torch.cat((earlier[0], keys)), torch.cat((earlier[1], values))
+        context.memory[index] = keys, values
+        return keys, values
+
+    def _rotated(self, name: str, role: str, x: Tensor, context: Context) -> Tensor:
+        """Interleaved channels come out as evens, then odds, which changes no product of a query and a key."""
+        heads = self.project(f"{name}.{role}_proj", x).unflatten(1, (-1, self.arch.head_dim))
+        if f"{name}.{role}_norm.weight" in self.weights:
+            heads = self.norm(f"{name}.{role}_norm", heads)
+        a, b = (heads[..., 0::2], heads[..., 1::2]) if self.arch.interleaved else heads.chunk(2, -1)
+        return torch.cat((a * context.cos - b * context.sin, b * context.cos + a * context.sin), -1)
+
+    def gated_delta(self, index: int, x: Tensor, context: Context) -> Tensor:
+        """The rows must follow one another."""
+        name, size = f"layers.{index}.linear_attn", self.arch.recurrence
+        inner = 3 * size.heads * size.dim
+        qkv, a, b = self.project(f"{name}.in_proj", x).split((inner, size.heads, size.heads), 1)
+        start = x.new_zeros(size.kernel - 1, inner), x.new_zeros(size.heads, size.dim, size.dim)
+        earlier, state = context.memory.get(index, start)
+        inputs, taps = torch.cat((earlier, qkv)), self.weights[f"{name}.conv.weight"]
+        convolved = torch.stack([inputs[tap : tap + len(x)] * taps[:, tap] for tap in range(size.kernel)]).sum(0)
+        q, k, v = silu(convolved).unflatten(1, (3, size.heads, size.dim)).unbind(1)
+        q, k = (rms_norm(heads, (size.dim,), eps=self.arch.eps) / math.sqrt(size.dim) for heads in (q, k))
+        decays, betas = (a + 2).sigmoid()[..., None, None], b.sigmoid()[..., None, None]
+        outputs = torch.empty_like(v)[..., None]
+        rows = zip(q[..., None], k[..., None], v[..., None], decays, betas, outputs, strict=True)
+        for query, key, value, decay, beta, output in rows:
+            state = state * decay
+            state = state + beta * (value - state.bmm(key)) * key.mT
+            output.copy_(state.bmm(query))
+        context.memory[index] = inputs[len(x) :], state
+        return self.project(f"{name}.out_proj", outputs.flatten(1))
+
+    def feed_forward(self, index: int, x: Tensor, context: Context) -> Tensor:
+        """The second half of a layer, with its residual."""
+        name, experts = f"layers.{index}.mlp", self.arch.experts
+        normed = self.norm(f"layers.{index}.post_attention_layernorm", x)
+        if index not in experts.layers:
+            return x + self._mlp(name, normed)
+        scores = self.project(f"{name}.gate", normed)
+        shares = scores.masked_fill(~context.router.choose(scores, experts.per_token), -math.inf).softmax(1)
+        for expert in range(experts.count):
+            x = x + shares[:, expert, None] * self._mlp(f"{name}.experts.{expert}", normed)
+        return x
+
+    def _mlp(self, name: str, x: Tensor) -> Tensor:
+        gate, up = self.project(f"{name}.gate_proj", x), self.project(f"{name}.up_proj", x)
+        return self.project(f"{name}.down_proj", silu(gate) * up)

@@ -1,0 +1,129 @@
+"""What the target must say."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from specparity.engine.errors import insist
+from specparity.engine.requests import Request, Tokens
+from specparity.harness.oracle.config import MAX_SIZE, Config
+from specparity.harness.oracle.cuts import cut
+from specparity.harness.oracle.drafting import DraftOracle, open_drafter
+from specparity.harness.oracle.memo import Memo
+from specparity.harness.oracle.rules import Rules
+from specparity.harness.oracle.target import Routing, Target, frozen, open_model
+from specparity.harness.reference import Scores
+
+if TYPE_CHECKING:
+    from specparity.engine.trace import Array
+
+WHOLE_VOCABULARY = 1024
+BEST = 256
+
+
+@dataclass(frozen=True)
+class Reading:
+    logits: Array
+    """[tokens, vocab]"""
+    kv: Array
+    """[attention layers, 2, tokens, kv_heads, head_dim]"""
+    routing: Routing | None
+    """A row for each token: in layer order, the experts and positions that it used."""
+    routing_regret: Array
+    """[tokens]: how far the worst forced choice lies below one that was passed over. Infinite if it is impossible."""
+    routing_margin: Array
+    """[tokens]: the smallest gap at any of the oracle's own routing cuts."""
+
+
+class Oracle:
+    """An `adapter` is the name of a folder under `adapters`, or else the path of a PEFT folder.
+
+    A `routing` forces the experts and indexer positions of as many leading tokens as it has rows.
+    """
+
+    def __init__(self, target: Path, dtype: str = "float64", adapters: Path | None = None, device: str = "cpu") -> None:
+        insist(dtype in ("float64", "float32"), f"the oracle runs in float64 or float32, not in {dtype}")
+        self.target = Target(open_model(target, getattr(torch, dtype), device), adapters)
+        self.vocab_size = self.target.decoder.arch.vocab_size
+        self.eos_tokens = _eos_tokens(target)
+        self._scores: Memo[Scores] = Memo(megabytes=64)
+        self._outputs: Memo[Tokens] = Memo(megabytes=8)
+        self._drafters: dict[tuple[str, Path | None], DraftOracle] = {}
+
+    @torch.inference_mode()
+    def read(self, tokens: Tokens, adapter: str | None = None, routing: Routing | None = None) -> Reading:
+        decoder, done = self.target.decoder, self.target.read(tokens, adapter, routing)
+        router = done.context.router
+        return Reading(
+            logits=frozen(decoder.logits(done.states[-1])),
+            kv=frozen(decoder.kv(done.context)),
+            routing=tuple(map(tuple, router.choices.tolist())) if decoder.arch.routing_width else None,
+            routing_regret=frozen(router.regret),
+            routing_margin=frozen(router.margin),
+        )
+
+    @torch.inference_mode()
+    def score(self, request: Request, tokens: Tokens, adapter: str | None, routing: Routing | None = None) -> Scores:
+        """A token that the constraint forbids keeps its id and its raw logprob."""
+        key = (_question(request), tokens, adapter, routing)
+        if known := self._scores.get(key):
+            return known
+        self.target.check(tokens)
+        hidden = self.target.read(request.prompt + tokens[:-1], adapter, routing).states[-1]
+        logits = self.target.decoder.logits(hidden[len(request.prompt) - 1 :][: len(tokens)])
+        raw = logprobs = logits.log_softmax(1)
+        rules = Rules(request, self.vocab_size, logits)
+        if request.sampling.penalized or request.constraint:
+            for row, token in zip(logits, tokens, strict=True):
+                row.copy_(rules.apply(row))
+                rules.advance(token)
+            logprobs = logits.log_softmax(1)
+        if self.vocab_size <= WHOLE_VOCABULARY:
+            ids = logprobs.argsort(dim=1, descending=True, stable=True)
+        else:
+            best, _ = cut(logprobs, BEST)
+            ids = best.gather(1, logprobs.gather(1, best).argsort(dim=1, descending=True, stable=True))
+        scores = Scores(frozen(ids), frozen(logprobs.gather(1, ids)), frozen(raw.gather(1, ids)))
+        return self._scores.put(key, scores, 3 * ids.nbytes + 8 * len(request.prompt))
+
+    @torch.inference_mode()
+    def generate(self, request: Request, adapter: str | None) -> Tokens:
+        """Greedy. Only the length and EOS end it: stop tokens and stop strings are the caller's to apply."""
+        key = (_question(request), request.max_new_tokens, request.ignore_eos, adapter)
+        if known := self._outputs.get(key):
+            return known
+        decoder, prefill = self.target.adapted(adapter), self.target.read(request.prompt, adapter, None)
+        hidden, context = prefill.states[-1], prefill.context
+        rules = Rules(request, self.vocab_size, hidden)
+        output: list[int] = []
+        while True:
+            token = int(rules.apply(decoder.logits(hidden[-1])).argmax())
+            rules.advance(token)
+            output.append(token)
+            if len(output) == request.max_new_tokens or (token in self.eos_tokens and not request.ignore_eos):
+                return self._outputs.put(key, tuple(output), 40 * (len(request.prompt) + len(output)))
+            position = len(context.positions)
+            context = decoder.extend(context, decoder.ids([position]), context.sight.new_ones(1, position + 1))
+            hidden = decoder.run(decoder.embed(decoder.ids([token])), context)
+
+    def drafter(self, kind: str, folder: Path | None) -> DraftOracle:
+        if (kind, folder) not in self._drafters:
+            self._drafters[kind, folder] = open_drafter(kind, folder, self.target)
+        return self._drafters[kind, folder]
+
+
+def _question(request: Request) -> Hashable:
+    """The part of a request that its logprobs depend on."""
+    sampling = request.sampling
+    penalties = (sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty)
+    return request.prompt, penalties, request.constraint, request.options
+
+
+def _eos_tokens(folder: Path) -> Tokens:
+    paths = [path for path in (folder / "config.json", folder / "generation_config.json") if path.is_file()]
+    return tuple(sorted({token for path in paths for token in Config.read(path).indices("eos_token_id", MAX_SIZE)}))

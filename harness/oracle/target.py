@@ -1,0 +1,90 @@
+"""A whole model, and its teacher-forced pass over a sequence."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from specparity.engine.errors import InputError, insist
+from specparity.engine.requests import Tokens
+from specparity.harness.oracle.architecture import Shapes, read_model
+from specparity.harness.oracle.config import Config
+from specparity.harness.oracle.decoder import Context, Decoder
+from specparity.harness.oracle.lora import Lora
+from specparity.harness.oracle.memo import Memo
+from specparity.harness.oracle.weights import Weights
+
+if TYPE_CHECKING:
+    from specparity.engine.trace import Array
+
+Routing = tuple[Tokens, ...]
+
+
+def open_model(folder: Path, dtype: torch.dtype, device: str) -> Decoder:
+    config = Config.read(folder / "config.json")
+    arch = read_model(config)
+    weights = Weights(folder, dtype, device, lambda name: name.removeprefix("model."))
+    table = (arch.vocab_size, arch.width)
+    required: Shapes = {"embed_tokens.weight": table, "norm.weight": (arch.width,), **arch.shapes()}
+    if not config.flag("tie_word_embeddings"):
+        required["lm_head.weight"] = table
+    weights.expect("the model that its config.json describes", required, {"lm_head.weight": table})
+    return Decoder(arch, weights)
+
+
+def frozen(tensor: Tensor) -> Array:
+    """Read-only, because the oracle may hand out the same memory again."""
+    array = tensor.cpu().numpy()
+    array.flags.writeable = False
+    return array
+
+
+@dataclass(frozen=True)
+class Pass:
+    states: tuple[Tensor, ...]
+    """Each layer's input, then the last layer's output, then that after the final norm."""
+    context: Context
+
+
+class Target:
+    def __init__(self, decoder: Decoder, adapters: Path | None) -> None:
+        self.decoder = decoder
+        self._adapters = adapters
+        self._adapted: dict[str | None, Decoder] = {None: decoder}
+        self._passes: Memo[Pass] = Memo(megabytes=256)
+
+    def adapted(self, adapter: str | None) -> Decoder:
+        if adapter is not None and adapter not in self._adapted:
+            named = self._adapters is not None and (self._adapters / adapter).is_dir()
+            folder = self._adapters / adapter if self._adapters and named else Path(adapter)
+            insist(folder.is_dir(), f"the adapter {adapter!r} is not a folder")
+            self._adapted[adapter] = self.decoder.with_lora(Lora.read(folder, self.decoder.weights))
+        return self._adapted[adapter]
+
+    def check(self, tokens: Tokens) -> None:
+        size = self.decoder.arch.vocab_size
+        if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+            stray = next(token for token in tokens if not 0 <= token < size)
+            raise InputError(f"token {stray} is outside the target's vocabulary of {size}")
+
+    def forced(self, routing: Routing | None, length: int) -> Routing:
+        """The rows of `routing` that bear on a sequence's first `length` tokens."""
+        return routing[:length] if routing and self.decoder.arch.routing_width else ()
+
+    def read(self, tokens: Tokens, adapter: str | None, routing: Routing | None) -> Pass:
+        forced = self.forced(routing, len(tokens))
+        if known := self._passes.get((tokens, adapter, forced)):
+            return known
+        self.check(tokens)
+        decoder = self.adapted(adapter)
+        context = decoder.begin(len(tokens), forced)
+        states = [decoder.embed(decoder.ids(tokens))]
+        for index in range(decoder.arch.depth):
+            states.append(decoder.layer(index, states[-1], context))
+        states.append(decoder.norm("norm", states[-1]))
+        size = context.size + sum(state.nbytes for state in states)
+        return self._passes.put((tokens, adapter, forced), Pass(tuple(states), context), size)
