@@ -1,36 +1,51 @@
 """What the user asked to have judged. The command line and the pytest plugin both build this."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from pathlib import Path
+
+from specparity.engine.errors import insist
+from specparity.engine.settings import BACKENDS, DEVICES, DTYPES
+
+
+def _flag(text: str, metavar: str | None = None, **argparse_keywords: object) -> dict[str, object]:
+    """Each field is a flag of `specparity run` and a `--specparity-` option of pytest."""
+    return {"help": text, **({"metavar": metavar} if metavar else {}), **argparse_keywords}
 
 
 @dataclass(frozen=True)
 class Options:
-    device: str = "cpu"
-    dtype: str | None = None
-    backend: str | None = None
-    attention: str | None = None
-    full: bool = False
-    seed: int = 0
-    model: str | None = None
-    draft: str | None = None
-    engine: str | None = None
+    device: str = field(default="cpu", metadata=_flag("where the engine computes", choices=DEVICES))
+    dtype: str | None = field(default=None, metadata=_flag("the reference engine's number format", choices=DTYPES))
+    backend: str | None = field(default=None, metadata=_flag("the reference engine's kernels", choices=BACKENDS))
+    attention: str | None = field(default=None, metadata=_flag("your own attention kernel", "MODULE:FUNCTION"))
+    full: bool = field(default=False, metadata=_flag("the whole matrix, not the default selection"))
+    seed: int = field(default=0, metadata=_flag("seeds workloads and sampling", "N", type=int))
+    model: str | None = field(default=None, metadata=_flag("a checkpoint: a folder or a Hugging Face name", "NAME"))
+    draft: str | None = field(default=None, metadata=_flag("the drafter's checkpoint", "NAME"))
+    engine: str | None = field(
+        default=None, metadata=_flag("llamacpp, vllm, sglang, openai, transformers, or MODULE:CLASS", "NAME")
+    )
     """None is the reference engine."""
-    baseline: str | None = None
-    candidate: str | None = None
-    candidate_args: str | None = None
-    config: Path | None = None
-    recording: Path | None = None
-    prompts: Path | None = None
-    precision: str | None = None
-    assume_speculation: bool = False
-    allow_flush: bool = False
-    timeout: float = 120.0
-    """Seconds after which a silent engine counts as hung."""
-    logs: Path | None = None
-    """Where the logs of servers that the harness starts are kept."""
-    faults: tuple[str, ...] = ()
+    baseline: str | None = field(default=None, metadata=_flag("the server without speculation", "URL"))
+    candidate: str | None = field(default=None, metadata=_flag("the server to judge", "URL"))
+    candidate_args: str | None = field(default=None, metadata=_flag("arguments that turn speculation on", "JSON"))
+    config: Path | None = field(default=None, metadata=_flag("TOML that describes the servers", "FILE", type=Path))
+    recording: Path | None = field(default=None, metadata=_flag("a recording as the baseline", "FILE", type=Path))
+    prompts: Path | None = field(default=None, metadata=_flag("your own prompts", "FILE", type=Path))
+    precision: str | None = field(default=None, metadata=_flag("a server's precision, where it does not say", "NAME"))
+    assume_speculation: bool = field(default=False, metadata=_flag("trust that a server speculates without a sign"))
+    allow_flush: bool = field(default=False, metadata=_flag("allow flushing a server that was already running"))
+    timeout: float = field(default=120.0, metadata=_flag("when a silent engine counts as hung", "SECONDS", type=float))
+    logs: Path | None = field(default=None, metadata=_flag("where started servers' logs are kept", "DIR", type=Path))
+    faults: tuple[str, ...] = field(default=(), metadata=_flag("plant a fault in the engine; repeats", "NAME"))
+
+    def __post_init__(self) -> None:
+        insist(0 < self.timeout < math.inf, f"--timeout {self.timeout} is not a positive number of seconds")
+        insist(0 <= self.seed < 1 << 32, f"--seed {self.seed} is not a whole number from 0 to {(1 << 32) - 1}")
 
     @property
     def outside(self) -> bool:
-        return self.engine is not None or self.config is not None
+        """Any of these names another engine, so the reference engine is never judged in its place."""
+        named = (self.engine, self.config, self.baseline, self.candidate, self.candidate_args, self.recording)
+        return any(value is not None for value in named)

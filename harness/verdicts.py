@@ -81,6 +81,13 @@ class Unsupported(Exception):
     """The set-up lacks what the case needs, and the message says what would supply it: verdict `unsupported`."""
 
 
+class Deferred(Exception):
+    """The case needs a server that is down. It runs again after the others.
+
+    The message names what it waits for. Rounds go on while some case finishes or waits for something new.
+    """
+
+
 @dataclass
 class Ledger:
     """What one case has seen so far."""

@@ -1,0 +1,69 @@
+"""The `specparity` command. Each module of `commands` is one subcommand."""
+
+import argparse
+import ast
+import importlib
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from specparity.engine.errors import InputError
+from specparity.harness import commands
+from specparity.harness.reports.plain import one_line
+from specparity.harness.status import Status
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see `{self.prog} --help`)")
+
+
+def _overview(names: Sequence[str]) -> argparse.ArgumentParser:
+    parser = _Parser(prog="specparity", description="Judges the correctness of speculative decoding.")
+    parser.add_argument("--version", action="store_true", help="print the version")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name in names:
+        # Read, not imported, so that the overview stays quick whatever a command needs.
+        source = Path(commands.__file__).with_name(f"{name}.py").read_bytes()
+        subparsers.add_parser(name, help=ast.get_docstring(ast.parse(source)))
+    return parser
+
+
+def _dispatch(argv: Sequence[str]) -> int:
+    names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
+    if argv and argv[0] in names:
+        command = importlib.import_module(f"{commands.__name__}.{argv[0]}")
+        parser = _Parser(prog=f"specparity {argv[0]}", description=command.__doc__, allow_abbrev=False)
+        command.add_arguments(parser)
+        # Intermixed parsing would read the words after `--` as flags.
+        parse = parser.parse_args if "--" in argv else parser.parse_intermixed_args
+        return int(command.main(parse(argv[1:])))
+    overview = _overview(names)
+    if overview.parse_args(argv).version:
+        print("specparity", importlib.import_module("importlib.metadata").version("specparity"))
+        return Status.OK
+    overview.print_help(sys.stderr)
+    return Status.BAD_INPUT
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        status = _dispatch(sys.argv[1:] if argv is None else argv)
+        sys.stdout.flush()
+    except InputError as error:
+        print(f"specparity: {one_line(str(error))}", file=sys.stderr)
+        return Status.BAD_INPUT
+    except KeyboardInterrupt:
+        print("specparity: interrupted", file=sys.stderr)
+        return Status.UNDECIDED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit.
+        return Status.UNDECIDED
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,31 @@
+"""Compare two reports, and fail on any regression."""
+
+import argparse
+from itertools import groupby
+from pathlib import Path
+
+from specparity.harness.reports import store
+from specparity.harness.reports.compare import compare
+from specparity.harness.reports.plain import counted
+from specparity.harness.status import Status
+
+SHOWN_OF_A_KIND = 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("old", type=Path, metavar="OLD", help="a report's folder, or its report.json")
+    parser.add_argument("new", type=Path, metavar="NEW")
+    parser.add_argument("-v", "--verbose", action="store_true", help="print every change")
+
+
+def main(args: argparse.Namespace) -> int:
+    old, new = store.load(args.old), store.load(args.new)
+    changes = compare(old, new)
+    for kind, group in groupby(changes, lambda change: change.kind):
+        lines = [str(change) for change in group]
+        hidden = 0 if args.verbose else max(0, len(lines) - SHOWN_OF_A_KIND)
+        print(*lines[: len(lines) - hidden], *[f"{kind}: {hidden:,} more"] * bool(hidden), sep="\n")
+    regressions = sum(change.regression for change in changes)
+    shared = len({case.label for case in old.cases} & {case.label for case in new.cases})
+    print(f"{counted(regressions, 'regression')}; {counted(shared, 'case')} in both reports")
+    return Status.FAILED if regressions else Status.OK if shared else Status.UNDECIDED

@@ -1,0 +1,54 @@
+"""`Options` to and from command-line flags."""
+
+import re
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import fields, replace
+from pathlib import Path
+
+from specparity.harness.options import Options
+
+PYTEST_PREFIX = "specparity-"
+
+
+def _flag(name: str, prefix: str) -> str:
+    return "--" + prefix + ("fault" if name == "faults" else name.replace("_", "-"))
+
+
+def _dest(name: str, prefix: str) -> str:
+    return prefix.replace("-", "_") + name
+
+
+def add_flags(add_argument: Callable[..., object], prefix: str = "") -> None:
+    for option in fields(Options):
+        action = {bool: "store_true", tuple: "append"}.get(type(option.default), "store")
+        dest = _dest(option.name, prefix)
+        add_argument(_flag(option.name, prefix), dest=dest, action=action, default=None, **option.metadata)
+
+
+def options_from(args: Namespace, prefix: str = "") -> Options:
+    given = {option.name: getattr(args, _dest(option.name, prefix)) for option in fields(Options)}
+    given["faults"] = tuple(given["faults"] or ())
+    return Options(**{name: value for name, value in given.items() if value is not None})
+
+
+def as_flags(options: Options, prefix: str = "") -> tuple[str, ...]:
+    """One word for each value that is not at its default."""
+    flags = []
+    for option in fields(Options):
+        value, flag = getattr(options, option.name), _flag(option.name, prefix)
+        if value != option.default:
+            values = value if isinstance(value, tuple) else (value,)
+            flags += [flag if one is True else f"{flag}={one}" for one in values]
+    return tuple(flags)
+
+
+def as_pytest_flags(options: Options) -> tuple[str, ...]:
+    """Paths are absolute, since a worker behind a gateway starts in another folder."""
+    paths = {name: value.absolute() for name, value in vars(options).items() if isinstance(value, Path)}
+    return as_flags(replace(options, **paths), PYTEST_PREFIX)  # type: ignore[arg-type]
+
+
+def as_public_flags(options: Options) -> tuple[str, ...]:
+    """For reports: what decides the verdicts, without any password in a URL."""
+    return tuple(re.sub(r"://[^/]*@", "://", flag) for flag in as_flags(replace(options, logs=None)))

@@ -1,0 +1,74 @@
+"""The pytest plugin. It sleeps until a run collects a suite, so that another project's tests are as without it."""
+
+import inspect
+from collections.abc import Generator
+from pathlib import Path
+
+import pytest
+
+from specparity.engine.errors import InputError
+from specparity.harness.flags import PYTEST_PREFIX, add_flags, options_from
+from specparity.harness.plugin import workers
+from specparity.harness.plugin.judge import MARK, Judge
+from specparity.harness.plugin.messages import BadInput, attach
+from specparity.harness.plugin.recorder import PytestRecorder, Recorder
+from specparity.harness.selection.ids import BUNDLED_SUITES
+from specparity.harness.stash import ENVIRONMENT, OPTIONS
+
+FIXTURES = "specparity.harness.fixtures"
+JUDGE = "specparity-judge"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("specparity").addoption
+    add_flags(add, PYTEST_PREFIX)
+    add("--specparity-require", action="append", metavar="SELECTOR", help="cases that may not be unsupported")
+    add("--specparity-waivers", type=Path, metavar="FILE", help="known failures")
+    add("--specparity-report", type=Path, metavar="DIR", help="write the reports there")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", f"{MARK}: a suite's test, marked by specparity's `matrix`")
+    config.stash[ENVIRONMENT] = {}
+    try:
+        config.stash[OPTIONS] = options_from(config.option, PYTEST_PREFIX)
+        workers.check_distribution(config)
+    except InputError as error:
+        pytest.exit(f"specparity: {error}", returncode=2)
+    if workers.planned_ids(config) is not None:
+        _wake(config)
+    recorded = any(isinstance(plugin, Recorder) for plugin in config.pluginmanager.get_plugins())
+    if not recorded and not workers.is_worker(config):
+        config.pluginmanager.register(PytestRecorder(config))
+
+
+def _wake(config: pytest.Config) -> None:
+    """Names such as `settings` belong to other plugins too, so our fixtures come only when they are asked for."""
+    if not config.pluginmanager.has_plugin(JUDGE):
+        workers.share_the_machine(config)
+        config.pluginmanager.register(Judge(config), JUDGE)
+        config.pluginmanager.import_plugin(FIXTURES)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makeitem(collector: pytest.Collector, obj: object) -> None:
+    """pytest offers each name of a module, so an import from specparity is seen before the tests below it."""
+    if inspect.isfunction(obj):
+        marked = any(mark.name == MARK for mark in getattr(obj, "pytestmark", ()))
+        if marked or str(obj.__module__).startswith("specparity.harness."):
+            _wake(collector.config)
+
+
+def pytest_collectstart(collector: pytest.Collector) -> None:
+    if isinstance(collector, pytest.Module) and collector.path.resolve().is_relative_to(BUNDLED_SUITES):
+        _wake(collector.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report() -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    report = yield
+    excinfo = getattr(getattr(report, "call", None), "excinfo", None)
+    if excinfo and isinstance(excinfo.value, InputError):
+        attach(report, BadInput(str(excinfo.value)))
+    return report

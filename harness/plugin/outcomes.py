@@ -1,0 +1,57 @@
+"""How a test ended, as a verdict."""
+
+from dataclasses import replace
+
+import pytest
+
+from specparity.harness.reports.records import Case
+from specparity.harness.verdicts import Deferred, EngineError, Failure, Ledger, NotExercised, Unsupported, Verdict
+
+MOST_CHARACTERS = 20_000
+REASON_CHARACTERS = 300
+
+_OURS = (Failure, NotExercised, EngineError, Unsupported, Deferred)
+"""Their messages say all. Any other exception comes with its traceback."""
+_VERDICTS: tuple[tuple[type[BaseException], Verdict], ...] = (
+    (NotExercised, Verdict.NOT_EXERCISED),
+    (Unsupported, Verdict.UNSUPPORTED),
+    (pytest.skip.Exception, Verdict.UNSUPPORTED),
+    (AssertionError, Verdict.FAILED),
+    (pytest.fail.Exception, Verdict.FAILED),
+    (BaseException, Verdict.ENGINE_ERROR),
+)
+
+
+def first_cause(error: BaseException) -> BaseException:
+    """Hypothesis raises a group when it finds several failures."""
+    return first_cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+def _shortened(text: str) -> str:
+    half = MOST_CHARACTERS // 2
+    return text if len(text) <= MOST_CHARACTERS else f"{text[:half]}\n[...]\n{text[-half:]}"
+
+
+def from_error(id: str, error: BaseException, traceback: str) -> Case:
+    verdict = next(verdict for kind, verdict in _VERDICTS if isinstance(error, kind))
+    ours = isinstance(error, (*_OURS, pytest.skip.Exception))
+    message = str(error) if ours else f"{type(error).__name__}: {error}"
+    detail = "\n".join([message, *getattr(error, "__notes__", ())]) if ours else traceback
+    reason = message.strip().partition("\n")[0][:REASON_CHARACTERS]
+    return Case(id, verdict, reason, _shortened(detail), error.finding if isinstance(error, Failure) else None)
+
+
+def with_counts(case: Case, ledger: Ledger) -> Case:
+    noisy = case.verdict is Verdict.PASSED and ledger.within_noise
+    return replace(
+        case,
+        verdict=Verdict.WITHIN_NOISE if noisy else case.verdict,
+        evidence={str(name): int(ledger.evidence[name]) for name in sorted({*ledger.required, *ledger.evidence})},
+        tokens_compared=ledger.tokens_compared,
+        accept_lengths={str(length): count for length, count in sorted(ledger.accept_lengths.items())},
+        accepted=ledger.accepted,
+        drafted=ledger.drafted,
+        prompt_tokens=ledger.prompt_tokens,
+        cached_tokens=ledger.cached_tokens,
+        outputs=tuple(ledger.outputs),
+    )

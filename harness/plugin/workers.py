@@ -1,0 +1,58 @@
+"""What concerns xdist's workers: their plan, their share of the machine, and stopping them."""
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import pytest
+
+from specparity.engine.errors import insist
+from specparity.harness import hardware
+from specparity.harness.stash import OPTIONS
+
+PLAN = pytest.StashKey[dict[str, Any]]()
+"""On the config of `specparity run`. A worker gets the same through its gateway, under `INPUT`."""
+INPUT = "specparity"
+
+
+def is_worker(config: pytest.Config) -> bool:
+    return hasattr(config, "workerinput")
+
+
+def _plan(config: pytest.Config) -> dict[str, Any]:
+    plan: dict[str, Any] = getattr(config, "workerinput", {}).get(INPUT) or config.stash.get(PLAN, {})
+    return plan
+
+
+def planned_ids(config: pytest.Config) -> Sequence[str] | None:
+    """The cases to run, in order. None under plain pytest."""
+    return _plan(config).get("ids")
+
+
+def required_ids(config: pytest.Config) -> frozenset[str]:
+    return frozenset(_plan(config).get("required", ()))
+
+
+def stop_when_told(session: pytest.Session) -> None:
+    """Left to xdist, a worker finishes its whole queue after another has failed."""
+    if channel := _plan(session.config).get("stop"):
+        channel.setcallback(lambda reason: setattr(session, "shouldstop", reason))
+
+
+def check_distribution(config: pytest.Config) -> None:
+    distributed = getattr(config.option, "tx", None) and not config.option.collectonly
+    insist(not (distributed and config.stash[OPTIONS].outside), "an outside engine is judged without workers: drop -n")
+
+
+def share_the_machine(config: pytest.Config) -> None:
+    """One thread and one GPU for each worker. It must run before torch touches CUDA."""
+    if not is_worker(config):
+        return
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(1)
+    if config.stash[OPTIONS].device == "cuda" and len(gpus := hardware.gpus()) > 1:
+        number = re.sub(r"\D", "", os.environ["PYTEST_XDIST_WORKER"])
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpus[int(number or 0) % len(gpus)]

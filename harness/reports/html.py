@@ -1,0 +1,62 @@
+"""One self-contained page. It has no script, so nothing in a prompt or an output can run."""
+
+from collections import defaultdict
+from difflib import SequenceMatcher
+from pathlib import Path
+
+from specparity.harness.reports import summary
+from specparity.harness.reports.compare import Change
+from specparity.harness.reports.markdown import TITLES
+from specparity.harness.reports.plain import counted, printable
+from specparity.harness.reports.records import RED, Case, Report
+from specparity.harness.selection.ids import CaseId
+from specparity.harness.verdicts import Finding, Verdict
+
+MARKS = {
+    Verdict.PASSED: "",
+    Verdict.WITHIN_NOISE: "≈",
+    Verdict.FAILED: "✕",
+    Verdict.ENGINE_ERROR: "!",
+    Verdict.NOT_EXERCISED: "?",
+    Verdict.WAIVED: "w",
+    Verdict.UNSUPPORTED: "/",
+}
+"""So that no verdict is told by colour alone."""
+
+
+def _matrix(report: Report) -> dict[str, dict[str, list[Case]]]:
+    rows: dict[str, dict[str, list[Case]]] = defaultdict(lambda: defaultdict(list))
+    for case in report.cases:
+        rows[case.suite][f"{CaseId.parse(case.id).test} {case.cell}"].append(case)
+    return rows
+
+
+def _token_diff(finding: Finding) -> dict[str, list[tuple[bool, str]]]:
+    """Each side as stretches of tokens, with whether the other side lacks the stretch."""
+    expected, actual = finding.expected_tokens, finding.actual_tokens
+    opcodes = SequenceMatcher(None, expected, actual, autojunk=False).get_opcodes()
+    return {
+        "expected": [(tag != "equal", " ".join(map(str, expected[a:b]))) for tag, a, b, _, _ in opcodes if a < b],
+        "actual": [(tag != "equal", " ".join(map(str, actual[a:b]))) for tag, _, _, a, b in opcodes if a < b],
+    }
+
+
+def render(report: Report, changes: list[Change] | None = None) -> str:
+    import jinja2
+
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+    causes = summary.causes(report, (*RED, Verdict.WAIVED))
+    page = template.render(
+        report=report,
+        title=TITLES[report.status],
+        summary=summary,
+        causes=causes,
+        anchors={case.label: f"{n}-{m}" for n, cause in enumerate(causes) for m, case in enumerate(cause.cases)},
+        matrix=_matrix(report),
+        changes=changes,
+        marks=MARKS,
+        counted=counted,
+        token_diff=_token_diff,
+    )
+    return printable(page)

@@ -1,0 +1,51 @@
+"""The versions and hashes that every report records, found without importing torch."""
+
+import hashlib
+import os
+import platform
+from collections.abc import Iterable
+from importlib import metadata
+from pathlib import Path
+
+from specparity.engine.errors import InputError
+from specparity.harness.options import Options
+from specparity.harness.selection.changed import git
+from specparity.harness.selection.ids import PACKAGE
+
+CODE = ("kernels", "engine", "harness", "suites")
+
+
+def version(distribution: str) -> str:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _digest(files: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for file in sorted(filter(Path.is_file, files)):
+        digest.update(file.relative_to(PACKAGE).as_posix().encode() + hashlib.sha256(file.read_bytes()).digest())
+    return digest.hexdigest()[:16]
+
+
+def _commit() -> str:
+    """Of the project in the working directory, which is the engine under test for a team that installs us."""
+    try:
+        return os.environ.get("SPECPARITY_COMMIT") or git("rev-parse", "HEAD").strip()
+    except InputError:
+        return "unknown"
+
+
+def provenance(options: Options) -> dict[str, str]:
+    return {
+        "device": options.device,
+        "seed": str(options.seed),
+        "commit": _commit(),
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        **{name: version(name) for name in ("specparity", "torch", "triton")},
+        "source_hash": _digest(file for folder in CODE for file in (PACKAGE / folder).rglob("*.py")),
+        "models_hash": _digest((PACKAGE / "golden" / "models").rglob("*")),
+        "goldens_hash": _digest((PACKAGE / "golden" / "snapshots").rglob("*")),
+    }

@@ -1,0 +1,106 @@
+"""What a run leaves: one record for each case, and the report that holds them."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from specparity.harness.selection.ids import CaseId
+from specparity.harness.status import Status
+from specparity.harness.verdicts import Finding, Phase, Verdict
+
+BROKEN = (Verdict.FAILED, Verdict.ENGINE_ERROR)
+RED = (*BROKEN, Verdict.NOT_EXERCISED)
+HELD = (Verdict.PASSED, Verdict.WITHIN_NOISE)
+
+
+@dataclass(frozen=True)
+class Case:
+    id: str
+    verdict: Verdict
+    reason: str | None = None
+    """One line."""
+    detail: str | None = None
+    """The whole message or traceback."""
+    finding: Finding | None = None
+    command: str | None = None
+    """Runs this case again."""
+    waiver: str | None = None
+    """The waiver that names this case, whatever its verdict."""
+    cell: str = ""
+    """In a report merged from runs with different flags, the flags that set this case's run apart."""
+    seconds: float = 0.0
+    evidence: Mapping[str, int] = field(default_factory=dict)
+    tokens_compared: int = 0
+    accept_lengths: Mapping[str, int] = field(default_factory=dict)
+    accepted: int = 0
+    drafted: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    outputs: tuple[str, ...] = ()
+
+    @property
+    def suite(self) -> str:
+        return CaseId.parse(self.id).suite
+
+    @property
+    def label(self) -> str:
+        """Unique in a report."""
+        return f"{self.id} {self.cell}".rstrip()
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Case":
+        values = {**_known(cls, data), "verdict": Verdict(data["verdict"]), "outputs": tuple(data.get("outputs", ()))}
+        if finding := data.get("finding"):
+            tokens = {name: tuple(finding.get(name, ())) for name in ("expected_tokens", "actual_tokens")}
+            values["finding"] = Finding(**{**_known(Finding, finding), **tokens, "phase": Phase(finding["phase"])})
+        return cls(**values)
+
+
+def _known(record: type, data: Mapping[str, Any]) -> dict[str, Any]:
+    """A later release may add keys within one schema."""
+    return {entry.name: data[entry.name] for entry in fields(record) if entry.name in data}
+
+
+@dataclass(frozen=True)
+class Shard:
+    index: int
+    """From 1."""
+    count: int
+    selection: str
+    """A digest of the case ids of all shards together."""
+
+
+@dataclass(frozen=True)
+class Report:
+    cases: tuple[Case, ...] = ()
+    environment: Mapping[str, str] = field(default_factory=dict)
+    flags: tuple[str, ...] = ()
+    """The flags of `specparity run` that say what was judged."""
+    outside: bool = False
+    """The subject was not the reference engine."""
+    problems: tuple[str, ...] = ()
+    """Bad input, a line each."""
+    complete: bool = True
+    not_run: tuple[str, ...] = ()
+    shard: Shard | None = None
+    seconds: float = 0.0
+
+    @property
+    def verdicts(self) -> dict[Verdict, int]:
+        counts = Counter(case.verdict for case in self.cases)
+        return {verdict: counts[verdict] for verdict in Verdict if counts[verdict]}
+
+    @property
+    def judged(self) -> bool:
+        return any(case.verdict not in (Verdict.UNSUPPORTED, Verdict.NOT_EXERCISED) for case in self.cases)
+
+    @property
+    def status(self) -> Status:
+        if any(verdict in BROKEN for verdict in self.verdicts):
+            return Status.FAILED
+        if self.problems:
+            return Status.BAD_INPUT
+        if Verdict.NOT_EXERCISED in self.verdicts or not self.judged or not self.complete:
+            return Status.UNDECIDED
+        return Status.OK

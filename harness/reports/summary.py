@@ -1,0 +1,95 @@
+"""The figures and groupings that every format of a report shows."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from specparity.harness.reports.plain import counted
+from specparity.harness.reports.records import HELD, RED, Case, Report
+from specparity.harness.verdicts import Verdict
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Cases that ended the same way for the same reason."""
+
+    verdict: Verdict
+    title: str
+    cases: tuple[Case, ...]
+
+    @property
+    def example(self) -> Case:
+        """The case with the fewest axes off their default is the simplest to debug."""
+        return min(self.cases, key=lambda case: case.id.count("="))
+
+    @property
+    def others(self) -> list[Case]:
+        example = self.example
+        return [case for case in self.cases if case is not example]
+
+
+def _title(case: Case) -> str:
+    if case.verdict is Verdict.WAIVED and case.waiver:
+        return case.waiver
+    return f"{case.finding.phase}: {case.finding.claim}" if case.finding else case.reason or "no reason was given"
+
+
+def causes(report: Report, verdicts: Sequence[Verdict] = RED) -> list[Cause]:
+    """In the order of `verdicts`, the commonest first."""
+    groups: dict[tuple[Verdict, str], list[Case]] = defaultdict(list)
+    for case in report.cases:
+        if case.verdict in verdicts:
+            groups[case.verdict, _title(case)].append(case)
+    found = [Cause(verdict, title, tuple(cases)) for (verdict, title), cases in groups.items()]
+    return sorted(found, key=lambda cause: (verdicts.index(cause.verdict), -len(cause.cases)))
+
+
+def total(cases: Iterable[Case], count: str) -> int:
+    return sum(getattr(case, count) for case in cases)
+
+
+def acceptance_by_depth(cases: Iterable[Case]) -> list[float]:
+    """For depths from 1, the share of steps that accepted at least that many drafts."""
+    steps: Counter[int] = Counter()
+    for case in cases:
+        steps.update({int(length): count for length, count in case.accept_lengths.items() if count})
+    depths = range(1, max(steps, default=0) + 1)
+    return [sum(count for length, count in steps.items() if length >= depth) / steps.total() for depth in depths]
+
+
+def headline(report: Report) -> str:
+    counts = ", ".join(f"{count:,} {verdict}" for verdict, count in report.verdicts.items()) or "no case ran"
+    tokens = counted(total(report.cases, "tokens_compared"), "token")
+    return f"{counts} in {report.seconds:.0f} s; {tokens} compared"
+
+
+def figures(report: Report) -> list[str]:
+    lines = []
+    if drafted := total(report.cases, "drafted"):
+        accepted = total(report.cases, "accepted")
+        lines.append(f"acceptance: {accepted:,} of {drafted:,} drafted tokens ({accepted / drafted:.1%})")
+    if shares := acceptance_by_depth(report.cases):
+        lines.append("acceptance by depth: " + ", ".join(f"{d}: {share:.0%}" for d, share in enumerate(shares, 1)))
+    if report.outside:
+        suites = Counter(case.suite for case in report.cases if case.verdict is not Verdict.UNSUPPORTED)
+        lines += ["judged: " + ", ".join(f"{suite} ({count})" for suite, count in suites.items())] if suites else []
+        lines += [f"{name}: {value}" for name, value in report.environment.items() if "noise" in name]
+    return lines
+
+
+def remarks(report: Report) -> list[str]:
+    """What was waived, not judged or not run: all that a green count does not cover."""
+    lines = []
+    for cause in causes(report, (Verdict.WAIVED, Verdict.UNSUPPORTED)):
+        word = "waived" if cause.verdict is Verdict.WAIVED else "not judged (unsupported)"
+        suites = ", ".join(dict.fromkeys(case.suite for case in cause.cases))
+        lines.append(f"{word}: {counted(len(cause.cases), 'case')} of {suites}: {cause.title}")
+    passing = Counter(case.waiver for case in report.cases if case.waiver and case.verdict in HELD)
+    lines += [f"passes again: {counted(count, 'case')} under the waiver {waiver}" for waiver, count in passing.items()]
+    if not report.complete:
+        lines.append(
+            "incomplete: the run was cut short" + f", with {len(report.not_run):,} not run" * bool(report.not_run)
+        )
+    elif not report.judged:
+        lines.append("nothing was judged")
+    return lines

@@ -1,0 +1,73 @@
+"""Progress and the summary: live in a terminal, plain lines in a log."""
+
+import shutil
+import textwrap
+import time
+from collections import Counter
+from typing import TextIO
+
+from specparity.harness.reports import summary
+from specparity.harness.reports.plain import counted, one_line, printable
+from specparity.harness.reports.records import RED, Case, Report
+from specparity.harness.verdicts import Verdict
+
+CAUSES_IN_FULL = 8
+OTHERS_NAMED = 3
+LOG_INTERVAL = 15.0
+RED_CASES_LOGGED = 20
+
+
+def _cause_in_full(cause: summary.Cause) -> str:
+    example, others = cause.example, cause.others
+    lines = [example.label, textwrap.indent(example.detail or cause.title, "  ")]
+    lines += [f"also: {case.label}" for case in others[:OTHERS_NAMED]]
+    lines += [f"and {len(others) - OTHERS_NAMED:,} more"] if len(others) > OTHERS_NAMED else []
+    lines += [f"reproduce: {example.command}"] if example.command else []
+    return f"{cause.verdict.upper()}: {counted(len(cause.cases), 'case')}\n" + textwrap.indent("\n".join(lines), "  ")
+
+
+def render_totals(report: Report) -> str:
+    return "\n".join(map(one_line, [*summary.figures(report), *summary.remarks(report), summary.headline(report)]))
+
+
+def render_causes(report: Report) -> str:
+    causes = summary.causes(report)
+    blocks = [_cause_in_full(cause) for cause in causes[:CAUSES_IN_FULL]]
+    brief = [
+        f"{cause.verdict.upper()}: {counted(len(cause.cases), 'case')}: {cause.title} ({cause.example.label})"
+        for cause in causes[CAUSES_IN_FULL:]
+    ]
+    return printable("\n\n".join(filter(None, [*blocks, "\n".join(brief)])))
+
+
+def render(report: Report) -> str:
+    return "\n\n".join(filter(None, (render_causes(report), render_totals(report))))
+
+
+class Progress:
+    def __init__(self, stream: TextIO, total: int, verbose: bool) -> None:
+        self._stream, self._total, self._verbose = stream, total, verbose
+        self._live = stream.isatty()
+        self._counts: Counter[Verdict] = Counter()
+        self._started = self._logged = time.monotonic()
+
+    def __call__(self, case: Case) -> None:
+        self._counts[case.verdict] += 1
+        now = time.monotonic()
+        early_red = case.verdict in RED and sum(self._counts[verdict] for verdict in RED) <= RED_CASES_LOGGED
+        if self._verbose or early_red:
+            self._write(one_line(f"{case.verdict} {case.id}") + "\n")
+        counts = ", ".join(f"{count} {verdict}" for verdict, count in self._counts.items())
+        line = f"[{self._counts.total()}/{self._total}] {now - self._started:.0f} s: {counts}"
+        if self._live:
+            self._write(line[: shutil.get_terminal_size().columns - 1])
+        elif now - self._logged >= LOG_INTERVAL:
+            self._logged = now
+            self._write(line + "\n")
+
+    def close(self) -> None:
+        self._write("\n" if any(self._counts[verdict] for verdict in RED) else "")
+
+    def _write(self, text: str) -> None:
+        self._stream.write(("\r\x1b[K" if self._live else "") + text)
+        self._stream.flush()

@@ -1,0 +1,186 @@
+"""Runs pytest for the command line, apart from the configuration and plugins of any project around it."""
+
+import contextlib
+import io
+import os
+import shlex
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from specparity.engine.errors import InputError, insist
+from specparity.harness.flags import as_pytest_flags
+from specparity.harness.options import Options
+from specparity.harness.plugin import workers
+from specparity.harness.plugin.recorder import Recorder
+from specparity.harness.reports.records import RED, Case, Report
+from specparity.harness.selection.ids import BUNDLED_SUITES, case_id
+from specparity.harness.stash import ENVIRONMENT
+from specparity.harness.verdicts import Verdict
+
+PLUGINS = ("xdist.plugin", "syrupy", "specparity.harness.plugin")
+
+
+@dataclass(frozen=True)
+class Job:
+    options: Options
+    ids: tuple[str, ...]
+    """In the order in which they run."""
+    suites: Path = BUNDLED_SUITES
+    required: tuple[str, ...] = ()
+    waivers: Path | None = None
+    workers: int = 0
+    """Zero runs the cases in this process."""
+    gateways: tuple[str, ...] = ()
+    """xdist's `--tx` specifications, in place of local workers."""
+    stop_at_first: bool = False
+
+
+def _pytest(options: Options, suites: Path, plugin: object, *extra: str) -> tuple[int, str]:
+    """pytest's exit code and what it would have printed."""
+    suites = suites.resolve()
+    args = [
+        f"--config-file={os.devnull}",
+        f"--rootdir={suites.parent}",
+        f"--confcutdir={suites}",
+        # As an argument of its own, xdist would refuse to send the folder through a gateway.
+        f"--override-ini=addopts={shlex.quote(str(suites))}",
+        "--disable-plugin-autoload",
+        *(word for name in (*PLUGINS, "no:cacheprovider") for word in ("-p", name)),
+        "--import-mode=importlib",
+        "--continue-on-collection-errors",
+        "--tb=short",
+        "--color=no",
+        "--quiet",
+        "-Wignore::pytest.PytestAssertRewriteWarning",
+        *as_pytest_flags(options),
+        *extra,
+    ]
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        return int(pytest.main(args, plugins=[plugin])), output.getvalue()
+
+
+class _Collector(Recorder):
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self.ids: list[str] = []
+        self.broken: dict[str, str] = {}
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        super().pytest_collectreport(report)
+        if report.failed:
+            self.broken[report.nodeid] = report.longreprtext
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self.ids = [case_id(item.nodeid) for item in session.items]
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> None:
+        session.config.pluginmanager.import_plugin("specparity.harness.fixtures")
+
+
+def collect(options: Options, suites: Path = BUNDLED_SUITES) -> tuple[list[str], list[Case]]:
+    """The id of every case, and an `engine_error` for each file that cannot be collected."""
+    insist(suites.is_dir(), f"--suites {suites} is not a folder")
+    collector = _Collector(options)
+    code, output = _pytest(options, suites, collector, "--collect-only", "--quiet")
+    if collector.problems:
+        raise InputError(collector.problems[0])
+    if code == pytest.ExitCode.INTERRUPTED:
+        raise KeyboardInterrupt
+    if code in (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR):
+        collector.broken[suites.name] = output
+    broken = [Case(id, Verdict.ENGINE_ERROR, "cannot be collected", text) for id, text in collector.broken.items()]
+    return collector.ids, broken
+
+
+class _Conductor(Recorder):
+    def __init__(self, job: Job, on_case: Callable[[Case], None], on_interrupt: Callable[[Report], object]) -> None:
+        super().__init__(job.options)
+        self._job, self._on_case, self._on_interrupt = job, on_case, on_interrupt
+        self._plan = {"ids": job.ids, "required": job.required}
+        self._stop_channels: list[Any] = []
+
+    def id_of(self, nodeid: str) -> str:
+        return case_id(nodeid)
+
+    def command(self, id: str) -> str:
+        own = self._job.suites.resolve() != BUNDLED_SUITES
+        return self.specparity_command(id, *[f"--suites={self._job.suites}"] * own)
+
+    def record(self, case: Case) -> None:
+        super().record(case)
+        self._on_case(case)
+        if self._job.stop_at_first and case.verdict in RED:
+            self._stop_workers()
+
+    def refuse(self, line: str) -> None:
+        super().refuse(line)
+        self._stop_workers()
+
+    def so_far(self) -> Report:
+        not_run = tuple(id for id in self._job.ids if id not in self.cases)
+        return replace(self.report(complete=not not_run), not_run=not_run)
+
+    def _stop_workers(self) -> None:
+        while self._stop_channels:
+            with contextlib.suppress(OSError):  # That worker has gone already.
+                self._stop_channels.pop().send("stopped")
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_configure(self, config: pytest.Config) -> None:
+        config.stash[workers.PLAN] = self._plan
+
+    def pytest_configure_node(self, node: Any) -> None:
+        self._stop_channels.append(node.gateway.newchannel())
+        node.workerinput[workers.INPUT] = {**self._plan, "stop": self._stop_channels[-1]}
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_keyboard_interrupt(self) -> None:
+        """Workers and servers take a while to stop, and a CI runner may not wait for that."""
+        self._stop_workers()
+        self._on_interrupt(self.so_far())
+
+    def pytest_unconfigure(self, config: pytest.Config) -> None:
+        self.environment |= config.stash.get(ENVIRONMENT, {})
+
+
+@contextlib.contextmanager
+def _termination_as_interrupt() -> Iterator[None]:
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def execute(
+    job: Job,
+    on_case: Callable[[Case], None] = lambda case: None,
+    on_interrupt: Callable[[Report], object] = lambda report: None,
+) -> Report:
+    conductor = _Conductor(job, on_case, on_interrupt)
+    if not job.ids:
+        return conductor.so_far()
+    gateways: Sequence[str] = job.gateways or [f"{job.workers}*popen"] * bool(job.workers)
+    extra = [
+        # Work stealing hands out long stretches, so neighbours share a worker and its memoized oracle.
+        *["--dist=worksteal"] * bool(gateways),
+        *(f"--tx={gateway}" for gateway in gateways),
+        *["--exitfirst"] * job.stop_at_first,
+        *([f"--specparity-waivers={job.waivers.absolute()}"] if job.waivers else []),
+    ]
+    with _termination_as_interrupt():
+        code, output = _pytest(job.options, job.suites, conductor, *extra)
+    report = conductor.so_far()
+    explained = (
+        report.complete or report.problems or code in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.TESTS_FAILED)
+    )
+    if not explained or code in (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR):
+        crash = Case(job.suites.resolve().name, Verdict.ENGINE_ERROR, "pytest could not run the cases", output.strip())
+        return replace(report, cases=(*report.cases, crash))
+    return report

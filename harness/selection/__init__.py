@@ -1,0 +1,1 @@
+"""Which cases a run takes: selectors, comments, groups, changed files and shards."""

@@ -1,0 +1,70 @@
+"""The arguments that `run` and `list` share, and the cases that they come to."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from specparity.engine.errors import InputError
+from specparity.harness.flags import add_flags
+from specparity.harness.reports import store
+from specparity.harness.reports.records import RED, Report, Shard
+from specparity.harness.selection.changed import changed_cases
+from specparity.harness.selection.comments import CHANGED, FAILED
+from specparity.harness.selection.groups import named_groups
+from specparity.harness.selection.ids import BUNDLED_SUITES
+from specparity.harness.selection.selectors import Catalogue, Selection
+from specparity.harness.selection.shards import digest, parse_shard, take_shard
+
+
+@dataclass(frozen=True)
+class Choice:
+    ids: tuple[str, ...]
+    problems: tuple[str, ...]
+    shard: Shard | None
+    previous: Report | None
+    catalogue: Catalogue
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("which cases").add_argument
+    add("selectors", nargs="*", metavar="SELECTOR", help="a file, test, case id, glob, group or whole comment")
+    add("--changed", action="store_true", help="the cases that this branch's changes can affect")
+    add("--since", metavar="REF", help="the base for --changed (default: the main branch)")
+    add("--failed", type=Path, metavar="REPORT", help="the cases that were red or not run in a report")
+    add("--previous", type=Path, metavar="REPORT", help="an earlier report: balances shards, and changes are shown")
+    add("--shard", metavar="I/N", help="the I-th of N parts, from 1")
+    add("--groups", type=Path, metavar="FILE", help="where the named groups are (default: pyproject.toml)")
+    add("--suites", type=Path, metavar="DIR", default=BUNDLED_SUITES, help="your own suites in place of ours")
+    add_flags(parser.add_argument_group("what is judged").add_argument)
+
+
+def _red_cases(report: Report | None, catalogue: Sequence[str]) -> set[str]:
+    if report is None:
+        raise InputError("rerunning the failed cases needs an earlier report: give --previous REPORT")
+    red = {*(case.id for case in report.cases if case.verdict in RED), *report.not_run}
+    # An id without a test is a file that could not be collected.
+    found = {id for id in catalogue if id in red or id.partition("::")[0] in red}
+    if lost := sorted(id for id in red - found if "::" in id):
+        flags = " ".join(report.flags) or "no flag"
+        raise InputError(f"{lost[0]} is red in the report, but is not a case here; that run had {flags}")
+    return found
+
+
+def choose(args: argparse.Namespace, ids: Sequence[str]) -> Choice:
+    previous = store.load(args.previous) if args.previous else None
+    failed = store.load(args.failed) if args.failed else previous
+    selectors = [*args.selectors, *[CHANGED] * args.changed, *[FAILED] * bool(args.failed)]
+    groups = {
+        **(named_groups(ids, args.groups) if selectors or getattr(args, "require", None) else {}),
+        CHANGED: lambda: changed_cases(ids, args.suites.resolve(), args.since),
+        FAILED: lambda: _red_cases(failed, ids),
+    }
+    catalogue = Catalogue(ids, groups)
+    selection = catalogue.select(selectors) if selectors else Selection(tuple(ids))
+    chosen, shard = selection.ids, None
+    if args.shard is not None:
+        shard = Shard(*parse_shard(args.shard), digest(chosen))
+        seconds = {case.id: case.seconds for case in previous.cases} if previous else {}
+        chosen = take_shard(chosen, shard.index, shard.count, seconds)
+    return Choice(chosen, selection.problems, shard, previous, catalogue)

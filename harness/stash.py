@@ -1,0 +1,13 @@
+"""What the plugin and the fixtures hand to each other."""
+
+import pytest
+
+from specparity.harness.options import Options
+from specparity.harness.verdicts import Ledger
+
+OPTIONS = pytest.StashKey[Options]()
+"""On the config, in every process."""
+ENVIRONMENT = pytest.StashKey[dict[str, str]]()
+"""On the config. It starts empty, and what is put there in any process reaches the report."""
+LEDGER = pytest.StashKey[Ledger]()
+"""On the item, put there by a fixture."""
