@@ -91,7 +91,8 @@ class Settings:
     max_num_batched_tokens: int | None = None
     max_total_tokens: int | None = None
     """The size of each KV pool. By default every running request fits at its longest."""
-    max_loras: int = 2
+    max_loras: int | None = None
+    """Adapters in one batch. None lets an adapter fit it to the scenario, and is no LoRA to the engine itself."""
     max_lora_rank: int = 8
     device: str = "cpu"
     dtype: str = "float64"

@@ -99,6 +99,8 @@ class Released(Event):
     reason: Literal["finished", "aborted", "preempted"]
     kv: Mapping[str, Array]
     """By cache, [layers, 2, positions, kv_heads, head_dim] for the positions that it had settled."""
+    routing: tuple[Tokens, ...] | None
+    """The target's choices at the same positions."""
 
 
 @dataclass(frozen=True)
@@ -157,7 +159,7 @@ class Dispatched(Event):
 
 @dataclass(frozen=True)
 class Forward(Event):
-    """A model ran a ragged batch of this many rows."""
+    """A model ran a batch of this many rows."""
 
     model: Literal["target", "draft"]
     rows: int

@@ -4,7 +4,8 @@ A bit-identical backend promises that a row's result depends on that row's own i
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -30,6 +31,8 @@ class Layout:
     """[T, W]"""
     window: int | None = None
     """If set, a row sees only the last `window` keys of its list."""
+    plans: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
+    """The layers of a pass share one layout, so a kernel may keep here what it derives from it."""
 
 
 Attention = Callable[[Tensor, Tensor, Tensor, Layout, Tensor], None]

@@ -1,7 +1,6 @@
 """Every kernel in plain torch, and attention once more on torch's fused kernel."""
 
 from dataclasses import dataclass, replace
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -67,10 +66,6 @@ class _Padded:
     """[B, 1, 1, Q, L]"""
 
 
-# The layers of a pass share one layout, so they share its rectangle too.
-_rectangles: WeakKeyDictionary[Layout, _Padded] = WeakKeyDictionary()
-
-
 def _pad(layout: Layout) -> _Padded:
     total, length, device = len(layout.prefix_lens), layout.slots.shape[1], layout.slots.device
     rows = layout.qo_indptr[:-1, None] + torch.arange(layout.max_query_len, device=device)
@@ -97,9 +92,9 @@ def _pad(layout: Layout) -> _Padded:
 
 def _gather(q: Tensor, keys: Tensor, values: Tensor, layout: Layout) -> tuple[_Padded, Tensor, Tensor, Tensor]:
     """Queries as [B, kv_heads, group * Q, D], keys and values as [B, kv_heads, L, D]."""
-    if layout not in _rectangles:
-        _rectangles[layout] = _pad(layout)
-    padded = _rectangles[layout]
+    if "padded" not in layout.plans:
+        layout.plans["padded"] = _pad(layout)
+    padded = layout.plans["padded"]
     batch, (_, kv_heads, dim) = len(layout.slots), keys.shape
     q = q.index_select(0, padded.rows.clamp(max=len(q) - 1)).view(batch, layout.max_query_len, kv_heads, -1, dim)
     keys, values = (

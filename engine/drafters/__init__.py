@@ -1,0 +1,1 @@
+"""Drafters. Each is a module named as in `Settings.drafter`, with a function `load(DraftContext) -> Drafter`."""

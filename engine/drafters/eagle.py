@@ -1,0 +1,24 @@
+"""EAGLE: one layer with no input or final norm, over a projection of the embedding and the hidden state."""
+
+import torch
+from torch import Tensor
+
+from specparity.engine.drafters.head import Head
+from specparity.engine.drafters.protocol import DraftContext
+from specparity.engine.model.layers import Attention, Layer
+from specparity.engine.rows import Rows
+
+
+class Eagle(Head):
+    def __init__(self, context: DraftContext) -> None:
+        loader, hidden = context.loader(), context.target.config.hidden
+        super().__init__(context, loader)
+        self.fc = loader.linear("fc", hidden, 2 * hidden)
+        self.layer = Layer(loader, "layers.0", Attention(loader, "layers.0.self_attn", 0))
+
+    def forward(self, tokens: Tensor, states: Tensor, rows: Rows) -> Tensor:
+        x = self.fc(torch.cat([self.target.embed(tokens), states], 1))
+        return self.layer(x, x, self.begin(rows))
+
+
+load = Eagle

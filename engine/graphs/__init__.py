@@ -1,0 +1,1 @@
+"""Padded graphs: CUDA graphs on a GPU, recorded operations on a CPU."""

@@ -1,0 +1,1 @@
+"""Llama-family models, with sliding windows, routed experts, recurrent layers and LoRA."""

@@ -1,0 +1,105 @@
+"""A folder in the Hugging Face or PEFT layout, with errors that name what is wrong with it."""
+
+import hashlib
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from specparity.engine.errors import InputError, insist
+from specparity.engine.runtime import Runtime
+
+_REQUIRED = object()
+
+
+class Checkpoint:
+    """Converted weights are kept, so that engines built from one `Checkpoint` share them."""
+
+    def __init__(self, folder: Path, config_name: str = "config.json") -> None:
+        self.folder = folder
+        self.config = self._read_json(config_name)
+        self._converted: dict[tuple[Any, ...], Tensor] = {}
+
+    def _read_json(self, name: str) -> dict[str, Any]:
+        try:
+            content = json.loads((self.folder / name).read_bytes())
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot read {self.folder / name}: {error}") from error
+        insist(isinstance(content, dict), f"{self.folder / name} does not hold a JSON object")
+        return dict(content)
+
+    @cached_property
+    def _files(self) -> list[Path]:
+        files = sorted(self.folder.glob("*.safetensors"))
+        insist(files, f"{self.folder} holds no .safetensors file")
+        return files
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        tensors = {}
+        for file in self._files:
+            try:
+                tensors.update(load_file(file))
+            except (OSError, SafetensorError) as error:
+                raise InputError(f"{file} is damaged: {error}") from error
+        return tensors
+
+    @cached_property
+    def digest(self) -> bytes:
+        """What the folder holds, whatever it is called."""
+        digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode())
+        for file in self._files:
+            digest.update(file.read_bytes())
+        return digest.digest()
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        file = self.folder / "tokenizer.json"
+        try:
+            return Tokenizer.from_file(str(file)) if file.exists() else None
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise InputError(f"{file} is damaged: {error}") from error
+
+    @cached_property
+    def eos_tokens(self) -> frozenset[int]:
+        name = "generation_config.json"
+        generation = self._read_json(name) if (self.folder / name).exists() else {}
+        ids = generation.get("eos_token_id", self.setting("eos_token_id", []))
+        return frozenset(ids if isinstance(ids, list) else [ids])
+
+    def setting(self, name: str, default: Any = _REQUIRED) -> Any:
+        value = self.config.get(name)
+        insist(value is not None or default is not _REQUIRED, f"the config in {self.folder} lacks {name}")
+        return default if value is None else value
+
+    def size(self, name: str, default: Any = _REQUIRED) -> int:
+        value = self.setting(name, default)
+        insist(type(value) is int and value > 0, f"{name}={value!r} in {self.folder} is not a positive whole number")
+        return int(value)
+
+    def refuse(self, *flags: str) -> None:
+        for flag in flags:
+            insist(not self.config.get(flag), f"{self.folder} sets {flag}, which the reference engine does not support")
+
+    def stored(self, name: str, *shape: int) -> Tensor:
+        insist(name in self.tensors, f"{self.folder} lacks the tensor {name}")
+        tensor = self.tensors[name]
+        insist(tensor.shape == shape, f"{name} in {self.folder} has shape {list(tensor.shape)}, not {list(shape)}")
+        insist(tensor.isfinite().all(), f"{name} in {self.folder} holds NaN or infinity")
+        return tensor
+
+    def weight(self, runtime: Runtime, name: str, *shape: int) -> Tensor:
+        return self.joined(runtime, {name: shape})
+
+    def joined(self, runtime: Runtime, shapes: dict[str, tuple[int, ...]], dim: int = 0) -> Tensor:
+        key = (runtime.device, runtime.dtype, dim, *shapes.items())
+        if key not in self._converted:
+            parts = [self.stored(name, *shape) for name, shape in shapes.items()]
+            self._converted[key] = torch.cat(parts, dim).to(runtime.device, runtime.dtype)
+        return self._converted[key]

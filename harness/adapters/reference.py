@@ -1,0 +1,96 @@
+"""The reference engine behind the adapter protocol."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+from specparity.engine.engine import Engine
+from specparity.engine.errors import InputError
+from specparity.engine.model.checkpoint import Checkpoint
+from specparity.engine.scenario import Abort, Event, Evict, LoadAdapter, Scenario, Submit, UnloadAdapter, Wait
+from specparity.engine.settings import Settings
+from specparity.harness.adapters.protocol import EngineInfo, Feature, Run
+from specparity.harness.checkpoints import locate
+from specparity.harness.verdicts import EngineError
+
+BUNDLED_ADAPTERS = ("lora_a", "lora_b", "lora_repeat")
+_STEPS_PER_TOKEN = 4
+"""An engine that takes more steps than this for each token of a scenario is stuck."""
+
+
+def fitted(settings: Settings, scenario: Scenario, model_limit: int) -> Settings:
+    """Static shapes make a graph attend over the whole table, so give it no more than the scenario needs."""
+    longest = max((len(request.prompt) + request.max_new_tokens for request in scenario.requests), default=2)
+    has_adapters = any(isinstance(event, LoadAdapter) for event in scenario.events)
+    return replace(
+        settings,
+        max_model_len=settings.max_model_len or min(longest, model_limit),
+        max_loras=settings.max_loras or (2 if has_adapters else None),
+    )
+
+
+class ReferenceAdapter:
+    """`model` and `draft` replace the bundled checkpoints that the settings name."""
+
+    def __init__(self, model: Path | None = None, draft: Path | None = None) -> None:
+        self.model, self.draft = model, draft
+        self.checkpoint: Callable[..., Checkpoint] = cache(Checkpoint)
+
+    def target_folder(self, settings: Settings) -> Path:
+        return self.model or locate(settings.target)
+
+    def draft_folder(self, settings: Settings) -> Path | None:
+        return None if settings.drafter in (None, "ngram") else self.draft or locate(str(settings.drafter))
+
+    def describe(self) -> EngineInfo:
+        bundled = self.model is None
+        return EngineInfo(
+            name="reference",
+            version=version("specparity"),
+            model="bundled" if self.model is None else str(self.model),
+            features=frozenset(Feature) - (set() if bundled else {Feature.LORA}),
+            eos_tokens=tuple(sorted(self.checkpoint(self.target_folder(Settings())).eos_tokens)),
+            hints={Feature.LORA: "the bundled models, which come with adapters"},
+            adapters=BUNDLED_ADAPTERS if bundled else (),
+        )
+
+    def run(self, settings: Settings, scenario: Scenario) -> Run:
+        target, draft = self.checkpoint(self.target_folder(settings)), self.draft_folder(settings)
+        settings = fitted(settings, scenario, target.size("max_position_embeddings"))
+        patience = _STEPS_PER_TOKEN * sum(len(one.prompt) + one.max_new_tokens for one in scenario.requests)
+        engine = None
+        try:
+            engine = Engine(settings, target, self.checkpoint(draft) if draft else None, trace=True)
+            for event in (*scenario.events, Wait()):
+                self.play(engine, event, patience)
+            outputs = {request.id: engine.output(request.id) for request in scenario.requests}
+        except (InputError, EngineError):
+            raise
+        except Exception as error:
+            when = f"in step {engine.steps}" if engine else "at start-up"
+            raise EngineError(f"the engine crashed {when}: {type(error).__name__}: {error}") from error
+        return Run(settings, scenario, outputs, engine.recorder.trace)
+
+    def play(self, engine: Engine, event: Event, patience: int) -> None:
+        match event:
+            case Submit(request):
+                engine.submit(request)
+            case Abort(request_id):
+                engine.abort(request_id)
+            case Evict(name, keep):
+                engine.evict(name, keep)
+            case LoadAdapter(name, source):
+                engine.load_adapter(name, self.checkpoint(locate(source), "adapter_config.json"))
+            case UnloadAdapter(name):
+                engine.unload_adapter(name)
+            case Wait(steps):
+                for _ in range(patience if steps is None else steps):
+                    if engine.busy:
+                        engine.step()
+                if steps is None and engine.busy:
+                    raise EngineError(f"the engine hung: its requests are not done after {engine.steps} steps")
+
+    def close(self) -> None:
+        """It holds nothing but memory."""

@@ -1,0 +1,31 @@
+"""Finding a checkpoint by name."""
+
+from importlib.resources import files
+from pathlib import Path
+
+from specparity.engine.errors import InputError
+
+GOLDEN = Path(str(files("specparity.golden")))
+MODELS = GOLDEN / "models"
+
+
+def locate(name: str) -> Path:
+    """A bundled model, a folder, or a model on the Hugging Face hub, in that order."""
+    bundled = sorted(folder.name for folder in MODELS.iterdir())
+    if name in bundled:
+        return MODELS / name
+    if Path(name).expanduser().is_dir():
+        return Path(name).expanduser()
+    from huggingface_hub import snapshot_download
+
+    try:
+        wanted = ["*.json", "*.jinja", "*.safetensors"]
+        folder = Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
+        if not any(folder.glob("*.safetensors")):
+            snapshot_download(name, allow_patterns=["pytorch_model*.bin"])
+    except Exception as error:  # the hub's errors share no narrower base class
+        raise InputError(
+            f"unknown checkpoint {name!r}: it is not a folder or a bundled model, "
+            f"and the Hugging Face hub did not give it ({type(error).__name__})"
+        ) from error
+    return folder
