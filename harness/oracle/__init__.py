@@ -2,6 +2,7 @@
 
 from specparity.harness.oracle.distribution import sampling_distribution
 from specparity.harness.oracle.drafting import DraftOracle, accepted_path, accepted_per_step
+from specparity.harness.oracle.heads import drafter_kind
 from specparity.harness.oracle.oracle import Oracle, Reading
 from specparity.harness.oracle.tree import Proposal
 
@@ -12,5 +13,6 @@ __all__ = [
     "Reading",
     "accepted_path",
     "accepted_per_step",
+    "drafter_kind",
     "sampling_distribution",
 ]

@@ -1,7 +1,7 @@
 """The maths of a decoder layer, for targets and drafters alike. A state is [rows, width]."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -38,9 +38,6 @@ class Decoder:
     arch: Architecture
     weights: Weights
     lora: Lora | None = None
-
-    def with_lora(self, lora: Lora | None) -> "Decoder":
-        return replace(self, lora=lora)
 
     def ids(self, values: Tokens | list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.weights.device)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from specparity.engine.errors import insist
 from specparity.engine.requests import Tokens
 from specparity.engine.settings import TreeShape
 from specparity.harness.oracle.cuts import cut
@@ -50,7 +51,7 @@ class Drafter(ABC):
         return (self.net if "embed_tokens.weight" in self.net.weights else self.target).embed(tokens)
 
     def logits(self, states: Tensor) -> Tensor:
-        return self.target.logits(states)
+        return (self.net if "lm_head.weight" in self.net.weights else self.target).logits(states)
 
     def tokens(self, columns: int) -> Tensor:
         """The target's token for each column of the logits, in ascending order."""
@@ -59,6 +60,7 @@ class Drafter(ABC):
     def branch(self, nodes: list[tuple[Growth, Tokens]], states: Tensor, topk: int) -> list[list[Tokens]]:
         """Give each node its `topk` children."""
         logprobs = self.logits(states).log_softmax(1)
+        insist(topk <= logprobs.shape[1], f"topk={topk} is more than the drafter's {logprobs.shape[1]} tokens")
         tokens, leaning = self.tokens(logprobs.shape[1]), logprobs
         wishes = [(row, token) for row, (tree, path) in enumerate(nodes) for token in tree.preferred(path)]
         if wishes:
@@ -152,8 +154,7 @@ class Eagle3(Stepwise):
         return self.net.norm("norm", x) if self.norm_output else x
 
     def logits(self, states: Tensor) -> Tensor:
-        head = self.net if "lm_head.weight" in self.net.weights else self.target
-        return head.logits(states if self.norm_output else self.net.norm("norm", states))
+        return super().logits(states if self.norm_output else self.net.norm("norm", states))
 
     def tokens(self, columns: int) -> Tensor:
         return super().tokens(columns) + (self.net.weights["d2t"].long() if "d2t" in self.net.weights else 0)

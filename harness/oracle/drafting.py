@@ -100,7 +100,7 @@ class DraftOracle:
             return known
         self._target.check(tokens)
         stream = drafter.commit(
-            drafter.net.ids(tokens), lambda tap: self._target.read(tokens[:-1], adapter, routing).states[tap]
+            drafter.net.ids(tokens), lambda tap: self._target.state(tap, tokens[:-1], adapter, routing)
         )
         return self._streams.put(key, stream, stream.context.size + stream.states.nbytes)
 

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from specparity.engine.errors import insist
 from specparity.harness.oracle.architecture import LINEAR, PROJECTIONS, Architecture, Shapes, read_decoder
 from specparity.harness.oracle.config import Config
@@ -15,6 +17,16 @@ EAGLE3_NORMS = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_outpu
 ALIASES = (("midlayer.", "layers.0."), ("transformer.", "layers.0."), ("fusion_fc.", "fc."))
 
 
+def drafter_kind(folder: Path) -> str:
+    """Told from the tensors, because heads often name their target's architecture as their own."""
+    config = Config.read(folder / "config.json")
+    config.only("speculators_model_type", "eagle", "eagle3")
+    weights = Weights(folder, torch.float32, "cpu", _rename)
+    signs = {"layers.0.hidden_norm": "eagle3", "eh_proj": "mtp", "hidden_norm": "dflash", "fc": "eagle"}
+    whole = "draft_model" if config.get("pard_token") is None else "pard"
+    return next((kind for name, kind in signs.items() if f"{name}.weight" in weights), whole)
+
+
 def open_eagle(folder: Path, target: Decoder) -> Eagle:
     config, net = _open_head(folder, target)
     for name in (*EAGLE3_NORMS, "layernorms"):
@@ -22,7 +34,8 @@ def open_eagle(folder: Path, target: Decoder) -> Eagle:
     width = net.arch.width
     required = net.arch.shapes() | {"fc.weight": (width, 2 * width)}
     del required["layers.0.input_layernorm.weight"]
-    _expect(net, target, "an EAGLE head", required, {"fc.bias": (width,)})
+    optional: Shapes = {"fc.bias": (width,), "lm_head.weight": (target.arch.vocab_size, width)}
+    _expect(net, target, "an EAGLE head", required, optional)
     return Eagle(net, target)
 
 
@@ -78,6 +91,7 @@ def open_mtp(folder: Path, target: Decoder) -> Mtp:
 def open_dflash(folder: Path, target: Decoder) -> DFlash:
     config, net = _open_head(folder, target)
     layers, width = config.indices("target_layer_ids", target.arch.depth), net.arch.width
+    config.check(layers, "target_layer_ids", "must name the layers that the head reads")
     required = net.arch.shapes() | {f"{name}.weight": (width,) for name in ("hidden_norm", "norm")}
     _expect(net, target, "a DFlash head", required | {"fc.weight": (width, len(layers) * width)}, {})
     return DFlash(net, target, config.size("mask_token_id", least=0, most=target.arch.vocab_size - 1), layers)
@@ -101,6 +115,7 @@ def _open_whole(folder: Path, target: Decoder) -> Decoder:
 
 def _open_head(folder: Path, target: Decoder, same_width: bool = True) -> tuple[Config, Decoder]:
     config = Config.read(folder / "config.json")
+    config.only("speculators_model_type", "eagle", "eagle3")
     config.only("parallel_drafting", False)
     layer = config.section("transformer_layer_config")
     arch = read_decoder(layer if layer.values else config)

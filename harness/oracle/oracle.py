@@ -74,7 +74,7 @@ class Oracle:
         if known := self._scores.get(key):
             return known
         self.target.check(tokens)
-        hidden = self.target.read(request.prompt + tokens[:-1], adapter, routing).states[-1]
+        hidden = self.target.state(-1, request.prompt + tokens[:-1], adapter, routing)
         logits = self.target.decoder.logits(hidden[len(request.prompt) - 1 :][: len(tokens)])
         raw = logprobs = logits.log_softmax(1)
         rules = Rules(request, self.vocab_size, logits)

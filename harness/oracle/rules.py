@@ -11,8 +11,7 @@ from specparity.engine.requests import Request
 
 class Rules:
     def __init__(self, request: Request, vocab_size: int, like: Tensor) -> None:
-        for name, _ in request.options:
-            insist(False, f"the oracle does not know the generation option {name!r}")
+        insist(not request.options, f"the oracle has no generation option {', '.join(dict(request.options))}")
         self._sampling = request.sampling
         self._edges = [dict(edges) for edges in request.constraint.edges] if request.constraint else []
         highest = max((max(edges) for edges in self._edges), default=0)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -56,13 +57,15 @@ class Target:
         self._adapters = adapters
         self._adapted: dict[str | None, Decoder] = {None: decoder}
         self._passes: Memo[Pass] = Memo(megabytes=256)
+        self._streamed: dict[Tokens, dict[int, Tensor]] = {}
 
     def adapted(self, adapter: str | None) -> Decoder:
         if adapter is not None and adapter not in self._adapted:
-            named = self._adapters is not None and (self._adapters / adapter).is_dir()
-            folder = self._adapters / adapter if self._adapters and named else Path(adapter)
+            folder = Path(adapter)
+            if self._adapters and (self._adapters / adapter).is_dir():
+                folder = self._adapters / adapter
             insist(folder.is_dir(), f"the adapter {adapter!r} is not a folder")
-            self._adapted[adapter] = self.decoder.with_lora(Lora.read(folder, self.decoder.weights))
+            self._adapted[adapter] = replace(self.decoder, lora=Lora.read(folder, self.decoder.weights))
         return self._adapted[adapter]
 
     def check(self, tokens: Tokens) -> None:
@@ -88,3 +91,24 @@ class Target:
         states.append(decoder.norm("norm", states[-1]))
         size = context.size + sum(state.nbytes for state in states)
         return self._passes.put((tokens, adapter, forced), Pass(tuple(states), context), size)
+
+    def state(self, tap: int, tokens: Tokens, adapter: str | None, routing: Routing | None) -> Tensor:
+        """One of a pass's `states`."""
+        streamed = self._streamed.get(tokens, {}) if adapter is None and not routing else {}
+        return streamed[tap] if tap in streamed else self.read(tokens, adapter, routing).states[tap]
+
+    @torch.inference_mode()
+    def stream(self, sequences: Collection[Tokens], taps: Collection[int]) -> None:
+        """Read the sequences with one layer in memory at a time, so that `state` needs no layer for these taps."""
+        decoder = self.decoder
+        self._streamed = {tokens: {} for tokens in sequences}
+        states = {tokens: decoder.embed(decoder.ids(tokens)) for tokens in sequences}
+        for index in range(decoder.arch.depth + 1):
+            for tokens, x in states.items():
+                if index in taps:
+                    self._streamed[tokens][index] = x
+                if index < decoder.arch.depth:
+                    states[tokens] = decoder.layer(index, x, decoder.begin(len(tokens)))
+                else:
+                    self._streamed[tokens][-1] = decoder.norm("norm", x)
+            decoder.weights.unload(f"layers.{index}.")

@@ -1,0 +1,60 @@
+"""Refusing what cannot fit, from the checkpoints' headers and before any weight is loaded."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from specparity.engine.errors import insist
+from specparity.harness.acceptance.continuations import STREAMED_TOKENS
+from specparity.harness.oracle import DraftOracle, Oracle
+from specparity.harness.oracle.decoder import Decoder
+
+CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+
+def check_memory(oracle: Oracle, drafter: DraftOracle, lengths: list[int], streaming: bool) -> None:
+    device = oracle.target.decoder.weights.device
+    need, have = needed(oracle, drafter, lengths, streaming), available(device)
+    streamed = needed(oracle, drafter, lengths, streaming=True)
+    hint = f"; with --tokens the layers are streamed, in {_amount(streamed)}" if streamed <= have else ""
+    insist(
+        need <= have,
+        f"the models and a request of {max(lengths)} tokens need {_amount(need)}, "
+        f"and {device} has {_amount(have)}{hint}",
+    )
+
+
+def needed(oracle: Oracle, drafter: DraftOracle, lengths: list[int], streaming: bool) -> int:
+    """An estimate of the bytes, for requests of these lengths."""
+    target, longest = oracle.target.decoder, max(lengths)
+    weights, arch = target.weights, target.arch
+    taps = drafter.drafter.taps if drafter.drafter else ()
+    draft = _resident(drafter.drafter.net, longest) if drafter.drafter else 0
+    # A pass's mask, and the logits of a request in three forms.
+    work = longest * (longest + 3 * arch.vocab_size) * weights.dtype.itemsize
+    if not streaming:
+        return draft + work + _resident(target, longest)
+    layer = max(weights.size(f"layers.{index}.") for index in range(arch.depth))
+    tokens = max(longest, min(sum(lengths), STREAMED_TOKENS))
+    states = tokens * (len(taps) + 2) * arch.width * weights.dtype.itemsize
+    return draft + work + weights.size() - weights.size("layers.") + layer + states
+
+
+def _resident(model: Decoder, length: int) -> int:
+    """The weights, and each layer's input, keys and values."""
+    arch = model.arch
+    values = length * arch.depth * (arch.width + 2 * arch.kv_heads * arch.head_dim)
+    return model.weights.size() + values * model.weights.dtype.itemsize
+
+
+def available(device: str) -> int:
+    if device != "cpu":
+        return torch.cuda.mem_get_info(device)[0]
+    limits = [path.read_text().strip() for path in CONTAINER_LIMITS if path.is_file()]
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([installed, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def _amount(size: int) -> str:
+    return f"{size / (1 << 30):.1f} GiB" if size >= 1 << 30 else f"{size / (1 << 20):.0f} MiB"
