@@ -1,0 +1,1 @@
+"""The seeded recipe for the bundled models. docs/models.md explains the design."""
