@@ -101,7 +101,8 @@ def test_an_eos_ends_the_request_and_clips_no_step(acceptance, prompts, tmp_path
 
 def test_the_chat_template_is_applied_and_said_so(acceptance, tmp_path, capsys):
     (tmp_path / "texts.txt").write_text("hello\n")
-    tokenizer, flags = FolderTokenizer(MODELS / "dense"), ("--prompts", tmp_path / "texts.txt", "--max-new-tokens", 2)
+    tokenizer = FolderTokenizer(MODELS / "dense")
+    flags = ("--prompts", tmp_path / "texts.txt", "--max-new-tokens", 2, "--ignore-eos")
     for more, said, tokens in (
         ((), "chat template was applied to 1", tokenizer.encode_chat(Chat((Message("user", "hello"),)))),
         (("--no-chat-template",), "chat template was turned off", tokenizer.encode("hello")),
@@ -158,7 +159,7 @@ def test_given_tokens_are_verified(acceptance, recording, tmp_path, capsys):
     line = {"input_ids": recording[0]["input_ids"], "output_ids": recording[0]["output_ids"]}
     line["output_ids"][-1] ^= 1
     assert acceptance("--tokens", write_lines(tmp_path / "engine.jsonl", [line]))["tokens_not_greedy"] == 1
-    assert "1 are not the target's greedy choice" in capsys.readouterr().out
+    assert "1 off the target's greedy choice" in capsys.readouterr().out
 
 
 def test_what_cannot_fit_is_refused_before_loading(acceptance, prompts, monkeypatch, capsys):
@@ -166,6 +167,11 @@ def test_what_cannot_fit_is_refused_before_loading(acceptance, prompts, monkeypa
     monkeypatch.setattr(Weights, "__getitem__", lambda weights, name: pytest.fail(f"{name} was loaded"))
     acceptance(*prompts, status=2)
     assert "cpu has 6 MiB; with --tokens the layers are streamed" in capsys.readouterr().err
+
+
+def test_outputs_without_a_step_are_undecided(acceptance, tmp_path):
+    path = write_lines(tmp_path / "engine.jsonl", [{"input_ids": [5], "output_ids": [2]}])
+    assert acceptance("--tokens", path, status=3)["shapes"][0]["accept_length"] is None
 
 
 def test_a_missing_device_is_undecided(acceptance, prompts, monkeypatch):

@@ -84,7 +84,7 @@ class Result:
             f"Tokens   {data['output_tokens']}, {setup.tokens}",
         ]
         if regrets := self.regrets:
-            lines.append(f"         {len(regrets)} are not the target's greedy choice, by up to {max(regrets):.3g}")
+            lines.append(f"         {len(regrets)} off the target's greedy choice, by up to {max(regrets):.3g}")
         lines += ["", "num_steps  topk  num_draft_tokens   steps  accept_length  accepted at depth 1, 2, ..."]
         lines += map(_row, data["shapes"])
         return "\n".join(lines + self._comparison())

@@ -62,7 +62,7 @@ class Decoder:
     def kv(self, context: Context) -> Tensor:
         """[attention layers, 2, slots, kv_heads, head_dim]"""
         layers = [index for index, kind in enumerate(self.arch.layer_types) if kind != LINEAR]
-        return torch.stack([half for index in layers for half in context.memory[index]]).unflatten(0, (-1, 2))
+        return torch.stack([torch.stack(context.memory[index]) for index in layers])
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.weights["embed_tokens.weight"][tokens]
@@ -116,7 +116,7 @@ class Decoder:
 
     def _rotated(self, name: str, role: str, x: Tensor, context: Context) -> Tensor:
         """Interleaved channels come out as evens, then odds, which changes no product of a query and a key."""
-        heads = self.project(f"{name}.{role}_proj", x).unflatten(1, (-1, self.arch.head_dim))
+        heads = torch.unflatten(self.project(f"{name}.{role}_proj", x), 1, (-1, self.arch.head_dim))
         if f"{name}.{role}_norm.weight" in self.weights:
             heads = self.norm(f"{name}.{role}_norm", heads)
         a, b = (heads[..., 0::2], heads[..., 1::2]) if self.arch.interleaved else heads.chunk(2, -1)
@@ -126,12 +126,12 @@ class Decoder:
         """The rows must follow one another."""
         name, size = f"layers.{index}.linear_attn", self.arch.recurrence
         inner = 3 * size.heads * size.dim
-        qkv, a, b = self.project(f"{name}.in_proj", x).split((inner, size.heads, size.heads), 1)
+        qkv, a, b = torch.split(self.project(f"{name}.in_proj", x), [inner, size.heads, size.heads], 1)
         start = x.new_zeros(size.kernel - 1, inner), x.new_zeros(size.heads, size.dim, size.dim)
         earlier, state = context.memory.get(index, start)
         inputs, taps = torch.cat((earlier, qkv)), self.weights[f"{name}.conv.weight"]
         convolved = torch.stack([inputs[tap : tap + len(x)] * taps[:, tap] for tap in range(size.kernel)]).sum(0)
-        q, k, v = silu(convolved).unflatten(1, (3, size.heads, size.dim)).unbind(1)
+        q, k, v = silu(convolved).view(len(x), 3, size.heads, size.dim).unbind(1)
         q, k = (rms_norm(heads, (size.dim,), eps=self.arch.eps) / math.sqrt(size.dim) for heads in (q, k))
         decays, betas = (a + 2).sigmoid()[..., None, None], b.sigmoid()[..., None, None]
         outputs = torch.empty_like(v)[..., None]

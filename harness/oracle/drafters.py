@@ -77,12 +77,16 @@ class Drafter(ABC):
 class Stepwise(Drafter):
     """Drafts a level a pass."""
 
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return (-1,) if self.shifted else ()
+
     @abstractmethod
     def feed(self, tokens: Tensor, features: Tensor, context: Context) -> Tensor:
         """The rows' states, which give their logits and are their children's features."""
 
     def features(self, states: States) -> Tensor:
-        return states(-1)
+        return states(-1) if self.shifted else torch.empty(0)
 
     def commit(self, tokens: Tensor, states: States) -> Stream:
         fed = tokens[1:] if self.shifted else tokens
@@ -110,10 +114,6 @@ class Stepwise(Drafter):
 
 class Eagle(Stepwise):
     shifted = True
-
-    @property
-    def taps(self) -> tuple[int, ...]:
-        return (-1,)
 
     def feed(self, tokens: Tensor, features: Tensor, context: Context) -> Tensor:
         x = self.net.project("fc", torch.cat((self.embed(tokens), features), 1))
@@ -163,19 +163,12 @@ class Eagle3(Stepwise):
 class Mtp(Stepwise):
     shifted = True
 
-    @property
-    def taps(self) -> tuple[int, ...]:
-        return (-1,)
-
     def feed(self, tokens: Tensor, features: Tensor, context: Context) -> Tensor:
         joined = torch.cat((self.net.norm("enorm", self.embed(tokens)), self.net.norm("hnorm", features)), 1)
         return self.net.run(self.net.project("eh_proj", joined), context)
 
 
 class DraftModel(Stepwise):
-    def features(self, states: States) -> Tensor:
-        return torch.empty(0)
-
     def feed(self, tokens: Tensor, features: Tensor, context: Context) -> Tensor:
         return self.net.run(self.embed(tokens), context)
 
@@ -206,7 +199,7 @@ class Parallel(Drafter):
         positions = starts[:, None] + torch.arange(length, device=starts.device)
         sight = torch.cat((past, within.new_ones(blocks).diag().kron(within)), 1)
         context = self.net.extend(stream.context, positions.flatten(), sight)
-        return self.net.run(self.embed(tokens.flatten()), context).unflatten(0, (blocks, length))
+        return self.net.run(self.embed(tokens.flatten()), context).view(blocks, length, self.net.arch.width)
 
 
 class Pard(Parallel):
