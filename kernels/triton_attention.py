@@ -1,7 +1,7 @@
-"""Paged attention over prefixes and tails: which program visits which keys.
+"""Paged attention: how the work is dealt out to programs. No choice made here changes a bit.
 
-A tile holds consecutive (token, head) rows of one request and one KV head. It reads the blocks that its tokens have
-in common once, and the others once a token. Nothing chosen here changes a bit: `triton_softmax` fixes the sums.
+A program either takes its tile through all of its keys, or through one part of them: part 0 is the recent keys, and
+part 1 + i is segment i. A second kernel then merges the parts, in the order in which one program would have.
 """
 
 from dataclasses import dataclass
@@ -12,63 +12,23 @@ import triton.language as tl
 from torch import Tensor
 
 from specparity.kernels.interface import Layout
-from specparity.kernels.triton_softmax import BLOCK, FLOOR, SEGMENT, State, absorb, empty, finish, merge, score
+from specparity.kernels.triton_softmax import FLOOR, RECENT, SEGMENT, State, block_size, empty, finish, merge
+from specparity.kernels.triton_walk import Lists, Pages, find_rows, load_vectors, walk_body, walk_recent
 
-_FAR = tl.constexpr(1 << 30)
-"""Past every position."""
-
-
-@triton.jit
-def _rows(
-    qo_indptr: tl.tensor, request: tl.tensor, rows: tl.tensor, group: tl.tensor, max_query_len: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The token and the query head of each of a request's `rows`, and whether the layout covers it."""
-    token = tl.load(qo_indptr + request) + rows // group
-    live = (token < tl.load(qo_indptr + request + 1)) & (rows < max_query_len * group)
-    return token, tl.program_id(1) * group + rows % group, live
+_LAYOUT = ["slots", "length", "qo_indptr", "max_query_len", "prefix_lens", "tail", "width", "window"]
+_SPARE = tl.constexpr(8)
+"""A part's record is the weighted sum, then the peak and the total, padded to a whole memory sector."""
 
 
 @triton.jit
-def _extents(
-    prefix_lens: tl.tensor, tail: tl.tensor, width: tl.tensor, window: tl.tensor, token: tl.tensor, live: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The logical positions at which each row's keys begin, pass from prefix to tail, and end."""
-    prefix = tl.load(prefix_lens + token, live, 0).to(tl.int32)
-    depth = tl.where(live, width, 0)
-    for start in tl.range(0, width, 16, num_stages=1):
-        columns = start + tl.arange(0, 16)[None, :]
-        entries = tl.load(tail + token[:, None] * width + columns, live[:, None] & (columns < width), -1)
-        depth = tl.minimum(depth, tl.min(tl.where(entries < 0, columns, width), 1))
-    return tl.where(live, tl.maximum(prefix + depth - window, 0), _FAR), prefix, prefix + depth
+def _store_vectors(
+    base: tl.tensor, offsets: tl.tensor, wanted: tl.tensor, vectors: tl.tensor, dim: tl.constexpr
+) -> None:
+    columns = tl.arange(0, vectors.shape[1])[None, :]
+    tl.store(base + offsets[:, None] + columns, vectors, wanted[:, None] & (columns < dim))
 
 
-@triton.jit
-def _vectors(
-    base: tl.tensor, offsets: tl.tensor, wanted: tl.tensor, dim: tl.constexpr, padded_dim: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers to one head's vector at each offset, and their mask."""
-    columns = tl.arange(0, padded_dim)[None, :]
-    return base + offsets[:, None] + columns, wanted[:, None] & (columns < dim)
-
-
-@triton.jit
-def _load(
-    cache: tl.tensor, offsets: tl.tensor, wanted: tl.tensor, dim: tl.constexpr, padded_dim: tl.constexpr
-) -> tl.tensor:
-    pointers, mask = _vectors(cache, offsets, wanted, dim, padded_dim)
-    return tl.load(pointers, mask, 0.0)
-
-
-@triton.jit
-def _store(base: tl.tensor, offsets: tl.tensor, wanted: tl.tensor, dim: tl.constexpr, vectors: tl.tensor) -> None:
-    pointers, mask = _vectors(base, offsets, wanted, dim, vectors.shape[1])
-    tl.store(pointers, vectors, mask)
-
-
-@triton.jit(
-    do_not_specialize=["group", "max_query_len", "width", "window", "length", "tiles", "splits"],
-    do_not_specialize_on_alignment=["slots", "qo_indptr", "prefix_lens", "tail"],
-)
+@triton.jit(do_not_specialize=[*_LAYOUT, "group", "tiles"])
 def _attend(
     q: tl.tensor,
     keys: tl.tensor,
@@ -81,182 +41,126 @@ def _attend(
     slots: tl.tensor,
     length: tl.tensor,
     qo_indptr: tl.tensor,
+    max_query_len: tl.tensor,
     prefix_lens: tl.tensor,
     tail: tl.tensor,
     width: tl.tensor,
     window: tl.tensor,
-    max_query_len: tl.tensor,
+    records: tl.tensor,
     group: tl.tensor,
-    partials: tl.tensor,
     tiles: tl.tensor,
-    splits: tl.tensor,
-    scale: tl.constexpr,
     dim: tl.constexpr,
-    padded_dim: tl.constexpr,
-    tile_rows: tl.constexpr,
+    block: tl.constexpr,
+    irregular: tl.constexpr,
+    height: tl.constexpr,
     abreast: tl.constexpr,
-    tail_stages: tl.constexpr,
-    folds: tl.constexpr,
+    recent_stages: tl.constexpr,
 ) -> None:
-    """One tile over one segment, or over all of them if `splits` is 1."""
-    request, kv_head = tl.program_id(0) // tiles, tl.program_id(1).to(tl.int64)
-    top = tl.program_id(0) % tiles * tile_rows
-    rows = top + tl.arange(0, tile_rows)
-    token, head, live = _rows(qo_indptr, request, rows, group, max_query_len)
-    query = _load(q, token * q_strides[0] + head.to(tl.int64) * q_strides[1], live, dim, padded_dim)
-    first, prefix, end = _extents(prefix_lens, tail, width, window, token, live)
+    """The grid is (requests * tiles, KV heads, parts)."""
+    request, top = tl.program_id(0) // tiles, tl.program_id(0) % tiles * height
+    kv_head, part, parts = tl.program_id(1).to(tl.int64), tl.program_id(2), tl.num_programs(2)
+    lists = Lists(qo_indptr, max_query_len, prefix_lens, tail, width, window)
     slots += request.to(tl.int64) * length
-    keys += kv_head * key_strides[1]
-    values += kv_head * value_strides[1]
-
-    low = tl.maximum(tl.min(first), tl.program_id(2) * SEGMENT)
-    high = tl.minimum(tl.max(end), tl.where(splits > 1, (tl.program_id(2) + 1) * SEGMENT, _FAR))
-    if low >= high:
+    pages = Pages(
+        slots, keys + kv_head * key_strides[1], key_strides[0], values + kv_head * value_strides[1], value_strides[0]
+    )
+    index = top + tl.arange(0, height)
+    rows, head = find_rows(lists, request, index // group), kv_head * group + index % group
+    query = load_vectors(q, rows.token * q_strides[0] + head * q_strides[1], rows.live, dim)
+    low = tl.maximum(part - 1, 0) * SEGMENT
+    if low >= tl.max(rows.end):
         return
-    # Sharing stops at the first block with a tail in it. Windows that do not meet may have unseen slots between them.
-    shared = tl.min(tl.where(end > prefix, prefix // BLOCK * BLOCK, _FAR))
-    latest_first, earliest_end = tl.max(end) - window, tl.min(tl.where(live, end, _FAR))
-    shared = tl.where(latest_first > earliest_end, 0, tl.minimum(shared, tl.cdiv(high, BLOCK) * BLOCK))
-    begin = low // BLOCK * BLOCK
 
-    closed, current = empty(tile_rows, padded_dim), empty(tile_rows, padded_dim)
-    for start in range(begin, shared, BLOCK):
-        if folds and start % SEGMENT.value == 0:
-            closed, current = merge(closed, current), empty(tile_rows, padded_dim)
-        positions = start + tl.arange(0, BLOCK)
-        seen = (positions >= low) & (positions < high)
-        slot = tl.load(slots + positions, seen, 0)
-        k = _load(keys, slot * key_strides[0], seen, dim, padded_dim)
-        v = _load(values, slot * value_strides[0], seen, dim, padded_dim)
-        scores = score(query, k, scale)
-        if (start < latest_first) | (start + BLOCK > earliest_end):
-            visible = (positions[None, :] >= first[:, None]) & (positions[None, :] < end[:, None])
-            scores = tl.where(visible, scores, float("-inf"))
-        current = absorb(current, scores, v)
+    state = empty(height, query.shape[1])
+    if part == 0:
+        state = walk_recent(query, lists, pages, rows, top, group, dim, abreast, recent_stages)
+    high = tl.where(parts == 1, length + width, part * SEGMENT)
+    state = walk_body(state, query, lists, pages, rows, low, high, dim, block, irregular)
 
-    for start in tl.range(tl.maximum(begin, shared), high, BLOCK, num_stages=1):
-        if folds and start % SEGMENT.value == 0:
-            closed, current = merge(closed, current), empty(tile_rows, padded_dim)
-        place = start + tl.arange(0, BLOCK)[None, :]
-        sees = (place >= first[:, None]) & (place < end[:, None])
-        depth = place - prefix[:, None]
-        entry = tl.load(tail + token[:, None] * width + depth, sees & (depth >= 0), 0)
-        blocks = tl.load(slots + tl.where(depth >= 0, entry, place), sees, -1).to(tl.int32).reshape(tile_rows * BLOCK)
-        busy = (first < start + BLOCK) & (end > start)
-        owner = rows // group
-        lane = tl.arange(0, abreast * BLOCK)
-        for lead in tl.range(
-            tl.min(tl.where(busy, owner, _FAR)), tl.max(tl.where(busy, owner + 1, 0)), abreast, num_stages=tail_stages
-        ):
-            lane_owner = lead + lane // BLOCK
-            row = tl.maximum(lane_owner * group - top, 0)
-            own_slot = tl.gather(blocks, tl.minimum(row, tile_rows - 1) * BLOCK + lane % BLOCK, 0).to(tl.int64)
-            wanted = (own_slot >= 0) & (row < tile_rows)
-            own_k = _load(keys, own_slot * key_strides[0], wanted, dim, padded_dim)
-            own_v = _load(values, own_slot * value_strides[0], wanted, dim, padded_dim)
-            at = start + lane[None, :] % BLOCK
-            mine = (owner[:, None] == lane_owner[None, :]) & (at >= first[:, None]) & (at < end[:, None])
-            current = absorb(current, tl.where(mine, score(query, own_k, scale), float("-inf")), own_v)
-
-    state = merge(closed, current) if folds else current
-    if splits > 1:
-        record = _record(token, head, group, splits, tl.program_id(2), padded_dim)
-        _store(partials, record, live, padded_dim, state.weighted)
-        tl.store(partials + record + padded_dim, state.peak, live)
-        tl.store(partials + record + padded_dim + 1, state.total, live)
+    if parts == 1:
+        _store_vectors(out, rows.token * out_strides[0] + head * out_strides[1], rows.live, finish(state), dim)
     else:
-        _store(out, token * out_strides[0] + head.to(tl.int64) * out_strides[1], live, dim, finish(state))
+        record = ((rows.token * tl.num_programs(1) * group + head) * parts + part) * (dim + _SPARE)
+        _store_vectors(records, record, rows.live, state.weighted, dim)
+        tl.store(records + record + dim, state.peak, rows.live)
+        tl.store(records + record + dim + 1, state.total, rows.live)
 
 
 @triton.jit
-def _record(
-    token: tl.tensor, head: tl.tensor, group: tl.tensor, splits: tl.tensor, segment: tl.tensor, padded_dim: tl.constexpr
-) -> tl.tensor:
-    """Where a row's state for one segment lies: the weighted sum, the peak, the total, and padding to 32 bytes."""
-    return ((token * tl.num_programs(1) * group + head) * splits + segment) * (padded_dim + 8)
+def _load_state(records: tl.tensor, index: tl.tensor, wanted: tl.tensor, dim: tl.constexpr) -> State:
+    record = index * (dim + _SPARE)
+    peak, total = tl.load(records + record + dim, wanted, FLOOR), tl.load(records + record + dim + 1, wanted, 0.0)
+    return State(peak, total, load_vectors(records, record, wanted, dim))
 
 
-@triton.jit(
-    do_not_specialize=["group", "max_query_len", "width", "window", "tiles", "splits"],
-    do_not_specialize_on_alignment=["qo_indptr", "prefix_lens", "tail"],
-)
-def _merge_segments(
+@triton.jit(do_not_specialize=[*_LAYOUT, "parts"])
+def _merge_parts(
     out: tl.tensor,
     out_strides: tl.tuple,
     qo_indptr: tl.tensor,
+    max_query_len: tl.tensor,
     prefix_lens: tl.tensor,
     tail: tl.tensor,
     width: tl.tensor,
     window: tl.tensor,
-    max_query_len: tl.tensor,
-    group: tl.tensor,
-    partials: tl.tensor,
-    tiles: tl.tensor,
-    splits: tl.tensor,
+    records: tl.tensor,
+    parts: tl.tensor,
     dim: tl.constexpr,
-    padded_dim: tl.constexpr,
-    tile_rows: tl.constexpr,
+    unroll: tl.constexpr,
 ) -> None:
-    rows = tl.program_id(0) % tiles * tile_rows + tl.arange(0, tile_rows)
-    token, head, live = _rows(qo_indptr, tl.program_id(0) // tiles, rows, group, max_query_len)
-    first, _, end = _extents(prefix_lens, tail, width, window, token, live)
-    state = empty(tile_rows, padded_dim)
-    for lead in range(tl.min(first) // SEGMENT, tl.cdiv(tl.max(end), SEGMENT), 8):
+    """The grid is (requests * max_query_len, heads)."""
+    lists, head = Lists(qo_indptr, max_query_len, prefix_lens, tail, width, window), tl.program_id(1).to(tl.int64)
+    row = find_rows(lists, tl.program_id(0) // max_query_len, tl.program_id(0) % max_query_len + tl.arange(0, 1))
+    recent = (row.token * tl.num_programs(1) + head) * parts
+    state = _load_state(records, recent, row.live, dim)
+    for lead in range(tl.min(row.first) // SEGMENT, tl.cdiv(tl.max(row.end) - RECENT, SEGMENT), unroll):
         # Unrolled, so that the loads are in flight together.
-        for step in tl.static_range(8):
+        for step in tl.static_range(unroll):
             segment = lead + step
-            seen = (first < (segment + 1) * SEGMENT) & (end > segment * SEGMENT)
-            record = _record(token, head, group, splits, segment, padded_dim)
-            peak = tl.load(partials + record + padded_dim, seen, FLOOR)
-            total = tl.load(partials + record + padded_dim + 1, seen, 0.0)
-            state = merge(state, State(peak, total, _load(partials, record, seen, padded_dim, padded_dim)))
-    _store(out, token * out_strides[0] + head.to(tl.int64) * out_strides[1], live, dim, finish(state))
+            state = merge(state, _load_state(records, recent + 1 + segment, segment * SEGMENT < row.end - RECENT, dim))
+    _store_vectors(out, row.token * out_strides[0] + head * out_strides[1], row.live, finish(state), dim)
 
 
 @dataclass(frozen=True)
-class Tile:
-    rows: int
+class _Tile:
+    height: int
     abreast: int
-    """How many tokens' own blocks one step takes."""
     warps: int
     stages: int
-    tail_stages: int
-    enough: int | None
-    """So many tiles fill the device without a split."""
+    recent_stages: int
+    enough: int
+    """So many tiles fill the device without being split into parts."""
+    unroll: int = 8
 
 
-def _choose_tile(rows: int, dtype: torch.dtype) -> Tile:
+def _choose_tile(rows: int, dtype: torch.dtype) -> _Tile:
     if dtype == torch.float32:
-        return Tile(16, 1, 4, 3, 1, 512)
-    return Tile(16, 1, 1, 5, 1, None) if rows <= 16 else Tile(64, 4, 4, 7, 2, 128)
+        return _Tile(16, 1, 4, 3, 1, 512)
+    return _Tile(16, 1, 4, 5, 1, 256) if rows <= 16 else _Tile(64, 4, 4, 3, 2, 128)
 
 
 def attention(q: Tensor, keys: Tensor, values: Tensor, layout: Layout, out: Tensor) -> None:
-    (total, heads, dim), kv_heads, (batch, length) = q.shape, keys.shape[1], layout.slots.shape
-    group, padded_dim = heads // kv_heads, max(16, triton.next_power_of_2(dim))
-    rows = layout.max_query_len * group
-    tile = _choose_tile(rows, q.dtype)
-    tiles = triton.cdiv(rows, tile.rows)
-    width = 0 if layout.tail is None else layout.tail.shape[1]
-    splits = (
-        1
-        if tile.enough is not None and batch * tiles * kv_heads >= tile.enough
-        else triton.cdiv(length + width, SEGMENT.value)
-    )
-    partials = q.new_empty(total * heads * splits * (padded_dim + 8) if splits > 1 else 1, dtype=torch.float32)
-    tail = layout.prefix_lens if layout.tail is None else layout.tail
-    window = min(layout.window or length + width, length + width)
-    lists = (layout.qo_indptr, layout.prefix_lens, tail, width, window, layout.max_query_len, group, partials)
+    (tokens, heads, dim), kv_heads, (batch, length) = q.shape, keys.shape[1], layout.slots.shape
+    group = heads // kv_heads
+    tile = _choose_tile(layout.max_query_len * group, q.dtype)
+    tiles = triton.cdiv(layout.max_query_len * group, tile.height)
+    tail, width = (layout.prefix_lens, 0) if layout.tail is None else (layout.tail, layout.tail.shape[1])
+    longest = length + width
+    window = min(layout.window or longest, longest)
+    segments = triton.cdiv(longest - RECENT.value, SEGMENT.value)
+    parts = 1 + segments if segments > 1 and batch * tiles * kv_heads < tile.enough else 1
+    records = q.new_empty((tokens, heads, parts, dim + _SPARE.value) if parts > 1 else 1, dtype=torch.float32)
+    lists = (layout.qo_indptr, layout.max_query_len, layout.prefix_lens, tail, width, window)
     strides = [x.stride()[:2] for x in (q, keys, values, out)]
-    _attend[batch * tiles, kv_heads, splits](
-        *(q, keys, values, out, *strides, layout.slots, length, *lists, tiles, splits),
-        *(dim**-0.5, dim, padded_dim, tile.rows, tile.abreast, tile.tail_stages, tile.enough is not None),
+    irregular = window < longest or width > RECENT.value
+    _attend[batch * tiles, kv_heads, parts](
+        *(q, keys, values, out, *strides, layout.slots, length, *lists, records, group, tiles),
+        *(dim, block_size(q.dtype), irregular, tile.height, tile.abreast, tile.recent_stages),
         num_warps=tile.warps,
         num_stages=tile.stages,
         enable_fp_fusion=False,
     )
-    if splits > 1:
-        tiles = triton.cdiv(rows, 4)
-        _merge_segments[batch * tiles, kv_heads](
-            out, strides[-1], *lists, tiles, splits, dim, padded_dim, 4, enable_fp_fusion=False
+    if parts > 1:
+        _merge_parts[batch * layout.max_query_len, heads](
+            out, strides[-1], *lists, records, parts, dim, tile.unroll, num_warps=1, enable_fp_fusion=False
         )

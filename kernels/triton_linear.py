@@ -1,4 +1,4 @@
-"""The matrix product. One program walks all of K in order, so the tile, chosen for speed, changes no bit."""
+"""The matrix product. One program walks all of K in order, so neither the tile nor the kind of load changes a bit."""
 
 from dataclasses import dataclass
 
@@ -6,13 +6,27 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 _BAND = tl.constexpr(8)
 """Consecutive programs go down this many tiles before they move right, so that their operands stay in L2."""
 
 
-@triton.jit(do_not_specialize=["m"])
-def _linear(
+@triton.jit
+def _corner(m: tl.tensor, n: tl.tensor, tile_m: tl.constexpr, tile_n: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    across = tl.cdiv(n, tile_n)
+    down, right = tl.swizzle2d(tl.program_id(0) // across, tl.program_id(0) % across, tl.cdiv(m, tile_m), across, _BAND)
+    return down * tile_m, right * tile_n
+
+
+@triton.jit
+def _store(out: tl.tensor, m: tl.tensor, n: tl.tensor, top: tl.tensor, left: tl.tensor, tile: tl.tensor) -> None:
+    rows, columns = top + tl.arange(0, tile.shape[0])[:, None], left + tl.arange(0, tile.shape[1])[None, :]
+    tl.store(out + rows.to(tl.int64) * n + columns, tile, (rows < m) & (columns < n))
+
+
+@triton.jit(do_not_specialize=["m", "n"])
+def _by_pointers(
     x: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
@@ -25,49 +39,89 @@ def _linear(
     tile_n: tl.constexpr,
     tile_k: tl.constexpr,
 ) -> None:
-    across = tl.cdiv(n, tile_n)
-    down, right = tl.swizzle2d(tl.program_id(0) // across, tl.program_id(0) % across, tl.cdiv(m, tile_m), across, _BAND)
-    rows = (down * tile_m + tl.arange(0, tile_m))[:, None]
-    columns = (right * tile_n + tl.arange(0, tile_n))[None, :]
+    top, left = _corner(m, n, tile_m, tile_n)
+    rows, columns = top + tl.arange(0, tile_m)[:, None], left + tl.arange(0, tile_n)[None, :]
     inner = tl.arange(0, tile_k)
     x += rows.to(tl.int64) * x_stride + inner[None, :]
     weight += columns.to(tl.int64) * weight_stride + inner[:, None]
     total = tl.zeros([tile_m, tile_n], tl.float32)
     for start in range(0, k, tile_k):
-        left = tl.load(x + start, (rows < m) & (inner[None, :] < k - start), 0.0)
-        upper = tl.load(weight + start, (columns < n) & (inner[:, None] < k - start), 0.0)
-        total = tl.dot(left, upper, total, input_precision="ieee")
-    tl.store(out + rows.to(tl.int64) * n + columns, total, (rows < m) & (columns < n))
+        inputs = tl.load(x + start, (rows < m) & (inner[None, :] < k - start), 0.0)
+        weights = tl.load(weight + start, (columns < n) & (inner[:, None] < k - start), 0.0)
+        total = tl.dot(inputs, weights, total, input_precision="ieee")
+    _store(out, m, n, top, left, total)
+
+
+@triton.jit(do_not_specialize=["m", "k"])
+def _by_descriptors(
+    x: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    out: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    tile_m: tl.constexpr,
+    tile_n: tl.constexpr,
+    tile_k: tl.constexpr,
+) -> None:
+    top, left = _corner(m, n, tile_m, tile_n)
+    total = tl.zeros([tile_m, tile_n], tl.float32)
+    for start in range(0, k, tile_k):
+        total = tl.dot(x.load([top, start]), weight.load([left, start]).T, total)
+    _store(out, m, n, top, left, total)
 
 
 @dataclass(frozen=True)
-class Tile:
+class _Tile:
     m: int
     n: int
     k: int
     warps: int
     stages: int
 
+    def count(self, m: int, n: int) -> int:
+        return int(triton.cdiv(m, self.m) * triton.cdiv(n, self.n))
 
-def _choose_tile(m: int, n: int, k: int, dtype: torch.dtype) -> Tile:
-    if dtype == torch.float32:
-        return Tile(32, 32, 32, 4, 2)
-    if n * k <= 1 << 20:
-        return Tile(32, 32, 64, 4, 3)
-    if m <= 16:
-        return Tile(16, 32, 256, 4, 4)
-    if m <= 256:
-        return Tile(64, 64, 128, 4, 4)
-    return Tile(128, 256, 64, 8, 4)
+
+_COSTS = (
+    (_Tile(64, 64, 128, 4, 6), 12),
+    (_Tile(64, 128, 128, 4, 4), 16),
+    (_Tile(128, 128, 64, 8, 5), 25),
+    (_Tile(256, 128, 64, 8, 4), 45),
+)
+"""The relative time of one wave of each tile, which fills a multiprocessor's shared memory."""
+
+
+def _choose_tile(m: int, n: int, multiprocessors: int) -> _Tile:
+    if m <= 32:
+        return _Tile(16 if m <= 16 else 32, 64, 256, 4, 4)
+    return min(_COSTS, key=lambda entry: entry[1] * triton.cdiv(entry[0].count(m, n), multiprocessors))[0]
+
+
+def _suits_descriptors(x: Tensor, weight: Tensor) -> bool:
+    """Hopper's copy engine needs aligned rows, and a small product does not repay compiling several tiles."""
+    aligned = all(operand.data_ptr() % 16 == 0 and operand.stride(0) % 8 == 0 for operand in (x, weight))
+    large = weight.numel() > 1 << 20 and len(x) > 0
+    return large and aligned and x.itemsize == 2 and x.is_cuda and torch.cuda.get_device_capability(x.device)[0] == 9
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     (m, k), n = x.shape, len(weight)
     out = x.new_empty(m, n)
-    tile = _choose_tile(m, n, k, x.dtype)
-    _linear[(triton.cdiv(m, tile.m) * triton.cdiv(n, tile.n),)](
-        *(x, weight, out, m, n, k, x.stride(0), weight.stride(0), tile.m, tile.n, tile.k),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-    )
+    if _suits_descriptors(x, weight):
+        tile = _choose_tile(m, n, torch.cuda.get_device_properties(x.device).multi_processor_count)
+        operands = (
+            TensorDescriptor.from_tensor(x, [tile.m, tile.k]),
+            TensorDescriptor.from_tensor(weight, [tile.n, tile.k]),
+        )
+        _by_descriptors[(tile.count(m, n),)](
+            *operands, out, m, n, k, tile.m, tile.n, tile.k, num_warps=tile.warps, num_stages=tile.stages
+        )
+    else:
+        tile = _Tile(32, 32, 128 // x.itemsize, 4, 3)
+        _by_pointers[(tile.count(m, n),)](
+            *(x, weight, out, m, n, k, x.stride(0), weight.stride(0), tile.m, tile.n, tile.k),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
     return out

@@ -1,20 +1,27 @@
 """The arithmetic of attention. Every route to a row's result goes through these steps, in one order.
 
-A row's list of keys is cut at fixed logical positions into segments, and those into blocks. A segment starts from
-the empty state and absorbs its blocks in order, and the segments' states are merged from left to right. A block or
-a segment in which a row sees nothing leaves its bits as they are, which is what lets rows share a tile.
+A row's list of keys has two parts: the last `RECENT` keys, and the body before them. The body is cut at fixed
+logical positions into segments, and those into blocks. The recent keys make one state, each segment makes one by
+absorbing its blocks in order, and the states are merged one by one: the recent keys, then the segments in order.
+A step in which a row sees nothing leaves its bits as they are, which is what lets rows share a tile.
 """
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
-BLOCK = tl.constexpr(16)
-"""The depth of one matrix instruction."""
+RECENT = tl.constexpr(16)
+"""The depth of one matrix instruction, so that these keys sum alike wherever they lie among hidden ones."""
 SEGMENT = tl.constexpr(256)
 FLOOR = tl.constexpr(-1e30)
 """The peak of the empty state. It is finite to keep NaN out of `peak - peak`."""
+
+
+def block_size(dtype: torch.dtype) -> int:
+    """float32 products are unrolled into scalar instructions, and wide ones are slow to compile."""
+    return 16 if dtype == torch.float32 else 64
 
 
 class State(NamedTuple):
@@ -43,19 +50,24 @@ def _sum_by_halves(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def score(q: tl.tensor, keys: tl.tensor, scale: tl.constexpr) -> tl.tensor:
-    """In powers of two."""
-    return tl.dot(q, keys.T, input_precision="ieee") * (scale * 1.4426950408889634)
+def score(q: tl.tensor, keys: tl.tensor, dim: tl.constexpr) -> tl.tensor:
+    """Scaled by log2(e) too, for `exp2`."""
+    return tl.dot(q, keys.T, input_precision="ieee") * (dim**-0.5 * 1.4426950408889634)
+
+
+@triton.jit
+def hide(scores: tl.tensor, visible: tl.tensor) -> tl.tensor:
+    return tl.where(visible, scores, float("-inf"))
 
 
 @triton.jit
 def absorb(state: State, scores: tl.tensor, values: tl.tensor) -> State:
-    """Takes in blocks that lie side by side, of which each row sees at most one. A hidden key's score is -inf."""
     peak = tl.maximum(state.peak, tl.max(scores, 1))
     fade = tl.exp2(state.peak - peak)
     weights = tl.exp2(scores - peak[:, None])
+    total = state.total * fade + _sum_by_halves(weights)
     weighted = tl.dot(weights.to(values.dtype), values, state.weighted * fade[:, None], input_precision="ieee")
-    return State(peak, state.total * fade + _sum_by_halves(weights), weighted)
+    return State(peak, total, weighted)
 
 
 @triton.jit

@@ -132,12 +132,17 @@ def unrounded(q, keys, values, layout):
 
 
 def mixed_requests():
-    a, b, c, d = scattered(262, 40, 60, 70)
+    a, b, c, d = scattered(290, 40, 60, 90)
     sparse = Request(c, [(0, random.sample(range(60), 8)) for _ in range(2)])
-    return [tree(a, 253, 7), causal(b, 10, 35), sparse, Request(d, [(3, []), (50, [60, 55]), (70, [])])]
+    return [
+        tree(a, 270, 7),
+        causal(b, 10, 35),
+        sparse,
+        Request(d, [(3, []), (50, [60, 55]), (70, []), (40, [*range(89, 65, -1)])]),
+    ]
 
 
-@pytest.mark.parametrize("window", [None, 12])
+@pytest.mark.parametrize("window", [None, 20])
 @pytest.mark.parametrize("heads", [(3, 1, 24)] if INTERPRETED else [*HEADS, (3, 1, 24)], ids=str)
 def test_attention_matches_twin(heads, window, dtype):
     requests = mixed_requests()
@@ -146,7 +151,7 @@ def test_attention_matches_twin(heads, window, dtype):
 
 
 def test_attention_leaves_the_rows_that_its_twin_leaves(dtype):
-    a, b = scattered(20, 20)
+    a, b = scattered(300, 20)
     requests = [causal(a, 14, 20), Request(b, []), tree(b, 14, 5)]
     inputs = make_inputs(requests, HEADS[0], dtype)
     layout = replace(make_layout(requests), qo_indptr=longs([0, 6, 6, 8]), max_query_len=4)
@@ -161,10 +166,10 @@ def test_a_tail_ends_at_its_first_gap(dtype):
     assert_same_bits(attend(*inputs, replace(layout, tail=longs([[9, -1, 3], [9, 12, 7]]))), attend(*inputs, layout))
 
 
-@pytest.mark.parametrize("window", [None, 12, 300])
+@pytest.mark.parametrize("window", [None, 12, 20, 300])
 @pytest.mark.parametrize("heads", HEADS, ids=str)
 def test_a_tree_node_has_the_same_bits_by_every_route(heads, window, dtype):
-    prefixes = [0, 1, 3, 13, 15, 16, 17, 31, 61, 64, 127, 240, 250, 255, 256, 257, 509, 700, 1021, 2300]
+    prefixes = [0, 1, 3, 13, 15, 16, 17, 45, 61, 64, 77, 240, 255, 256, 269, 272, 525, 700, 1021, 2300]
     shapes = [(prefix, *shape) for prefix in prefixes for shape in [(3, 2), (16, 4), (33, 1)]]
     pages = scattered(*(prefix + nodes for prefix, nodes, _ in shapes))
     trees = [tree(slots, *shape) for slots, shape in zip(pages, shapes, strict=True)]
@@ -187,7 +192,7 @@ def test_a_tree_node_has_the_same_bits_by_every_route(heads, window, dtype):
     assert_same_bits(route([Request(keys, [(0, list(range(len(keys))))]) for keys in lists], 100), expected)
 
 
-@pytest.mark.parametrize("window", [None, 12, 300])
+@pytest.mark.parametrize("window", [None, 12, 20, 300])
 @pytest.mark.parametrize("heads", HEADS, ids=str)
 def test_a_prefill_row_has_the_same_bits_in_any_chunk(heads, window, dtype):
     (slots,) = scattered(600)
@@ -221,7 +226,9 @@ def test_linear_matches_twin(n, k, dtype):
     assert_near(TRITON.linear(shifted(x), weight), TORCH.linear(x.double(), weight.double()))
 
 
-@pytest.mark.parametrize(("n", "k"), [(4, 128), (224, 4), (1000, 100), (960, 576), (4096, 4096), (28672, 1040)])
+@pytest.mark.parametrize(
+    ("n", "k"), [(4, 128), (224, 4), (1000, 100), (960, 576), (3000, 584), (4096, 4096), (28672, 1040)]
+)
 def test_a_product_has_the_same_bits_in_any_batch(n, k, dtype):
     x, weight = randn(2100, k, dtype=dtype), randn(n, k, dtype=dtype)
     expected = TRITON.linear(x, weight)
