@@ -1,6 +1,13 @@
 """How far a correct engine may be from its reference."""
 
+from __future__ import annotations
+
+import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from specparity.engine.trace import Array
 
 FALSE_ALARM_RATE = 1e-3
 """The chance that a whole run fails a correct engine in any statistical test."""
@@ -25,3 +32,21 @@ class Tolerance:
     def exact(self) -> bool:
         """No token may differ from the reference's."""
         return self.regret == 0
+
+    def summed_regret_limit(self, margins: Array) -> float:
+        """The summed regret that a correct engine exceeds with a chance below `TEST_ALPHA`.
+
+        `margins` is [n, k]: at n distinct positions, the best logprob minus each candidate's. Laplace noise lets a
+        candidate win with a chance of at most exp(-margin / scale) / 2, and Chernoff's bound sums these up.
+        """
+        import numpy as np
+
+        if self.scale == 0:
+            return 0.0
+        # A larger regret fails by itself, so it need not be allowed for here.
+        within = np.where(margins <= self.regret, margins, 0.0) / self.scale
+        limits = []
+        for tilt in np.geomspace(0.01, 4, 48):
+            gains = 0.5 * (np.exp(np.minimum((tilt - 1) * within, 700)) - np.exp(-within))
+            limits.append((np.log1p(gains.sum(axis=1)).sum() - math.log(TEST_ALPHA)) / tilt)
+        return float(min(limits)) * self.scale

@@ -16,6 +16,7 @@ class Feature(StrEnum):
 
     TRACE = "trace"
     ACCEPTANCE = "acceptance"
+    TREES = "trees"
     GRAPHS = "graphs"
     LORA = "lora"
     PREFIX_CACHE = "prefix_cache"
@@ -46,6 +47,11 @@ class EngineInfo:
     """The sources that `LoadAdapter` may name."""
     options: Mapping[str, str] = field(default_factory=dict)
     """The engine's own generation options, each with a JSON value worth trying."""
+    identity: Mapping[str, str] = field(default_factory=dict)
+    """What the engine says about its model. Two engines that disagree on an entry serve different models."""
+    vocab_size: int | None = None
+    context: int | None = None
+    """The most tokens that one request may hold."""
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,8 @@ REPETITIVE = (
 
 RARE_CHARACTERS = "🦩🫎🦩🫎🦩🫎"
 """Most vocabularies spell each of these in several tokens."""
+ENDING = 'if __name__ == "__main__":\n    main()\n'
+"""Text after which a document usually ends."""
 WHITE_SPACE = "a\n\n\n \t \n\n\n \t \n\n\n"
 
 BUILTIN = (*SHORT, *LONG, *REPETITIVE)

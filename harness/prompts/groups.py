@@ -22,21 +22,33 @@ def text_prompts(
     new_tokens: int,
     *,
     count: int = 4,
+    seed: int = 0,
     eos_tokens: Tokens = (),
     vocab_size: int | None = None,
     context: int | None = None,
+    ascii_only: bool = False,
 ) -> Prompts:
-    """Up to `count` prompts a group. A file supplies the short and the long ones; built-in ones fill an empty group."""
+    """Up to `count` prompts a group, from the `seed`th on.
+
+    A file supplies the short and the long ones, and built-in prompts fill a group that it leaves empty.
+    `ascii_only` is for an engine that is given text, and so cannot show special tokens or pieces of characters.
+    """
     room = (context or MAX_PROMPT_TOKENS) - new_tokens
-    own = () if path is None else _from_file(tokenizer, path, vocab_size, room)
-    ours = [tokens for tokens in map(tokenizer.encode, (*builtin.SHORT, *builtin.LONG)) if tokens]
-    repetitive = [tokenizer.encode(text)[-room:] for text in builtin.REPETITIVE]
     insist(room > SHORT_TOKENS, f"a context of {context} tokens is too small: {SHORT_TOKENS + new_tokens + 1} needed")
+    own = () if path is None else _from_file(tokenizer, path, vocab_size, room)
+
+    def encoded(*texts: str) -> list[Tokens]:
+        return [tokenizer.encode(text)[-room:] for text in texts if text.isascii() or not ascii_only]
+
+    ours, repetitive = encoded(*builtin.SHORT, *builtin.LONG), encoded(*builtin.REPETITIVE)
     # A byte-level vocabulary makes every text long.
     short = _short(own) or _short(ours) or [tokens[:SHORT_TOKENS] for tokens in ours]
-    long = _long(own) or [tokens[:room] for tokens in _long(ours)]
-    odd = _odd(tokenizer, repetitive[0], eos_tokens)
-    return Prompts(_first(short, count), _first(long, count), _first(repetitive, count), odd, new_tokens)
+    long = _long(own) or _long(ours)
+    odd = _odd(
+        tokenizer, () if ascii_only else eos_tokens, [tokens[:-1] for tokens in encoded(builtin.RARE_CHARACTERS)]
+    )
+    short_few, long_few, repetitive_few = (_few(group, count, seed) for group in (short, long, repetitive))
+    return Prompts(short_few, long_few, repetitive_few, odd, new_tokens)
 
 
 def _from_file(tokenizer: Tokenizer, path: Path, vocab_size: int | None, room: int) -> list[Tokens]:
@@ -51,15 +63,16 @@ def _from_file(tokenizer: Tokenizer, path: Path, vocab_size: int | None, room: i
     return encoded
 
 
-def _odd(tokenizer: Tokenizer, loop: Tokens, eos_tokens: Tokens) -> tuple[Tokens, ...]:
-    # Ending on the tokens that came before an EOS makes a lookup drafter copy that EOS and what follows it.
-    passages = (*loop[:6], *eos_tokens[:1]) * 3
+def _odd(tokenizer: Tokenizer, eos_tokens: Tokens, broken_characters: list[Tokens]) -> tuple[Tokens, ...]:
+    # After a passage that has once ended in an EOS, a drafter proposes that EOS and the tokens beyond it.
+    passage = tokenizer.encode(builtin.ENDING)
+    ended = (*passage, *eos_tokens[:1])
     prompts = (
         tokenizer.encode("The")[-1:],
-        (*passages, *loop[:4]),
-        tokenizer.encode(builtin.RARE_CHARACTERS)[:-1],
+        ended + passage[:-3],
+        *broken_characters,
         tokenizer.encode(builtin.WHITE_SPACE),
-        passages,
+        ended,
     )
     return tuple(dict.fromkeys(filter(None, prompts)))
 
@@ -72,5 +85,7 @@ def _long(prompts: Iterable[Tokens]) -> list[Tokens]:
     return [tokens for tokens in prompts if len(tokens) > SHORT_TOKENS]
 
 
-def _first(prompts: Iterable[Tokens], count: int) -> tuple[Tokens, ...]:
-    return tuple(dict.fromkeys(prompts))[:count]
+def _few(prompts: Iterable[Tokens], count: int, seed: int) -> tuple[Tokens, ...]:
+    distinct = tuple(dict.fromkeys(prompts))
+    start = seed % len(distinct)
+    return (distinct[start:] + distinct[:start])[:count]

@@ -21,8 +21,13 @@ class FolderTokenizer:
         insist(file.is_file(), f"{folder} has no tokenizer.json")
         try:
             self._tokenizer = Tokenizer.from_file(str(file))
-            config = folder / "tokenizer_config.json"
-            self._config: dict[str, Any] = dict(json.loads(config.read_bytes())) if config.is_file() else {}
+            self._config = _optional_json(folder / "tokenizer_config.json")
+            self._generation = _optional_json(folder / "generation_config.json")
+            self._special = {
+                name: value["content"] if isinstance(value, dict) else value
+                for name, value in self._config.items()
+                if name.endswith("_token") and isinstance(value, str | dict)
+            }
         except Exception as error:  # tokenizers raises plain Exception
             raise InputError(f"{folder}: the tokenizer is damaged: {error}") from error
         self._tokenizer.no_truncation()
@@ -32,6 +37,14 @@ class FolderTokenizer:
     @property
     def vocab_size(self) -> int:
         return int(self._tokenizer.get_vocab_size())
+
+    @property
+    def eos_tokens(self) -> Tokens:
+        """Those of generation_config.json, then the tokenizer's own."""
+        listed = self._generation.get("eos_token_id")
+        own = self._tokenizer.token_to_id(self._special.get("eos_token", ""))
+        found = [*(listed if isinstance(listed, list) else [listed]), own]
+        return tuple(dict.fromkeys(token for token in found if token is not None))
 
     @property
     def chat_template(self) -> str | None:
@@ -48,15 +61,14 @@ class FolderTokenizer:
         template = self.chat_template
         if template is None:
             raise InputError("the model has no chat template, so give text or token ids")
-        special = {
-            name: value["content"] if isinstance(value, dict) else value
-            for name, value in self._config.items()
-            if name.endswith("_token") and isinstance(value, str | dict)
-        }
-        return tuple(self._tokenizer.encode(_render(template, chat, special), add_special_tokens=False).ids)
+        return tuple(self._tokenizer.encode(_render(template, chat, self._special), add_special_tokens=False).ids)
 
     def decode(self, tokens: Tokens) -> str:
         return str(self._tokenizer.decode(list(tokens), skip_special_tokens=True))
+
+
+def _optional_json(file: Path) -> dict[str, Any]:
+    return dict(json.loads(file.read_bytes())) if file.is_file() else {}
 
 
 def _render(template: str, chat: Chat, special: dict[str, str]) -> str:

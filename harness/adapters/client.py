@@ -1,0 +1,83 @@
+"""The one small class that stands for an outside engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from specparity.engine.requests import Output
+from specparity.engine.settings import Settings
+from specparity.harness.adapters.calls import Call, Row
+from specparity.harness.adapters.protocol import EngineInfo, Feature
+from specparity.harness.adapters.scoring import score_by_continuing, score_by_replaying
+from specparity.harness.prompts import Tokenizer
+from specparity.harness.verdicts import Unsupported
+
+
+@dataclass(frozen=True)
+class Connection:
+    """What the user said about one side of the comparison."""
+
+    role: str = "candidate"
+    """`baseline`, which must not speculate, or `candidate`."""
+    url: str | None = None
+    model: str | None = None
+    args: Mapping[str, Any] = field(default_factory=dict)
+    """`--candidate-args`, or the side's `args` in a configuration file."""
+    adapters: tuple[str, ...] = ()
+    device: str = "cpu"
+    dtype: str | None = None
+    timeout: float = 120.0
+    key_variable: str | None = None
+    """The environment variable that holds the API key."""
+    may_flush: bool = False
+    """Whether the client may empty caches or reconfigure the engine: we started it, or the user allowed it."""
+    shared: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """One dictionary for all the clients of a run."""
+
+
+class Client(ABC):
+    """One engine with fixed settings. Methods are called from several threads at once unless `concurrent` is false."""
+
+    concurrent = True
+    depth = 20
+    """How many of the likeliest tokens the engine can list at a position."""
+    bans_eos = False
+    """Whether the engine meets `ignore_eos` by forbidding EOS, and not by generating past it."""
+    real_tokens = True
+    """False when the engine hides its token ids, and the client numbers pieces of text in their place."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+
+    @abstractmethod
+    def describe(self) -> EngineInfo:
+        """Find out what the engine offers. Called once, before anything else."""
+
+    @abstractmethod
+    def tokenizer(self) -> Tokenizer: ...
+
+    @abstractmethod
+    def generate(self, call: Call) -> Output:
+        """Raise `Refused` when the engine rejects the request, and `Unsupported` when it cannot be put to it."""
+
+    def abandon(self, call: Call, after: int) -> Output:
+        """Give the request up once `after` tokens have come. Needed for `Feature.ABORT`."""
+        raise Unsupported("the adapter cannot abort a request")
+
+    def score(self, call: Call, tokens: Sequence[int], positions: Sequence[int], info: EngineInfo) -> list[Row]:
+        """The likeliest tokens at each of `positions`, given the prompt and `tokens` up to there."""
+        if call.shaped or Feature.LOGPROBS not in info.features:
+            return score_by_replaying(self.generate, call, tokens, positions, info)
+        return score_by_continuing(self.generate, call, tokens, positions, self.depth)
+
+    def without_speculation(self) -> "Client | None":
+        """The baseline, for an engine that can serve both sides from one loaded model."""
+        return None
+
+    def effective(self, settings: Settings) -> Settings:
+        """The settings as they took effect, for an engine that can tell when it overrode one."""
+        return settings
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the client holds."""

@@ -1,0 +1,119 @@
+"""A ready-made test of a client, for its author. It judges the client, so point it at an engine without speculation.
+
+class TestMyClient(ClientTests):
+    def make_client(self):
+        return MyClient(Connection(role="baseline", url="http://127.0.0.1:8000"))
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import pytest
+
+from specparity.engine.requests import Output, Request, Sampling
+from specparity.harness.adapters.calls import Call, fresh_cache
+from specparity.harness.adapters.client import Client
+from specparity.harness.adapters.protocol import Feature
+from specparity.harness.outside.guard import Guard
+from specparity.harness.outside.precision import FLOORS
+
+TEXT = "one two three four five six seven eight one two three four five six seven eight one two"
+LENGTH = 8
+
+
+class ClientTests:
+    """A feature that `describe` leaves out is skipped. One that it lists must work."""
+
+    def make_client(self) -> Client:
+        raise NotImplementedError("return your client from make_client")
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def engine(cls) -> Iterator[Guard]:
+        client = cls().make_client()
+        try:
+            yield Guard(client)
+        finally:
+            client.close()
+
+    @pytest.fixture
+    def call(self, engine: Guard) -> Call:
+        return Call(Request("conformance", engine.encode(TEXT), LENGTH))
+
+    @pytest.fixture
+    def greedy(self, engine: Guard, call: Call) -> Output:
+        return engine.generate(call)
+
+    def test_the_tokenizer_reads_back_what_it_wrote(self, engine: Guard) -> None:
+        assert engine.decode(engine.encode(TEXT)).strip() == TEXT
+        assert engine.decode(engine.info.eos_tokens) == "", "decode must leave out special tokens"
+
+    def test_an_output_holds_the_new_tokens_only(self, engine: Guard, greedy: Output) -> None:
+        assert (len(greedy.tokens), greedy.finish_reason) == (LENGTH, "length")
+        assert greedy.text is None or greedy.text.strip() == engine.decode(greedy.tokens).strip()
+
+    def test_greedy_output_repeats(self, engine: Guard, call: Call, greedy: Output) -> None:
+        assert engine.generate(call).tokens == greedy.tokens, "temperature 0 must be greedy, and cache=None cold"
+
+    def test_scores_rank_the_greedy_tokens_first(self, engine: Guard, call: Call, greedy: Output) -> None:
+        rows = engine.score(call, greedy.tokens, range(LENGTH))
+        for token, row in zip(greedy.tokens, rows, strict=True):
+            scores = dict(row.shaped)
+            assert token in scores, "row n must hold the scores that token n was chosen from"
+            assert max(scores.values()) - scores[token] <= FLOORS[str(engine.info.precision)].error
+
+    def test_logprobs_belong_to_their_tokens(self, engine: Guard, call: Call) -> None:
+        _needs(engine, Feature.LOGPROBS)
+        output = engine.generate(call.asking(logprobs=2))
+        assert output.logprobs and output.top_logprobs, "describe lists LOGPROBS, but none came"
+        for token, logprob, top in zip(output.tokens, output.logprobs, output.top_logprobs, strict=True):
+            assert logprob is not None and logprob <= 0
+            assert len(top) == 2 and dict(top).get(token) == pytest.approx(logprob, abs=1e-4)
+
+    def test_a_stop_token_is_the_last_token(self, engine: Guard, call: Call, greedy: Output) -> None:
+        _needs(engine, Feature.STOP_TOKENS)
+        stop = greedy.tokens[2]
+        output = engine.generate(call.asking(stop_tokens=(stop,)))
+        assert (output.tokens, output.finish_reason) == (greedy.tokens[: greedy.tokens.index(stop) + 1], "stop")
+
+    def test_a_stop_string_is_in_the_tokens_and_not_in_the_text(
+        self, engine: Guard, call: Call, greedy: Output
+    ) -> None:
+        _needs(engine, Feature.STOP_STRINGS)
+        stop = engine.decode(greedy.tokens[:3]).removeprefix(engine.decode(greedy.tokens[:2]))
+        output = engine.generate(call.asking(stop_strings=(stop,)))
+        assert output.finish_reason == "stop" and stop not in (output.text or "")
+        assert stop in engine.decode(output.tokens) and stop not in engine.decode(output.tokens[:-1])
+
+    def test_a_seed_decides_the_sample(self, engine: Guard, call: Call) -> None:
+        _needs(engine, Feature.SEED)
+        calls = [call.asking(sampling=Sampling(temperature=2.0, top_k=20, seed=seed)) for seed in (1, 1, 2, 3, 4)]
+        first, again, *others = (engine.generate(each).tokens for each in calls)
+        assert first == again and set(others) != {first}
+
+    def test_only_a_shared_key_shares_the_cache(self, engine: Guard, call: Call) -> None:
+        _needs(engine, Feature.PREFIX_CACHE)
+        call, key = call.asking(prompt=call.request.prompt * 8, max_new_tokens=1), fresh_cache()
+        hits = [engine.generate(replace(call, cache=cache)).cached_tokens for cache in (key, key, fresh_cache(), None)]
+        assert [bool(hit) for hit in hits] == [False, True, False, False]
+
+    def test_an_adapter_is_off_unless_named(self, engine: Guard, call: Call, greedy: Output) -> None:
+        _needs(engine, Feature.LORA)
+        assert engine.info.adapters, "describe lists LORA, but no adapter"
+        engine.generate(replace(call, adapter=engine.info.adapters[0]))
+        assert engine.generate(call).tokens == greedy.tokens
+
+    def test_an_aborted_request_leaves_the_engine_serving(self, engine: Guard, call: Call, greedy: Output) -> None:
+        _needs(engine, Feature.ABORT)
+        output = engine.abandon(call.asking(max_new_tokens=8 * LENGTH), 2)
+        assert output.finish_reason == "abort" and output.tokens[:2] == greedy.tokens[: len(output.tokens[:2])]
+        assert engine.generate(call).tokens == greedy.tokens
+
+    def test_acceptance_is_reported_and_is_zero_without_speculation(self, engine: Guard, greedy: Output) -> None:
+        _needs(engine, Feature.ACCEPTANCE)
+        assert greedy.acceptance is not None and greedy.acceptance.accepted == 0
+
+
+def _needs(engine: Guard, feature: Feature) -> None:
+    if feature not in engine.info.features:
+        pytest.skip(f"describe does not list {feature}")

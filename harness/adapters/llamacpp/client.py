@@ -1,0 +1,168 @@
+"""Requests, scores and metadata of one `llama-server`."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import PurePath
+from typing import Any
+
+from specparity.engine.requests import Output, Request, Sampling, Tokens
+from specparity.harness.adapters.calls import Call, Row, Stalled, Top
+from specparity.harness.adapters.client import Client, Connection
+from specparity.harness.adapters.llamacpp import wire
+from specparity.harness.adapters.llamacpp.tokenizer import ServerTokenizer
+from specparity.harness.adapters.protocol import EngineInfo, Feature
+from specparity.harness.adapters.web import Web
+from specparity.harness.verdicts import EngineError
+
+FEATURES = frozenset(
+    Feature(name)
+    for name in ("acceptance", "prefix_cache", "abort", "stop_strings", "logprobs", "sampling", "seed", "penalties")
+)
+HINTS = {
+    Feature.LORA: "start both servers with --lora FILE",
+    Feature.STOP_TOKENS: "llama.cpp takes stop strings only",
+    Feature.PROMPT_LOGPROBS: "llama.cpp returns no logprobs for a prompt",
+}
+# The server parses its output as a chat message, and answers HTTP 500 unless it is UTF-8. This parser reads nothing.
+_NO_PARSER = {"chat_parser": json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})}
+_FORCING_BIAS = 50.0
+"""Makes a token all but certain, and leaves the others' probabilities within the range of a float32."""
+_SHARED_TOKENS = 4
+"""A shorter common prefix is chance, such as a BOS, and not worth waiting for a slot."""
+
+
+def precision_of(meta: dict[str, Any]) -> str:
+    """From the bits a weight. They do not tell float16 from bfloat16, so the noisier one is assumed."""
+    bits = 8 * meta["size"] / meta["n_params"]
+    return "float32" if bits > 28 else "bfloat16" if bits > 15 else "8bit" if bits > 7.9 else "4bit"
+
+
+def identity_of(meta: dict[str, Any]) -> dict[str, str]:
+    return {name: str(meta[name]) for name in ("n_params", "n_vocab", "n_embd", "size")}
+
+
+class LlamaCppClient(Client):
+    depth = 100
+    bans_eos = True
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self._web = Web(connection)
+        self._tokenizer = ServerTokenizer(self._web)
+        self._loras: dict[str, int] = {}
+        self._extras: dict[str, Any] = dict(connection.args)
+        self._fillers: Tokens = ()
+        self._slots: dict[int, tuple[str | None, Tokens]] = {}
+        """The cache key and the tokens of the last request in each slot."""
+
+    def describe(self) -> EngineInfo:
+        props, model = self._web.get("/props"), self._web.get("/v1/models")["data"][0]
+        for lora in self._web.get("/lora-adapters"):
+            name = PurePath(lora["path"]).name
+            self._loras[f"{name}#{lora['id']}" if name in self._loras else name] = lora["id"]
+        self._fillers = tuple(self._tokenizer.pieces(mark)[-1] for mark in "~^`|@%&$")
+        word = self._tokenizer.pieces(" four")[-1]
+        return EngineInfo(
+            "llamacpp",
+            str(props.get("build_info", "unknown")),
+            PurePath(model["id"]).name,
+            FEATURES | ({Feature.LORA} if self._loras else set()),
+            precision_of(model["meta"]),
+            self._probe(word),
+            HINTS,
+            tuple(self._loras),
+            {"dry_multiplier": "1.5", "logit_bias": json.dumps([[word, -20]])},
+            identity_of(model["meta"]),
+            model["meta"]["n_vocab"],
+            props["default_generation_settings"]["n_ctx"],
+        )
+
+    def tokenizer(self) -> ServerTokenizer:
+        return self._tokenizer
+
+    def generate(self, call: Call) -> Output:
+        body = self._body(call)
+        return wire.output(call.request, self._complete(call, body), self._web.curl("/completion", body))
+
+    def abandon(self, call: Call, after: int) -> Output:
+        body = self._body(call) | {"stream": True, "timings_per_token": True}
+        reproduce = self._web.curl("/completion", body)
+        tokens: list[int] = []
+        whole = True
+        with self._web.events("/completion", body) as events:
+            for count, event in enumerate(events, 1):
+                # A stream leaves out the tokens of unfinished characters, so only those before the first are known.
+                whole = whole and event["content"].isascii()
+                tokens += event["tokens"] if whole else []
+                if event["stop"] and whole:
+                    return replace(wire.output(call.request, event | {"tokens": tokens}, reproduce), text=None)
+                if count >= after or event["stop"]:
+                    acceptance = wire.acceptance(event.get("timings", {}))
+                    return Output(tuple(tokens), "abort", acceptance=acceptance, reproduce=reproduce)
+        raise EngineError(f"the stream ended without a last event\n  request:  {reproduce}")
+
+    def score(self, call: Call, tokens: Sequence[int], positions: Sequence[int], info: EngineInfo) -> list[Row]:
+        """One request a token. Each finds all but its last token in the slot's cache."""
+        rows = []
+        for position in positions:
+            step = call.asking(prompt=(*call.request.prompt, *tokens[:position]), max_new_tokens=1)
+            raw = self._raw(step) if not call.shaped or call.request.logprobs is not None else ()
+            rows.append(Row(self._shaped(step) if call.shaped else raw, raw))
+        return rows
+
+    def close(self) -> None:
+        self._web.close()
+
+    def _probe(self, word: int) -> Tokens:
+        """Learn whether the server takes our parser, and which tokens end generation: those that it bans on request."""
+        body = self._body(Call(Request("probe", (word,), 1, ignore_eos=True)))
+        try:
+            reply = self._web.post("/completion", body | _NO_PARSER)
+            self._extras = _NO_PARSER | self._extras
+        except Stalled:
+            raise
+        except EngineError:
+            reply = self._web.post("/completion", body)
+        return tuple(entry["token"] for entry in reply["generation_settings"]["logit_bias"] if entry["bias"] is None)
+
+    def _body(self, call: Call) -> dict[str, Any]:
+        body = wire.completion(call.request) | self._extras | {"cache_prompt": False}
+        # The server has no salt, so a request reads the cache only in a slot that a call with its key has filled.
+        shared, slot = max(((self._shared(call, slot), slot) for slot in list(self._slots)), default=(0, 0))
+        if shared >= min(_SHARED_TOKENS, len(call.request.prompt)):
+            body |= {"cache_prompt": True, "id_slot": slot}
+        if self._loras:  # an adapter that is left out stays on
+            body["lora"] = [{"id": id_, "scale": float(name == call.adapter)} for name, id_ in self._loras.items()]
+        return body
+
+    def _shared(self, call: Call, slot: int) -> int:
+        key, held = self._slots[slot]
+        if key is None or key != call.cache:
+            return 0
+        pairs = list(zip(held, call.request.prompt, strict=False))
+        return next((n for n, (theirs, ours) in enumerate(pairs) if theirs != ours), len(pairs))
+
+    def _complete(self, call: Call, body: dict[str, Any]) -> Any:
+        reply = self._web.post("/completion", body)
+        self._slots[reply["id_slot"]] = (call.cache, (*call.request.prompt, *reply["tokens"][:-1]))
+        return reply
+
+    def _raw(self, call: Call) -> Top:
+        return self._top(call.asking(sampling=Sampling(), options=()), {})[1]
+
+    def _shaped(self, call: Call) -> Top:
+        sampling = replace(call.request.sampling, temperature=1.0, top_k=None, top_p=1.0, seed=0)
+        filler, top = self._top(call.asking(sampling=sampling), {"post_sampling_probs": True})
+        scores = [(token, score - _FORCING_BIAS * (token == filler)) for token, score in top]
+        total = math.log(sum(math.exp(score) for _, score in scores))
+        return tuple((token, score - total) for token, score in scores)
+
+    def _top(self, call: Call, extras: dict[str, Any]) -> tuple[int, Top]:
+        """The server shows no row for a piece of a character, so make it choose a filler that no penalty touches."""
+        call = call.asking(logprobs=self.depth, stop_strings=(), ignore_eos=False)
+        filler = min(self._fillers, key=call.request.prompt.count)
+        body = self._body(call) | extras
+        body["logit_bias"] = [*body.get("logit_bias", ()), [filler, _FORCING_BIAS]]
+        return filler, wire.top(self._complete(call, body)["completion_probabilities"][0])

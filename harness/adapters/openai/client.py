@@ -1,0 +1,204 @@
+"""Requests to one OpenAI-compatible server, in token ids where it shows them and in pieces of text where not."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path, PurePath
+from typing import Any
+
+from specparity.engine.errors import InputError
+from specparity.engine.requests import Output, Request, Tokens
+from specparity.harness.adapters.calls import Call, Refused, Row, Top, fresh_cache
+from specparity.harness.adapters.client import Client, Connection
+from specparity.harness.adapters.llamacpp.client import identity_of, precision_of
+from specparity.harness.adapters.openai import replies
+from specparity.harness.adapters.openai.dialect import CHATS, ID_PREFIX, Dialect, discover
+from specparity.harness.adapters.openai.pieces import END, Pieces
+from specparity.harness.adapters.protocol import EngineInfo, Feature
+from specparity.harness.adapters.scoring import score_by_continuing
+from specparity.harness.adapters.web import Web
+from specparity.harness.prompts import FolderTokenizer, Tokenizer
+from specparity.harness.verdicts import Unsupported
+
+NEEDS_IDS = "it needs token ids: pass --model, for its tokenizer, and a server that returns them"
+HINTS = {
+    **dict.fromkeys((Feature.STOP_STRINGS, Feature.STOP_TOKENS, Feature.SAMPLING, Feature.SEED), NEEDS_IDS),
+    Feature.PREFIX_CACHE: "it needs token ids (--model), and a server that takes cache_salt and reports cached_tokens",
+    Feature.LOGPROBS: "the server lists no top logprobs",
+    Feature.LORA: "serve the same LoRA adapters on both sides, as models with a `parent`",
+    Feature.ACCEPTANCE: "the server reports no accepted drafts; pass --assume-speculation if you know that it drafts",
+}
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"]
+
+
+class OpenAIClient(Client):
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self._web = Web(connection)
+        self._pieces = Pieces(connection.shared.setdefault("pieces", {}))
+        self._tokenizer: Tokenizer = self._pieces
+        self._dialect = Dialect()
+        self._eos: Tokens = (END,)
+
+    def describe(self) -> EngineInfo:
+        cards = self._web.get("/v1/models")["data"]
+        named = [card for card in cards if card["id"] == self.connection.model]
+        card = (named or [card for card in cards if not card.get("parent")] or [{"id": self.connection.model}])[0]
+        folder = self._folder_tokenizer(required=bool(cards) and not named)
+        dialect = self._dialect = discover(self._web, {"model": card["id"], **self.connection.args}, folder)
+        self.real_tokens, self.depth = dialect.ids, dialect.depth
+        if folder is not None and dialect.ids:
+            self._tokenizer, self._eos = folder, folder.eos_tokens
+        adapters = tuple(other["id"] for other in cards if other.get("parent") == card["id"])
+        meta = card.get("meta") or {}
+        return EngineInfo(
+            "openai",
+            f"({card.get('owned_by', 'unknown server')})",
+            str(card["id"]),
+            _features(dialect, adapters),
+            precision_of(meta) if "n_params" in meta else None,
+            self._eos,
+            HINTS,
+            adapters,
+            identity=identity_of(meta) if "n_params" in meta else _name_of(card),
+            context=card.get("max_model_len") or meta.get("n_ctx"),
+        )
+
+    def tokenizer(self) -> Tokenizer:
+        return self._tokenizer
+
+    def generate(self, call: Call) -> Output:
+        return self._generate(call)[0]
+
+    def abandon(self, call: Call, after: int) -> Output:
+        body = self._body(call) | {"stream": True}
+        with self._web.events(self._dialect.path, body) as events:
+            choices = [choice for event in islice(events, after) for choice in event["choices"]]
+        tokens = [token for choice in choices for token in choice.get("token_ids") or ()] if self.real_tokens else []
+        reason = choices[-1].get("finish_reason") if choices and tokens else None
+        finish = replies.FINISH_REASONS[reason or "abort"]
+        return Output(tuple(tokens), finish, reproduce=self._web.curl(self._dialect.path, body))
+
+    def score(self, call: Call, tokens: Sequence[int], positions: Sequence[int], info: EngineInfo) -> list[Row]:
+        if self.real_tokens or call.shaped or not self.depth:
+            return super().score(call, tokens, positions, info)
+        prompt = call.request.prompt
+        prompt_size = self._generate(replace(call, request=Request("size", prompt, 1)))[1]
+
+        def continued(step: Call) -> Output:
+            output, size = self._generate(step)
+            if size != prompt_size + len(step.request.prompt) - len(prompt):
+                raise Unsupported(f"the server reads this output back as other tokens; {NEEDS_IDS}")
+            return output
+
+        return score_by_continuing(continued, call, tokens, positions, self.depth)
+
+    def close(self) -> None:
+        self._web.close()
+
+    def _folder_tokenizer(self, required: bool) -> FolderTokenizer | None:
+        """`--model` may also be just the name under which the server lists its model."""
+        name = self.connection.model
+        try:
+            return None if name is None else FolderTokenizer(Path(name) if Path(name).is_dir() else _download(name))
+        except InputError:
+            if required:
+                raise
+            return None
+
+    def _body(self, call: Call) -> dict[str, Any]:
+        request, sampling, dialect = call.request, call.request.sampling, self._dialect
+        prompt = request.prompt if dialect.ids else self._pieces.decode(request.prompt)
+        body = dialect.always | {"max_tokens": request.max_new_tokens, "temperature": sampling.temperature}
+        body |= {"messages": [{"role": "user", "content": prompt}]} if dialect.path == CHATS else {"prompt": prompt}
+        if sampling.repetition_penalty != 1 and "repetition_penalty" not in dialect.always:
+            raise Unsupported("the server takes no repetition_penalty")
+        optional = {
+            "model": call.adapter,
+            "stop": request.stop_strings,
+            "stop_token_ids": request.stop_tokens,
+            "frequency_penalty": sampling.frequency_penalty,
+            "presence_penalty": sampling.presence_penalty,
+            "repetition_penalty": sampling.repetition_penalty != 1 and sampling.repetition_penalty,
+            "ignore_eos": request.ignore_eos and "ignore_eos" in dialect.honoured,
+            "cache_salt": "cache_salt" in dialect.honoured and (call.cache or fresh_cache()),
+            # Without ids, only the logprobs show where one token ends and the next begins.
+            "logprobs": (request.logprobs is not None or not dialect.ids) and min(request.logprobs or 1, self.depth),
+        }
+        if not sampling.greedy:
+            body |= {"top_p": sampling.top_p, "top_k": sampling.top_k or -1, "seed": sampling.seed}
+        body |= {name: value for name, value in optional.items() if value}
+        return body | {name: json.loads(value) for name, value in request.options}
+
+    def _generate(self, call: Call) -> tuple[Output, int]:
+        """The output, and how many tokens the server made of the prompt."""
+        request, body = call.request, self._body(call)
+        reply, reproduce = self._web.post(self._dialect.path, body), self._web.curl(self._dialect.path, body)
+        choice, usage = reply["choices"][0], reply["usage"]
+        finish = replies.FINISH_REASONS[choice["finish_reason"]]
+        if finish == "stop" and request.ignore_eos and not (request.stop_tokens or request.stop_strings):
+            raise Refused(f"the server stopped at an EOS that it was to ignore\n  request:  {reproduce}")
+        rows = replies.listings(choice) if "logprobs" in body else []
+        tokens = tuple(choice["token_ids"]) if self.real_tokens else self._numbered(choice, usage, rows)
+        text = None if "detokenize" in body else replies.text_of(choice)
+        cut_by_string = any(stop in self._tokenizer.decode(tokens) for stop in request.stop_strings)
+        if finish == "stop" and not cut_by_string and not set(tokens[-1:]) & {*self._eos, *request.stop_tokens}:
+            # Some servers leave out the token that ended the output.
+            stop = choice.get("stop_reason")
+            tokens += (stop,) if isinstance(stop, int) and self.real_tokens else self._eos[:1]
+            rows += [("", None, [])] if rows else []
+        cached = replies.cached_tokens(reply) or 0 if "cache_salt" in body else None
+        output = Output(tokens, finish, text, cached_tokens=cached, reproduce=reproduce)
+        if request.logprobs is not None and rows:
+            tops = tuple(self._top(top)[: request.logprobs] for _, _, top in rows)
+            output = replace(output, logprobs=tuple(logprob for _, logprob, _ in rows), top_logprobs=tops)
+        return replace(output, acceptance=replies.acceptance(reply)), usage.get("prompt_tokens", 0)
+
+    def _numbered(self, choice: dict[str, Any], usage: dict[str, Any], rows: list[replies.Listing]) -> Tokens:
+        text, count, stopped = replies.text_of(choice), usage["completion_tokens"], choice["finish_reason"] != "length"
+        if not self.depth:
+            return self._pieces.split(text, max(count - stopped, bool(text)))
+        tokens = tuple(self._pieces.listed(piece) for piece, _, _ in rows)
+        whole = self._pieces.decode(tokens) == text and "\ufffd" not in text and END not in tokens[:-1]
+        if not whole or len(tokens) not in (count, count - stopped) or (END in tokens and not stopped):
+            raise Unsupported(f"the output holds special tokens or pieces of characters; {NEEDS_IDS}")
+        return tokens
+
+    def _top(self, listed: list[tuple[str, float]]) -> Top:
+        best: dict[int, float] = {}
+        for piece, logprob in sorted(listed, key=lambda entry: -entry[1]):
+            token = int(piece.removeprefix(ID_PREFIX)) if self.real_tokens else self._pieces.listed(piece)
+            best.setdefault(token, logprob)
+        return tuple(best.items())
+
+
+def _features(dialect: Dialect, adapters: tuple[str, ...]) -> frozenset[Feature]:
+    samples = "top_k" in dialect.honoured and dialect.depth
+    has = {
+        Feature.ABORT: True,
+        Feature.PENALTIES: True,
+        Feature.ACCEPTANCE: dialect.acceptance,
+        Feature.LORA: adapters,
+        Feature.LOGPROBS: dialect.depth,
+        Feature.STOP_STRINGS: "return_token_ids" in dialect.always,
+        Feature.STOP_TOKENS: "stop_token_ids" in dialect.honoured,
+        Feature.PREFIX_CACHE: "cache_salt" in dialect.honoured,
+        Feature.SAMPLING: samples,
+        Feature.SEED: samples,
+    }
+    return frozenset(feature for feature, present in has.items() if present)
+
+
+def _name_of(card: dict[str, Any]) -> dict[str, str]:
+    """The last part of the checkpoint's path, since two hosts may keep it in different folders."""
+    return {"model": PurePath(str(card.get("root") or card["id"])).name.lower()}
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=_TOKENIZER_FILES))
+    except Exception as error:  # the hub's errors share no base
+        raise InputError(f"--model {name} is no folder, and the hub has no tokenizer for it") from error

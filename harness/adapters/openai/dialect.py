@@ -1,0 +1,95 @@
+"""Find out by trial what a server takes and shows. Some refuse unknown fields and some ignore them, so test effects."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from specparity.harness.adapters.calls import Refused, Stalled, fresh_cache
+from specparity.harness.adapters.openai import replies
+from specparity.harness.adapters.web import Web
+from specparity.harness.prompts import Tokenizer
+from specparity.harness.verdicts import EngineError
+
+COMPLETIONS, CHATS = "/v1/completions", "/v1/chat/completions"
+ID_PREFIX = "token_id:"
+_COUNTING = "one two three four five six seven eight " * 2 + "one two"
+_WAYS_TO_IDS: tuple[dict[str, bool], ...] = (
+    {"return_token_ids": True, "return_tokens_as_token_ids": True},
+    {"return_token_ids": True},
+    {"detokenize": False},
+)
+_NEUTRAL = {"repetition_penalty": 1.0, "min_p": 0.0}
+"""A checkpoint or a server may have other defaults for these."""
+
+Try = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    path: str = COMPLETIONS
+    always: dict[str, Any] = field(default_factory=dict)
+    """Fields of every request."""
+    ids: bool = False
+    depth: int = 0
+    """How many top logprobs it lists."""
+    honoured: frozenset[str] = frozenset()
+    """The fields beyond OpenAI's own that had their effect."""
+    acceptance: bool = False
+
+
+def discover(web: Web, always: dict[str, Any], tokenizer: Tokenizer | None) -> Dialect:
+    base = always | {"max_tokens": 1, "temperature": 0}
+    try:
+        web.post(COMPLETIONS, base | {"prompt": "one"})
+    except Refused:
+        reply = web.post(CHATS, base | {"messages": [{"role": "user", "content": _COUNTING}], "max_tokens": 12})
+        return Dialect(CHATS, always, acceptance=replies.acceptance(reply) is not None)
+
+    def attempt(**fields: Any) -> Any:
+        try:
+            return web.post(COMPLETIONS, base | {"prompt": "one"} | fields)
+        except Stalled:
+            raise
+        except EngineError:
+            return None
+
+    always = {name: value for name, value in _NEUTRAL.items() if attempt(**{name: value})} | always
+    counted = web.post(COMPLETIONS, base | {"prompt": _COUNTING, "max_tokens": 8})
+    dialect = Dialect(always=always, acceptance=replies.acceptance(counted) is not None)
+    for way in _WAYS_TO_IDS if tokenizer is not None else ():
+        assert tokenizer is not None
+        fields = {"prompt": tokenizer.encode(_COUNTING), **way}
+        if _ids(attempt(**fields)):
+            return _with_ids(replace(dialect, always=always | way), lambda **more: attempt(**fields | more), fields)  # noqa: B023
+    return replace(dialect, depth=_depth(attempt, ""))
+
+
+def _with_ids(dialect: Dialect, attempt: Try, fields: dict[str, Any]) -> Dialect:
+    greedy = _ids(attempt(max_tokens=8))
+    effects = {
+        "stop_token_ids": len(greedy) > 1 and 0 < len(_ids(attempt(max_tokens=8, stop_token_ids=greedy[1:2]))) <= 2,
+        "top_k": _ids(attempt(max_tokens=8, temperature=2, top_k=1)) == greedy,
+        "ignore_eos": bool(attempt(ignore_eos=True)),
+        "cache_salt": _salts_work(attempt, fields["prompt"] * 16),
+    }
+    honoured = frozenset(name for name, seen in effects.items() if seen)
+    return replace(dialect, ids=True, depth=_depth(attempt, ID_PREFIX), honoured=honoured)
+
+
+def _ids(reply: Any) -> list[int]:
+    return (reply and reply["choices"][0].get("token_ids")) or []
+
+
+def _depth(attempt: Try, prefix: str) -> int:
+    for depth in (20, 5):
+        reply = attempt(logprobs=depth)
+        for token, _, top in replies.listings(reply["choices"][0]) if reply else ():
+            if len(top) > 1 and token.startswith(prefix):
+                return depth if len(top) > 5 else 5
+    return 0
+
+
+def _salts_work(attempt: Try, prompt: tuple[int, ...]) -> bool:
+    first, second = fresh_cache(), fresh_cache()
+    answers = [attempt(prompt=prompt, cache_salt=salt) for salt in (first, first, second)]
+    return all(answers) and [bool(replies.cached_tokens(reply)) for reply in answers] == [False, True, False]

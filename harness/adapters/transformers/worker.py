@@ -1,0 +1,181 @@
+"""The child's side: one loaded model, and `generate` with the keyword arguments that it is sent.
+
+It imports nothing from specparity, and uses only what transformers has offered since 4.40.
+"""
+
+import copy
+import json
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+Json = dict[str, Any]
+
+
+class Steps:
+    """A streamer. `generate` hands it the prompt, and then what each pass of the model committed."""
+
+    def __init__(self, prompt_length: int) -> None:
+        self.sizes: list[int] = []
+        self.drafted = 0
+        self._known = prompt_length
+        self._read = 0
+
+    def note_pass(self, module: Any, args: tuple[Any, ...], kwargs: Json) -> None:
+        ids = kwargs.get("input_ids")
+        self._read = 0 if ids is None else ids.shape[-1]
+
+    def put(self, tokens: Any) -> None:
+        if self._read:
+            self.sizes.append(tokens.numel())
+            self.drafted += max(self._read - self._known, 0)
+            self._known = 1
+
+    def end(self) -> None:
+        pass
+
+
+class Worker:
+    def load(self, model: str, assistant: str | None, adapters: list[str], dtype: str, device: str) -> None:
+        import torch
+        import transformers
+
+        self.torch: Any = torch
+        self.library: Any = transformers
+        self.dtype, self.device = getattr(torch, dtype), device
+        self.model = self._model(model)
+        self.tokenizer = self.library.AutoTokenizer.from_pretrained(model)
+        self.eos = self.model.generation_config.eos_token_id
+        # The checkpoint's own sampling defaults would change what a request means.
+        self.model.generation_config = self.library.GenerationConfig()
+        self.adapters = adapters
+        for number, adapter in enumerate(adapters):
+            self.model.load_adapter(adapter, adapter_name=f"adapter{number}")
+        self.helpers: Json = {}
+        if assistant is not None:
+            self._load_assistant(assistant)
+
+    def _model(self, name: str) -> Any:
+        keyword = "torch_dtype" if self.library.__version__.startswith("4.") else "dtype"
+        return self.library.AutoModelForCausalLM.from_pretrained(name, **{keyword: self.dtype}).to(self.device).eval()
+
+    def _load_assistant(self, name: str) -> None:
+        assistant = self.helpers["assistant_model"] = self._model(name)
+        self.assistant_config = assistant.generation_config
+        if assistant.config.vocab_size != self.model.config.vocab_size:
+            self.helpers["tokenizer"] = self.tokenizer
+            self.helpers["assistant_tokenizer"] = self.library.AutoTokenizer.from_pretrained(name)
+
+    def describe(self) -> Json:
+        config = self.model.config
+        return {
+            "version": self.library.__version__,
+            "eos": [] if self.eos is None else [self.eos] if isinstance(self.eos, int) else self.eos,
+            "vocab_size": self.model.get_output_embeddings().weight.shape[0],
+            "parameters": self.model.num_parameters(),
+            "context": getattr(config, "max_position_embeddings", None),
+            "keywords": sorted(vars(self.library.GenerationConfig())),
+            "two_tokenizers": "assistant_tokenizer" in self.helpers,
+        }
+
+    def encode(self, text: str) -> Any:
+        return self.tokenizer(text)["input_ids"]
+
+    def encode_chat(self, messages: list[Json]) -> Any:
+        if not self.tokenizer.chat_template:
+            raise ValueError("the model has no chat template, so give text or token ids")
+        text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        return self.tokenizer(text, add_special_tokens=False)["input_ids"]
+
+    def decode(self, tokens: list[int]) -> Any:
+        return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def generate(self, prompt: list[int], keywords: Json, adapter: str | None, seed: int | None, depth: int) -> Json:
+        steps = Steps(len(prompt))
+        self.torch.seed() if seed is None else self.torch.manual_seed(seed)
+        with self.model.register_forward_pre_hook(steps.note_pass, with_kwargs=True):
+            result = self._generate(prompt, adapter, **keywords, streamer=steps)
+        tokens = result.sequences[0, len(prompt) :].tolist()
+        reply = {"tokens": tokens, "steps": steps.sizes, "drafted": steps.drafted}
+        for name in ("logits", "scores"):
+            if keywords.get(f"output_{name}"):
+                rows = [row[0] for row in getattr(result, name)]
+                reply[name] = [self._top(row, depth) for row in rows]
+                reply[f"chosen_{name}"] = [_logprobs(r)[t].item() for r, t in zip(rows, tokens, strict=False)]
+        return reply
+
+    def read(self, prompt: list[int], tokens: list[int], positions: list[int], adapter: str | None, depth: int) -> Any:
+        """The model's own scores, from one pass."""
+        self._use(adapter)
+        with self.torch.no_grad():
+            logits = self.model(self._ids(prompt + tokens[: max(positions)])).logits[0, len(prompt) - 1 :]
+        return [self._top(logits[position], depth) for position in positions]
+
+    def force(self, prompt: list[int], tokens: list[int], keywords: Json, adapter: str | None, depth: int) -> Any:
+        """The scores after the release's own logits processors, as plain `generate` is led along `tokens`."""
+        rows = []
+
+        def lead(ids: Any, scores: Any) -> Any:
+            rows.append(self._top(scores[0], depth))
+            forced = self.torch.full_like(scores, -float("inf"))
+            forced[0, tokens[len(rows) - 1]] = 0
+            return forced
+
+        def done(ids: Any, scores: Any, **_: Any) -> Any:
+            return self.torch.tensor([len(rows) == len(tokens)], device=ids.device)
+
+        processors, criteria = self.library.LogitsProcessorList([lead]), self.library.StoppingCriteriaList([done])
+        self._generate(prompt, adapter, **keywords, logits_processor=processors, stopping_criteria=criteria)
+        return rows
+
+    def _generate(self, prompt: list[int], adapter: str | None, **keywords: Any) -> Any:
+        self._use(adapter)
+        if "assistant_model" in keywords:
+            keywords |= self.helpers
+            # Some schedules write what they learn into the assistant's configuration.
+            keywords["assistant_model"].generation_config = copy.deepcopy(self.assistant_config)
+        if "stop_strings" in keywords:
+            keywords["tokenizer"] = self.tokenizer
+        if "sequence_bias" in keywords:
+            keywords["sequence_bias"] = {tuple(tokens): bias for tokens, bias in keywords["sequence_bias"]}
+        ids = self._ids(prompt)
+        mask = self.torch.ones_like(ids)
+        return self.model.generate(ids, attention_mask=mask, return_dict_in_generate=True, **keywords)
+
+    def _use(self, adapter: str | None) -> None:
+        if adapter is not None:
+            self.model.enable_adapters()
+            self.model.set_adapter(f"adapter{self.adapters.index(adapter)}")
+        elif self.adapters:
+            self.model.disable_adapters()
+
+    def _ids(self, tokens: list[int]) -> Any:
+        return self.torch.tensor([tokens], device=self.device)
+
+    def _top(self, logits: Any, depth: int) -> list[tuple[int, float]]:
+        values, ids = _logprobs(logits).topk(min(depth, len(logits)))
+        return list(zip(ids.tolist(), values.tolist(), strict=True))
+
+
+def _logprobs(logits: Any) -> Any:
+    return logits.cpu().double().log_softmax(-1)
+
+
+def main() -> None:
+    # Whatever a library prints must not be taken for a reply.
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    worker = Worker()
+    for line in sys.stdin:
+        name, arguments = json.loads(line)
+        method: Callable[..., Any] = getattr(worker, name)
+        try:
+            reply = {"result": method(**arguments)}
+        except Exception as error:
+            reply = {"error": f"{name} raised {type(error).__name__}: {' '.join(str(error).split())[:300]}"}
+        print(json.dumps(reply), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,32 @@
+"""Store an engine's outputs, logprobs, noise and acceptance, to judge its next release against."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from specparity.harness.flags import add_flags, options_from
+from specparity.harness.reports.plain import one_line
+from specparity.harness.status import Status
+from specparity.harness.verdicts import EngineError, NotExercised, Unsupported
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("output", nargs="?", type=Path, default=Path("recording.json"), help="default: recording.json")
+    add_flags(parser.add_argument)
+
+
+def main(args: argparse.Namespace) -> int:
+    from specparity.harness.outside.recorder import record
+
+    try:
+        recording = record(options_from(args), args.output)
+    except (EngineError, NotExercised, Unsupported) as error:
+        print(f"specparity: nothing was recorded: {one_line(str(error))}", file=sys.stderr)
+        return Status.FAILED if isinstance(error, EngineError) else Status.UNDECIDED
+    takes, info = recording.takes, recording.info
+    tokens, accepted = sum(len(take.tokens) for take in takes), sum(take.accepted or 0 for take in takes)
+    print(one_line(f"Recorded {info.name} {info.version} with {info.model} in {args.output}:"))
+    print(f"{len(takes)} requests, {tokens} tokens, {accepted} accepted drafts.")
+    if not accepted:
+        print("No draft was accepted, so this recording cannot show a drop in acceptance.")
+    return Status.OK

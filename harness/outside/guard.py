@@ -1,0 +1,113 @@
+"""Whatever a client does, its caller gets a well-formed answer or an `EngineError`, and gets it in time."""
+
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import wait
+from dataclasses import replace
+from typing import TypeVar, get_args
+
+from specparity.engine.errors import InputError
+from specparity.engine.requests import FinishReason, Output, Tokens
+from specparity.harness.adapters.calls import Call, Row, Stalled
+from specparity.harness.adapters.client import Client
+from specparity.harness.adapters.protocol import EngineInfo
+from specparity.harness.adapters.web import without_key
+from specparity.harness.outside.precision import ASSUMED, precision_named
+from specparity.harness.outside.threads import started
+from specparity.harness.prompts import Chat
+from specparity.harness.verdicts import EngineError, NotExercised, Unsupported
+
+T = TypeVar("T")
+
+GRACE_SECONDS = 5
+"""A client that keeps its own deadline gives the better message, so it gets to it first."""
+DESCRIBE_SECONDS = 3600
+"""An engine in the client's own process loads its model by then."""
+
+
+class Guard:
+    def __init__(self, client: Client, precision: str | None = None, info: EngineInfo | None = None) -> None:
+        self.client = client
+        self.role = client.connection.role
+        self.stalled = False
+        """Set when a call runs out of time, for the owner to clear."""
+        self.generated = False
+        """Set when a request is answered, for the owner to clear."""
+        found = info or self._call(client.describe, DESCRIBE_SECONDS / client.connection.timeout)
+        self._expect(isinstance(found, EngineInfo), "describe() returned no EngineInfo")
+        self.precision_known = bool(precision or found.precision)
+        self.info = replace(found, precision=precision_named(precision or found.precision or ASSUMED))
+        self._tokenizer = self._call(client.tokenizer, DESCRIBE_SECONDS / client.connection.timeout)
+
+    def generate(self, call: Call) -> Output:
+        return self._call(lambda: self._checked(self.client.generate(call), aborted=False))
+
+    def abandon(self, call: Call, after: int) -> Output:
+        return self._call(lambda: self._checked(self.client.abandon(call, after), aborted=True))
+
+    def score(self, call: Call, tokens: Sequence[int], positions: Sequence[int]) -> list[Row]:
+        def checked() -> list[Row]:
+            rows = self.client.score(call, tokens, positions, self.info)
+            self._expect(len(rows) == len(positions), f"{len(rows)} rows of scores for {len(positions)} positions")
+            for row in rows:
+                scores = [score for _, score in row.shaped]
+                self._expect(scores and math.isfinite(max(scores)) and not math.isnan(sum(scores)), "scores of NaN")
+            return rows
+
+        return self._call(checked, weight=1 + len(positions))
+
+    def encode(self, text: str) -> Tokens:
+        return self._call(lambda: self._ids(self._tokenizer.encode(text)))
+
+    def encode_chat(self, chat: Chat) -> Tokens:
+        return self._call(lambda: self._ids(self._tokenizer.encode_chat(chat)))
+
+    def decode(self, tokens: Tokens) -> str:
+        return self._call(lambda: self._tokenizer.decode(tokens))
+
+    def _call(self, work: Callable[[], T], weight: float = 1) -> T:
+        seconds = self.client.connection.timeout * weight
+        future = started(work)
+        try:
+            if not wait([future], seconds + GRACE_SECONDS).done:
+                raise Stalled(f"no answer within {seconds:g} s (--timeout)")
+            return future.result()
+        except (InputError, Unsupported, NotExercised):
+            raise
+        except EngineError as error:
+            raise type(error)(self._blame(str(error))) from None
+        except Exception as error:  # a reply of another shape trips the client up in any way
+            raise EngineError(self._blame(f"its answer makes no sense: {type(error).__name__}: {error}")) from None
+        finally:
+            if not future.done() or isinstance(future.exception(), Stalled):
+                self.stalled = True
+
+    def _blame(self, message: str) -> str:
+        return without_key(f"{self.role}: {message}", self.client.connection)
+
+    def _checked(self, output: Output, aborted: bool) -> Output:
+        again = f"\n  request:  {output.reproduce}" if output.reproduce else ""
+        output = replace(output, tokens=self._ids(output.tokens, again))
+        self._expect(output.tokens or aborted, f"it answered with no token{again}")
+        self._expect(output.finish_reason in get_args(FinishReason), f"finish reason {output.finish_reason!r}{again}")
+        self._expect(isinstance(output.text, str | None), f"its text is not text{again}")
+        counts = [output.cached_tokens, *((a.accepted, a.drafted) if (a := output.acceptance) else ())]
+        self._expect(all(n is None or (type(n) is int and n >= 0) for n in counts), f"counts of {counts}{again}")
+        for rows in (output.logprobs, output.top_logprobs):
+            count = len(output.tokens)
+            self._expect(rows is None or len(rows) == count, f"{len(rows or ())} logprobs for {count} tokens{again}")
+        values = [*(output.logprobs or ()), *(value for row in output.top_logprobs or () for _, value in row)]
+        self._expect(all(isinstance(value, float | int | None) for value in values), f"a logprob is no number{again}")
+        self.generated = True
+        return output
+
+    def _ids(self, tokens: Sequence[int], again: str = "") -> Tokens:
+        for token in tokens:
+            known = type(token) is int and 0 <= token < (self.info.vocab_size or 1 << 63)
+            self._expect(known, f"{str(token)[:40]!r} is not a token of its vocabulary{again}")
+        return tuple(tokens)
+
+    @staticmethod
+    def _expect(condition: object, message: str) -> None:
+        if not condition:
+            raise EngineError(message)

@@ -1,0 +1,104 @@
+"""Which servers are up. A call for one that is down waits for its turn, so that each starts as rarely as it can."""
+
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from specparity.engine.errors import InputError, insist
+from specparity.engine.settings import Settings
+from specparity.harness.adapters.registry import find_client
+from specparity.harness.adapters.web import root_url
+from specparity.harness.outside.command import PORT, Words
+from specparity.harness.outside.config import Config
+from specparity.harness.outside.guard import Guard
+from specparity.harness.outside.side import Side
+from specparity.harness.outside.stepwise import Stepwise
+from specparity.harness.verdicts import Deferred
+
+
+class Stage:
+    def __init__(self, config: Config, *, baseline_optional: bool) -> None:
+        kind = find_client(config.engine)
+        self._config, self._optional = config, baseline_optional
+        self.logs = _log_folder(config)
+        self._candidate = Side(config, config.candidate, kind, self.logs)
+        self._baseline = Side(config, config.baseline, kind, self.logs) if config.baseline.given else None
+        self._twin: tuple[Guard, Guard] | None = None
+        """A candidate, and the baseline that it supplies."""
+        self._waiting: Counter[tuple[Side, Words]] = Counter()
+        self._turn = 0
+        _refuse_one_server_twice(config)
+
+    @property
+    def may_defer(self) -> bool:
+        command = self._candidate.command
+        return self._config.in_turn or (command is not None and bool(command.axes))
+
+    def candidate(self, settings: Settings | None = None) -> Guard:
+        """Without settings, whichever candidate is up."""
+        side = self._candidate
+        if settings is None and side.words is not None:
+            return side.guard(side.words)
+        return self._guard(side, settings or self._config.settings)
+
+    def baseline(self) -> Guard:
+        if self._baseline is not None:
+            return self._guard(self._baseline, self._config.settings)
+        candidate = self.candidate()
+        if self._twin is None or self._twin[0] is not candidate:
+            client = candidate.client.without_speculation()
+            insist(client or self._optional, "give --baseline URL, a server without speculation, or --recording FILE")
+            self._twin = candidate, Guard(client or Stepwise(candidate.client), info=candidate.info)
+        return self._twin[1]
+
+    def either(self) -> Guard:
+        """For the tokenizer, which both sides share."""
+        waiting = self._config.in_turn and self._candidate.words is not None
+        return self.candidate() if waiting else self.baseline()
+
+    def next_turn(self) -> None:
+        """Make room for the server that the most cases wait for."""
+        for (side, words), _ in self._waiting.most_common(1):
+            for other in self._sides() if self._config.in_turn else (side,):
+                other.stop()
+            side.words = words
+        self._waiting.clear()
+        self._turn += 1
+
+    def close(self) -> None:
+        for side in self._sides():
+            side.stop()
+
+    def _sides(self) -> tuple[Side, ...]:
+        return (self._candidate,) if self._baseline is None else (self._candidate, self._baseline)
+
+    def _guard(self, side: Side, settings: Settings) -> Guard:
+        words = () if side.command is None else side.command.render(settings)
+        rivals = self._sides() if self._config.in_turn else (side,)
+        if side.words != words and any(rival.words is not None for rival in rivals):
+            self._waiting[side, words] += 1
+            raise Deferred(f"the {side.role} is not up with these settings in turn {self._turn}")
+        return side.guard(words)
+
+
+def _log_folder(config: Config) -> Path | None:
+    if config.baseline.command is None and config.candidate.command is None:
+        return None
+    folder = config.options.logs or Path(tempfile.mkdtemp(prefix="specparity-logs-"))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for role in ("baseline", "candidate"):
+            (folder / f"{role}.log").unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"logs cannot be kept in {folder}: {error.strerror}") from error
+    return folder
+
+
+def _refuse_one_server_twice(config: Config) -> None:
+    """Two URLs may be one when the sides differ in what they ask for, or never run together."""
+    first, second = config.baseline.connection, config.candidate.connection
+    if config.in_turn or not (first.url and second.url) or PORT in first.url + second.url:
+        return
+    same = root_url(first.url, first.role) == root_url(second.url, second.role)
+    alike = (first.args, first.model) == (second.args, second.model)
+    insist(not (same and alike), "the baseline and the candidate are the same server")

@@ -1,0 +1,137 @@
+"""An outside engine with its reference, its tolerance and its prompts."""
+
+from specparity.engine.errors import insist
+from specparity.engine.requests import Output, Request, Tokens
+from specparity.engine.settings import Settings
+from specparity.harness.adapters.calls import Call
+from specparity.harness.adapters.protocol import EngineInfo, Feature
+from specparity.harness.outside.baseline import BaselineReference
+from specparity.harness.outside.config import Config
+from specparity.harness.outside.noise import measure_noise
+from specparity.harness.outside.pair import PairAdapter, common_ground, refuse_different_models
+from specparity.harness.outside.recording import Recording, read_recording
+from specparity.harness.outside.stage import Stage
+from specparity.harness.prompts import read_prompts, text_prompts
+from specparity.harness.subject import Prompts
+from specparity.harness.tolerance import Tolerance
+
+NEW_TOKENS, FULL_NEW_TOKENS = 16, 64
+PROMPT_COUNTS = {(False, False): 2, (False, True): 12, (True, False): 8, (True, True): 256}
+"""Prompts a group, by whether they are the user's own and whether the run is --full."""
+
+
+class OutsideSubject:
+    def __init__(self, config: Config, *, baseline_optional: bool = False) -> None:
+        options = config.options
+        insist(not (options.recording and options.prompts), "a recording brings its own prompts; leave --prompts out")
+        if options.prompts is not None:
+            read_prompts(options.prompts)  # a bad file should not cost the start of a server
+        self.recording: Recording | None = None if options.recording is None else read_recording(options.recording)
+        self.settings = config.settings
+        self.stage = Stage(config, baseline_optional=baseline_optional or self.recording is not None)
+        self._config = config
+        self._texts: dict[Tokens, str] = {}
+        try:
+            self._open()
+        except BaseException:
+            self.close()
+            raise
+
+    def reference(self, settings: Settings) -> BaselineReference:
+        return self._reference
+
+    def tolerance(self, settings: Settings) -> Tolerance:
+        return self.noise.tolerance(str(self.adapter.describe().precision))
+
+    def decode(self, tokens: Tokens) -> str:
+        if tokens not in self._texts:
+            self._texts[tokens] = self.stage.either().decode(tokens)
+        return self._texts[tokens]
+
+    def environment(self) -> dict[str, str]:
+        info, tolerance, prompts = self.adapter.describe(), self.tolerance(self.settings), self.prompts
+        source = self._config.options.recording or self._config.options.prompts or "built in"
+        facts = {
+            "engine": f"{info.name} {info.version}",
+            "baseline": self._baseline_name,
+            "model": info.model,
+            "precision": f"{info.precision}{'' if self._precision_known else ' (assumed; pass --precision)'}",
+            "prompts": f"{len(prompts.short)} short and {len(prompts.long)} long ({source})",
+            "noise": f"a margin moved by {self.noise.worst:.2g} at most and {self.noise.mean:.2g} on average, "
+            f"at {self.noise.positions} positions of the controls",
+            "sensitivity": f"a token {tolerance.regret:.2g} below the best logprob fails, "
+            f"as does a logprob that is off by {tolerance.logprob:.2g}",
+        }
+        if Feature.LOGPROBS not in self._baseline_info.features:
+            facts |= {"noise": "not measured", "sensitivity": "without logprobs, outputs must be equal"}
+        return facts if self.stage.logs is None else facts | {"logs": str(self.stage.logs)}
+
+    def begin_case(self, case_id: str) -> None:
+        self.adapter.journal.begin_case(case_id)
+
+    def next_turn(self) -> None:
+        self.stage.next_turn()
+
+    def close(self) -> None:
+        self.stage.close()
+
+    def _open(self) -> None:
+        in_turn = self._config.in_turn
+        baseline = self._baseline_info = self.stage.baseline().info
+        self._baseline_name = f"{baseline.name} {baseline.version}"
+        self._reference = BaselineReference(self.stage.baseline)
+        # A wrong pair is refused before the controls run, where both sides can be up.
+        info = baseline if in_turn else self._meet_candidate()
+        self._context = info.context
+        if self.recording is None:
+            self.prompts = self.make_prompts()
+            self.noise = measure_noise(self.stage.baseline(), self._reference, self._own_outputs())
+        else:
+            self._adopt(self.recording)
+        if in_turn:
+            self.stage.close()
+            info = self._meet_candidate()
+        self.adapter = PairAdapter(self.stage, self._reference, info)
+
+    def _meet_candidate(self) -> EngineInfo:
+        candidate = self.stage.candidate(self.settings)
+        refuse_different_models(self._baseline_info, candidate.info, "baseline")
+        self._precision_known = candidate.precision_known
+        return common_ground(self._baseline_info, candidate.info)
+
+    def make_prompts(self, least_count: int = 1, least_new_tokens: int = 1) -> Prompts:
+        options, tokenizer = self._config.options, self.stage.either()
+        info = tokenizer.info
+        count = PROMPT_COUNTS[options.prompts is not None, options.full]
+        return text_prompts(
+            tokenizer,
+            options.prompts,
+            self._config.new_tokens or max(FULL_NEW_TOKENS if options.full else NEW_TOKENS, least_new_tokens),
+            count=self._config.prompt_count or max(count, least_count),
+            seed=options.seed,
+            eos_tokens=info.eos_tokens,
+            vocab_size=info.vocab_size,
+            context=None if self._context is None else self._context - 1,
+            ascii_only=not tokenizer.client.real_tokens,
+        )
+
+    def _own_outputs(self) -> list[tuple[Call, Output]]:
+        """The baseline's outputs for the controls. A baseline that is about to stop also runs the other prompts."""
+        prompts = self.prompts
+        controls = dict.fromkeys((prompts.repetitive[0], prompts.short[0], *prompts.long[:2]))
+        others = (*prompts.short, *prompts.long, *prompts.repetitive, *prompts.odd) if self._config.in_turn else ()
+        own = []
+        for prompt in controls | dict.fromkeys(others):
+            call = Call(Request("control", prompt, prompts.new_tokens))
+            output = self._reference.generate(call)
+            speculates = output.acceptance is not None and output.acceptance.accepted
+            insist(not speculates, "the baseline accepted drafts; it must be the server without speculation")
+            own.append((call, output))
+        return own[: len(controls)]
+
+    def _adopt(self, recording: Recording) -> None:
+        refuse_different_models(recording.info, self._baseline_info, "recording")
+        self.prompts, self.noise = recording.prompts, recording.noise
+        self._baseline_name = f"a recording of {recording.info.name} {recording.info.version}"
+        for take in recording.takes:
+            self._reference.remember(take.call, take.tokens, take.rows)

@@ -1,0 +1,80 @@
+"""Everything that the rigs install, download or make. Each thing is made once and kept in one folder."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from rigs import gguf_files
+
+TARGET = "HuggingFaceTB/SmolLM2-135M"
+DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LLAMA_CPP = "llama.cpp=9222=cpu*"
+DEFAULT_FOLDER = Path(__file__).resolve().parents[1] / ".nox" / "rigs"
+
+
+class Kit:
+    def __init__(self, folder: Path, threads: int) -> None:
+        self.folder, self.threads = folder.absolute(), threads
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def llama_server(self, model: Path, flags: str = "") -> str:
+        """The command for a server on loopback."""
+        common = f"--host 127.0.0.1 --port {{port}} --offline --no-webui -np 4 -c 2048 --poll 0 -t {self.threads}"
+        return f"{shlex.quote(self._llama_binary())} -m {shlex.quote(str(model))} {common} {flags}"
+
+    def gguf(self, name: str, precision: str, edit: gguf_files.Edit | None = None) -> Path:
+        stem = "-".join([Path(name).name, precision, *([edit.__name__] if edit else [])])
+        return self._made(f"{stem}.gguf", lambda path: gguf_files.write_model(checkpoint(name), path, precision, edit))
+
+    def lora(self, seed: int) -> Path:
+        return self._made(f"lora-{seed}.gguf", lambda path: gguf_files.write_lora(checkpoint(TARGET), path, seed))
+
+    def transformers(self, version: str) -> Path:
+        """A folder for PYTHONPATH with that release and what it needs, apart from torch."""
+        install = (sys.executable, "-m", "pip", "install", "--quiet", "--no-warn-conflicts", f"transformers=={version}")
+        return self._made(f"transformers-{version}", lambda path: _run(*install, "--target", str(path)))
+
+    def config(self, name: str, baseline: str | None, candidate: str, extra: str = 'engine = "llamacpp"') -> Path:
+        sides = {"baseline": baseline, "candidate": candidate}
+        tables = [f"[{side}]\ncommand = {json.dumps(command)}" for side, command in sides.items() if command]
+        path = self.folder / f"{name}.toml"
+        path.write_text("\n".join([extra, *tables]) + "\n", encoding="utf-8")
+        return path
+
+    def _llama_binary(self) -> str:
+        if own := os.environ.get("LLAMA_SERVER"):
+            return own
+        prefix = self.folder / "llamacpp"
+        binary = prefix / "bin" / "llama-server"
+        if not binary.exists():
+            installer = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+            if installer is None:
+                sys.exit("rigs: llama.cpp comes from conda-forge. Install micromamba, or set LLAMA_SERVER to your own.")
+            _run(installer, "create", "--yes", "--quiet", f"--prefix={prefix}", "--channel=conda-forge", LLAMA_CPP)
+        return str(binary)
+
+    def _made(self, name: str, make: Callable[[Path], None]) -> Path:
+        """Under another name until it is whole, so that an interrupted run leaves nothing to be trusted."""
+        path, partial = self.folder / name, self.folder / f"{name}.partial"
+        if not path.exists():
+            shutil.rmtree(partial, ignore_errors=True)
+            make(partial)
+            partial.rename(path)
+        return path
+
+
+def checkpoint(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+
+
+def _run(*command: str) -> None:
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"rigs: {shlex.join(command)} failed:\n{done.stdout}{done.stderr}")
