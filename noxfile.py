@@ -84,7 +84,7 @@ class GpuCells:
         self.python = this_python() if "--no-venv" in sys.argv else self.install(session)
         # nox has no public way to ask which cells were selected.
         selected = {runner.friendly_name for runner, on in session._runner.manifest.list_all_sessions() if on}
-        cells = [cell for cell in GPU_CELLS if f"gpu({'-'.join(cell)})" in selected]
+        cells = [cell for cell in GPU_CELLS if f"gpu({'-'.join(cell)})" in {session.name, *selected}]
         workers = max(1, hardware["default_workers"]("cuda") // len(cells))
         report, args = split_report(session, "gpu")
         for dtype, backend in cells:
@@ -139,7 +139,7 @@ def tests(session: nox.Session) -> None:
     args = session.posargs or ["--numprocesses=auto", "--maxprocesses=8", "--dist=loadfile"]
     session.run(interpreter, "-m", "pytest", *args, env={"OMP_NUM_THREADS": "1"})
     if not session.posargs:
-        session.run(interpreter, *SPECPARITY, "run")
+        session.run(interpreter, *SPECPARITY, "run", "--report=reports/tests")
 
 
 @nox.session

@@ -23,6 +23,8 @@ from specparity.harness.stash import ENVIRONMENT
 from specparity.harness.verdicts import Verdict
 
 PLUGINS = ("xdist.plugin", "syrupy", "specparity.harness.plugin")
+MOST_RESTARTS = 32
+_PYTEST_BROKE = (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR)
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,7 @@ def collect(options: Options, suites: Path = BUNDLED_SUITES) -> tuple[list[str],
         raise InputError(collector.problems[0])
     if code == pytest.ExitCode.INTERRUPTED:
         raise KeyboardInterrupt
-    if code in (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR):
+    if code in _PYTEST_BROKE:
         collector.broken[suites.name] = output
     broken = [Case(id, Verdict.ENGINE_ERROR, "cannot be collected", text) for id, text in collector.broken.items()]
     return collector.ids, broken
@@ -104,6 +106,8 @@ class _Conductor(Recorder):
         self._job, self._on_case, self._on_interrupt = job, on_case, on_interrupt
         self._plan = {"ids": job.ids, "required": job.required}
         self._stop_channels: list[Any] = []
+        self._started_workers = False
+        self.deaths_outside_cases = 0
 
     def id_of(self, nodeid: str) -> str:
         return case_id(nodeid)
@@ -139,6 +143,20 @@ class _Conductor(Recorder):
         self._stop_channels.append(node.gateway.newchannel())
         node.workerinput[workers.INPUT] = {**self._plan, "stop": self._stop_channels[-1]}
 
+    def pytest_testnodedown(self, error: object) -> None:
+        self.deaths_outside_cases += error is not None
+
+    def pytest_handlecrashitem(self) -> None:
+        self.deaths_outside_cases -= 1
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self) -> None:
+        self._started_workers = True
+
+    def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        if self._job.gateways and not self._started_workers:
+            self.refuse(f"--tx: cannot start {' and '.join(self._job.gateways)}: {excinfo.exconly()}")
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_keyboard_interrupt(self) -> None:
         """Workers and servers take a while to stop, and a CI runner may not wait for that."""
@@ -169,7 +187,7 @@ def execute(
     gateways: Sequence[str] = job.gateways or [f"{job.workers}*popen"] * bool(job.workers)
     extra = [
         # Work stealing hands out long stretches, so neighbours share a worker and its memoized oracle.
-        *["--dist=worksteal"] * bool(gateways),
+        *["--dist=worksteal", f"--max-worker-restart={MOST_RESTARTS}"] * bool(gateways),
         *(f"--tx={gateway}" for gateway in gateways),
         *["--exitfirst"] * job.stop_at_first,
         *([f"--specparity-waivers={job.waivers.absolute()}"] if job.waivers else []),
@@ -177,10 +195,19 @@ def execute(
     with _termination_as_interrupt():
         code, output = _pytest(job.options, job.suites, conductor, *extra)
     report = conductor.so_far()
-    explained = (
-        report.complete or report.problems or code in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.TESTS_FAILED)
-    )
-    if not explained or code in (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR):
-        crash = Case(job.suites.resolve().name, Verdict.ENGINE_ERROR, "pytest could not run the cases", output.strip())
+    if reason := _breakdown(report, code, conductor.deaths_outside_cases):
+        crash = Case(job.suites.resolve().name, Verdict.ENGINE_ERROR, reason, f"{reason}\n{output.strip()}")
         return replace(report, cases=(*report.cases, crash))
     return report
+
+
+def _breakdown(report: Report, code: int, deaths: int) -> str | None:
+    """What went wrong with the run itself, where no case and no bad input accounts for it."""
+    if report.problems:
+        return None
+    if deaths:
+        return "a worker died outside any case"
+    stopped = code == pytest.ExitCode.INTERRUPTED or any(case.verdict in RED for case in report.cases)
+    if code in _PYTEST_BROKE or not (report.complete or stopped):
+        return "pytest could not run the cases"
+    return None

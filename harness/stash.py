@@ -1,5 +1,7 @@
 """What the plugin and the fixtures hand to each other."""
 
+from collections.abc import Callable
+
 import pytest
 
 from specparity.harness.options import Options
@@ -11,3 +13,5 @@ ENVIRONMENT = pytest.StashKey[dict[str, str]]()
 """On the config. It starts empty, and what is put there in any process reaches the report."""
 LEDGER = pytest.StashKey[Ledger]()
 """On the item, put there by a fixture."""
+NEXT_TURN = pytest.StashKey[Callable[[], None]]()
+"""On the config, where servers take turns. It is called before each further round over the deferred cases."""

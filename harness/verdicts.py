@@ -84,7 +84,7 @@ class Unsupported(Exception):
 class Deferred(Exception):
     """The case needs a server that is down. It runs again after the others.
 
-    The message names what it waits for. Rounds go on while some case finishes or waits for something new.
+    The message names what it waits for. A case that still waits when rounds make no progress is an `engine_error`.
     """
 
 

@@ -1,6 +1,6 @@
 """The pytest plugin. It sleeps until a run collects a suite, so that another project's tests are as without it."""
 
-import inspect
+import types
 from collections.abc import Generator
 from pathlib import Path
 
@@ -36,7 +36,8 @@ def pytest_configure(config: pytest.Config) -> None:
         workers.check_distribution(config)
     except InputError as error:
         pytest.exit(f"specparity: {error}", returncode=2)
-    if workers.planned_ids(config) is not None:
+    asked = any(value is not None for name, value in vars(config.option).items() if name.startswith("specparity_"))
+    if asked or workers.planned_ids(config) is not None:
         _wake(config)
     recorded = any(isinstance(plugin, Recorder) for plugin in config.pluginmanager.get_plugins())
     if not recorded and not workers.is_worker(config):
@@ -54,8 +55,8 @@ def _wake(config: pytest.Config) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_pycollect_makeitem(collector: pytest.Collector, obj: object) -> None:
     """pytest offers each name of a module, so an import from specparity is seen before the tests below it."""
-    if inspect.isfunction(obj):
-        marked = any(mark.name == MARK for mark in getattr(obj, "pytestmark", ()))
+    if type(obj) is types.FunctionType:  # isinstance would wake another project's lazy objects.
+        marked = any(mark.name == MARK for mark in (*getattr(obj, "pytestmark", ()), *collector.iter_markers()))
         if marked or str(obj.__module__).startswith("specparity.harness."):
             _wake(collector.config)
 

@@ -1,20 +1,24 @@
 """Cases that wait for a server which is down run again after the others."""
 
+from collections.abc import Callable
+
 import pytest
 
 from specparity.harness.plugin.messages import skip
-from specparity.harness.stash import OPTIONS
+from specparity.harness.stash import NEXT_TURN, OPTIONS
 
+MOST_ROUNDS = 100
 _PUT_OFF = "specparity_put_off"
 
 
 class Rounds:
-    """A round makes progress when a case finishes, or waits for something that it has not waited for before."""
+    """A round makes progress when the servers take a turn, a case finishes, or one waits for something new."""
 
     def __init__(self) -> None:
         self._waiting: list[pytest.Item] = []
         self._waits: set[tuple[str, str]] = set()
         self._open = False
+        self._broken_turn: Exception | None = None
 
     def put_off(self, item: pytest.Item, wait: str, report: pytest.TestReport) -> bool:
         """False when no round will follow, which makes the wait an error."""
@@ -33,15 +37,32 @@ class Rounds:
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
         option = session.config.option
         broken = session.testsfailed and not option.continue_on_collection_errors
-        if not session.config.stash[OPTIONS].outside or option.collectonly or broken:
+        if not session.config.stash[OPTIONS].outside or option.collectonly or broken or not session.items:
             return None
-        items, self._open = session.items, True
-        while items:
+        items, progress = session.items, True
+        for number in range(1, MOST_ROUNDS + 1):
             self._waiting, waits = [], len(self._waits)
+            self._open = progress and number < MOST_ROUNDS
             self._run_round(session, items)
-            self._open = len(self._waiting) < len(items) or len(self._waits) > waits
+            if not self._waiting:
+                break
+            if next_turn := session.config.stash.get(NEXT_TURN, None):
+                self._take(next_turn)
+            progress = bool(next_turn) or len(self._waiting) < len(items) or len(self._waits) > waits
             items = self._waiting
         return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self) -> None:
+        """A server that would not start is the outcome of every case that waited for it."""
+        if self._broken_turn:
+            raise self._broken_turn
+
+    def _take(self, next_turn: Callable[[], None]) -> None:
+        try:
+            next_turn()
+        except Exception as error:
+            self._broken_turn = error
 
     def _run_round(self, session: pytest.Session, items: list[pytest.Item]) -> None:
         # With the session as the last item's successor, session fixtures and their servers outlive the round.

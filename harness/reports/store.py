@@ -8,7 +8,7 @@ from typing import Any
 
 from specparity.engine.errors import InputError, insist
 from specparity.harness.prompts.files import read_text
-from specparity.harness.reports import summary
+from specparity.harness.reports import summary, terminal
 from specparity.harness.reports.records import Case, Report, Shard
 
 SCHEMA = 1
@@ -62,11 +62,10 @@ def _from_json(data: dict[str, Any]) -> Report:
         shard=Shard(**data["shard"]) if data.get("shard") else None,
         seconds=float(data["summary"].get("seconds", 0)),
     )
-    # Adding up here finds a value of the wrong type while the file's name is still at hand.
+    # Using the values here finds one of the wrong type while the file's name is still at hand.
     for count in (*_COUNTS, "seconds"):
         summary.total(report.cases, count)
-    summary.figures(report)
-    "".join(case.id for case in report.cases)
+    terminal.render(report)
     return report
 
 
