@@ -50,6 +50,12 @@ def test_markdown_fits_a_comment():
     assert len(markdown.render(report, compare(Report(), report))) < 60_000
 
 
+def test_a_cause_names_the_axes_that_its_cases_share():
+    ids = ("suites/test_a.py::test_x[graphs=True,topk=2]", "suites/test_b.py::test_y[graphs=True]")
+    text = terminal.render(Report(tuple(Case(id, Verdict.FAILED, finding=FINDING) for id in ids)))
+    assert text.startswith(f"FAILED: 2 cases, all with graphs=True\n  {ids[1]}\n")
+
+
 def test_the_terminal_gets_no_control_character():
     assert all(line.isprintable() for line in terminal.render(RED).split("\n"))
 

@@ -15,7 +15,7 @@ from specparity.harness.verdicts import Finding, Verdict
 MARKS = {
     Verdict.PASSED: "",
     Verdict.WITHIN_NOISE: "≈",
-    Verdict.FAILED: "✕",
+    Verdict.FAILED: "x",
     Verdict.ENGINE_ERROR: "!",
     Verdict.NOT_EXERCISED: "?",
     Verdict.WAIVED: "w",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from specparity.harness.reports.plain import counted
 from specparity.harness.reports.records import HELD, RED, Case, Report
+from specparity.harness.selection.ids import CaseId
 from specparity.harness.verdicts import Verdict
 
 
@@ -21,6 +22,11 @@ class Cause:
     def example(self) -> Case:
         """The case with the fewest axes off their default is the simplest to debug."""
         return min(self.cases, key=lambda case: case.id.count("="))
+
+    @property
+    def shared_axes(self) -> str:
+        """What the cases have in common points to the feature at fault."""
+        return ", ".join(sorted(frozenset.intersection(*(CaseId.parse(case.id).axes for case in self.cases))))
 
     @property
     def others(self) -> list[Case]:

@@ -17,13 +17,18 @@ LOG_INTERVAL = 15.0
 RED_CASES_LOGGED = 20
 
 
+def _heading(cause: summary.Cause) -> str:
+    return f"{cause.verdict.upper()}: {counted(len(cause.cases), 'case')}"
+
+
 def _cause_in_full(cause: summary.Cause) -> str:
     example, others = cause.example, cause.others
     lines = [example.label, textwrap.indent(example.detail or cause.title, "  ")]
     lines += [f"also: {case.label}" for case in others[:OTHERS_NAMED]]
     lines += [f"and {len(others) - OTHERS_NAMED:,} more"] if len(others) > OTHERS_NAMED else []
     lines += [f"reproduce: {example.command}"] if example.command else []
-    return f"{cause.verdict.upper()}: {counted(len(cause.cases), 'case')}\n" + textwrap.indent("\n".join(lines), "  ")
+    shared = f", all with {cause.shared_axes}" if others and cause.shared_axes else ""
+    return f"{_heading(cause)}{shared}\n" + textwrap.indent("\n".join(lines), "  ")
 
 
 def render_totals(report: Report) -> str:
@@ -33,10 +38,7 @@ def render_totals(report: Report) -> str:
 def render_causes(report: Report) -> str:
     causes = summary.causes(report)
     blocks = [_cause_in_full(cause) for cause in causes[:CAUSES_IN_FULL]]
-    brief = [
-        f"{cause.verdict.upper()}: {counted(len(cause.cases), 'case')}: {cause.title} ({cause.example.label})"
-        for cause in causes[CAUSES_IN_FULL:]
-    ]
+    brief = [f"{_heading(cause)}: {cause.title} ({cause.example.label})" for cause in causes[CAUSES_IN_FULL:]]
     return printable("\n\n".join(filter(None, [*blocks, "\n".join(brief)])))
 
 
