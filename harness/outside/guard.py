@@ -8,7 +8,7 @@ from typing import TypeVar, get_args
 
 from specparity.engine.errors import InputError
 from specparity.engine.requests import FinishReason, Output, Tokens
-from specparity.harness.adapters.calls import Call, Row, Stalled
+from specparity.harness.adapters.calls import Call, Refused, Row, Stalled
 from specparity.harness.adapters.client import Client
 from specparity.harness.adapters.protocol import EngineInfo
 from specparity.harness.adapters.web import without_key
@@ -31,6 +31,8 @@ class Guard:
         self.role = client.connection.role
         self.stalled = False
         """Set when a call runs out of time, for the owner to clear."""
+        self.broke = False
+        """Set when a call fails in a way that the death of the engine would explain, for the owner to clear."""
         self.generated = False
         """Set when a request is answered, for the owner to clear."""
         found = info or self._call(client.describe, DESCRIBE_SECONDS / client.connection.timeout)
@@ -47,7 +49,7 @@ class Guard:
 
     def score(self, call: Call, tokens: Sequence[int], positions: Sequence[int]) -> list[Row]:
         def checked() -> list[Row]:
-            rows = self.client.score(call, tokens, positions, self.info)
+            rows = self.client.score(call, tuple(tokens), tuple(positions), self.info)
             self._expect(len(rows) == len(positions), f"{len(rows)} rows of scores for {len(positions)} positions")
             for row in rows:
                 scores = [score for _, score in row.shaped]
@@ -75,6 +77,7 @@ class Guard:
         except (InputError, Unsupported, NotExercised):
             raise
         except EngineError as error:
+            self.broke |= not isinstance(error, Refused)
             raise type(error)(self._blame(str(error))) from None
         except Exception as error:  # a reply of another shape trips the client up in any way
             raise EngineError(self._blame(f"its answer makes no sense: {type(error).__name__}: {error}")) from None

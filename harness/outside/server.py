@@ -1,5 +1,6 @@
 """A server process that the harness starts, waits for and stops."""
 
+import contextlib
 import os
 import shlex
 import socket
@@ -42,9 +43,11 @@ class Server:
                 start_new_session=True,
             )
 
-    @property
-    def alive(self) -> bool:
-        return self._keeper.poll() is None
+    def alive(self, seconds: float = 0) -> bool:
+        """Whether it is still running after this long."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._keeper.wait(seconds)
+        return self._keeper.returncode is None
 
     def wait_until_healthy(self, seconds: float) -> None:
         role, deadline = self._connection.role, time.monotonic() + seconds
@@ -53,7 +56,7 @@ class Server:
             while not self._healthy(client):
                 if self._keeper.poll() == NOT_RUNNABLE:
                     raise InputError(f"the {role}'s command failed: {self._last_line()}")
-                if not self.alive:
+                if not self.alive():
                     raise EngineError(f"the {role} did not start: {self.obituary()}")
                 if time.monotonic() > deadline:
                     raise EngineError(

@@ -15,6 +15,7 @@ from specparity.harness.verdicts import EngineError
 MAX_STALLS = 3
 """After this many cases in a row have waited in vain, the rest do not wait."""
 MAX_RESTARTS = 5
+DYING_SECONDS = 1
 
 
 class Side:
@@ -51,13 +52,12 @@ class Side:
                 server.stop()
 
     def _recover(self, guard: Guard, words: Words) -> None:
-        stalled, guard.stalled = guard.stalled, False
-        self._stalls = 0 if guard.generated else self._stalls
-        self._stalls += stalled
-        guard.generated = False
+        stalled, broke = guard.stalled, guard.broke
+        self._stalls = (0 if guard.generated else self._stalls) + stalled
+        guard.stalled = guard.broke = guard.generated = False
         if self._stalls >= MAX_STALLS:
             self._failed[words] = f"{self.role}: not asked, as its last {MAX_STALLS} calls got no answer in time"
-        if self._server is not None and (stalled or not self._server.alive):
+        if self._server is not None and (stalled or not self._server.alive(DYING_SECONDS * broke)):
             self._restarts += 1
             if self._restarts > MAX_RESTARTS:
                 self._failed[words] = f"{self.role}: it died or hung {self._restarts} times; see {self._server.log}"

@@ -49,6 +49,8 @@ def _field(entry: dict[str, Any]) -> object:
         return _field(fields["body"])
     key = next((key for key in PROMPT_KEYS if key in fields), None)
     if key is None:
+        for name in PROMPT_KEYS:
+            insist(name not in entry, f'"{name}" is null')
         raise InputError(f'no "prompt", "messages", "conversations" or "input_ids" among the keys {_brief([*entry])}')
     value = fields[key]
     if key == "turns" and isinstance(value, list) and value and isinstance(value[0], str):

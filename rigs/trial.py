@@ -1,0 +1,90 @@
+"""One run of `specparity` on real engines, with the outcome that it must have."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rigs.kit import Kit
+
+RED = ("failed", "engine_error")
+GREEN = ("passed", "within_noise")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: int
+    seconds: float
+    cases: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    def having(self, verdicts: tuple[str, ...]) -> set[str]:
+        return {name for name, case in self.cases.items() if case["verdict"] in verdicts}
+
+    def __str__(self) -> str:
+        verdicts = [case["verdict"] for case in self.cases.values()]
+        counts = "".join(f", {verdicts.count(verdict)} {verdict}" for verdict in sorted(set(verdicts)))
+        return f"exit {self.status} in {self.seconds:.0f} s{counts}"
+
+
+class Unexpected(Exception):
+    """The harness gave a verdict that the set-up must not get."""
+
+
+class Bench:
+    """Runs `specparity` for one trial, and keeps the reports under the trial's name."""
+
+    def __init__(self, kit: Kit, reports: Path, narrow: bool) -> None:
+        self.kit, self.reports, self.narrow = kit, reports.absolute(), narrow
+        self.reports.mkdir(parents=True, exist_ok=True)
+        self._runs = 0
+
+    def run(self, *args: object, python_path: Path | None = None) -> Outcome:
+        self._runs += 1
+        folder = self.reports / str(self._runs)
+        (folder / "report.json").unlink(missing_ok=True)
+        outcome = self.call("run", f"--report={folder}", *args, python_path=python_path)
+        if (folder / "report.json").exists():
+            cases = json.loads((folder / "report.json").read_bytes())["cases"]
+            outcome = Outcome(outcome.status, outcome.seconds, {case["id"]: case for case in cases})
+        print(f"  {outcome}", flush=True)
+        return outcome
+
+    def call(self, *args: object, python_path: Path | None = None) -> Outcome:
+        paths = os.pathsep.join(filter(None, (python_path and str(python_path), os.environ.get("PYTHONPATH"))))
+        env = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": str(self.kit.threads)}
+        command = [sys.executable, "-P", "-m", "specparity.harness.cli", *map(str, args)]
+        began = time.monotonic()
+        with (self.reports / f"{self._runs}.log").open("wb") as log:
+            status = subprocess.run(command, stdout=log, stderr=subprocess.STDOUT, env=env, check=False).returncode
+        return Outcome(status, time.monotonic() - began)
+
+    def select(self, *selectors: str) -> tuple[str, ...]:
+        """Where the verdict is expected. Without `--narrow`, the whole default selection runs."""
+        return selectors if self.narrow else ()
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    check: Callable[[Bench], None]
+    short: bool = False
+    """Part of `--short`."""
+
+
+def expect(condition: object, message: str) -> None:
+    if not condition:
+        raise Unexpected(message)
+
+
+def expect_pass(outcome: Outcome) -> None:
+    others = sorted(outcome.having((*RED, "not_exercised")))
+    expect(outcome.status == 0, f"a correct set-up must exit 0, not {outcome.status}: {others}")
+
+
+def expect_failure(outcome: Outcome) -> None:
+    expect(outcome.status == 1 and outcome.having(("failed",)), "a wrong set-up must have a failed case")

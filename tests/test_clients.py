@@ -1,0 +1,215 @@
+"""The built-in clients pass the ready-made test, and it catches a client that is wrong."""
+
+import json
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import toy_engine
+from tokenizers import Tokenizer, decoders, models
+from toy_server import serving
+
+from specparity import golden
+from specparity.engine.errors import InputError
+from specparity.engine.requests import Output, Request, Sampling
+from specparity.harness.adapters.calls import Call
+from specparity.harness.adapters.client import Client, Connection
+from specparity.harness.adapters.conformance import ClientTests
+from specparity.harness.adapters.llamacpp import LlamaCppClient, wire
+from specparity.harness.adapters.openai import OpenAIClient
+from specparity.harness.adapters.protocol import EngineInfo, Feature
+from specparity.harness.adapters.registry import find_client
+from specparity.harness.adapters.transformers import TransformersClient
+from specparity.harness.adapters.web import root_url
+from specparity.harness.outside.guard import Guard
+from specparity.harness.verdicts import EngineError
+
+TINY = Path(golden.__file__).parent / "models"
+
+
+def toy_tokenizer(folder):
+    vocab = {"<|endoftext|>": 0} | {chr(n) if n < 128 else f"<0x{n:02X}>": n for n in range(1, 256)}
+    tokenizer = Tokenizer(models.BPE(vocab, [], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer.add_special_tokens(["<|endoftext|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "generation_config.json").write_text('{"eos_token_id": 0}')
+    return str(folder)
+
+
+class Served(ClientTests):
+    """With each feature listed, so that a skip cannot hide one that was not found."""
+
+    __test__ = False
+    kind, dialect, features = OpenAIClient, "", ""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def engine(cls, tmp_path_factory):
+        with serving(dialect=cls.dialect, loras=2 * ("lora" in cls.features)) as server:
+            client = cls.kind(Connection(url=server.url, model=toy_tokenizer(tmp_path_factory.mktemp("toy"))))
+            yield Guard(client, "float32")
+            client.close()
+
+    def test_the_features_are_found(self, engine):
+        assert engine.info.features == set(f"abort penalties {self.features}".split())
+
+
+class TestLlamaCpp(Served):
+    __test__ = True
+    kind, dialect = LlamaCppClient, "llamacpp"
+    features = "acceptance prefix_cache stop_strings logprobs sampling seed lora"
+
+    def test_penalized_scores_are_the_engines_own(self, engine, call):
+        call = call.asking(sampling=Sampling(repetition_penalty=1.7, presence_penalty=0.5), logprobs=1)
+        done = toy_engine.Engine().run(toy_engine.Job([*call.request.prompt], 6, repetition=1.7, presence=0.5))
+        for row, shaped, raw in zip(engine.score(call, done.tokens, range(6)), done.shaped, done.raw, strict=True):
+            assert all(score == pytest.approx(shaped[token], abs=1e-3) for token, score in row.shaped)
+            assert all(score == pytest.approx(raw[token]) for token, score in row.raw) and row.raw
+
+    def test_the_reproduction_sends_the_same_request(self, engine, call):
+        output = engine.generate(call.asking(stop_strings=("'; echo \"$(x)",)))
+        again = subprocess.run(f"no_proxy=* {output.reproduce}", shell=True, capture_output=True, check=True)
+        assert tuple(json.loads(again.stdout)["tokens"]) == output.tokens
+
+
+class TestOpenAIWithIds(Served):
+    __test__ = True
+    dialect, features = "ids", "acceptance prefix_cache stop_strings stop_tokens logprobs sampling seed lora"
+
+
+class TestOpenAIThatRefusesUnknownFields(Served):
+    __test__ = True
+    dialect, features = "trt", "acceptance stop_tokens"
+
+
+class TestOpenAIWithTextAndLogprobs(Served):
+    __test__ = True
+    dialect, features = "logprobs", "acceptance logprobs"
+
+
+class TestOpenAIWithTextOnly(Served):
+    __test__ = True
+    dialect = "text"
+
+
+class TestOpenAIWithChatsOnly(Served):
+    __test__ = True
+    dialect = "chat"
+
+
+class ToyClient(Client):
+    """A user's own adapter."""
+
+    def describe(self):
+        return EngineInfo("toy", "1", "toy", frozenset({Feature.STOP_TOKENS}), "float32", (toy_engine.EOS,))
+
+    def tokenizer(self):
+        return toy_engine
+
+    def generate(self, call):
+        request = call.request
+        job = toy_engine.Job([*request.prompt], request.max_new_tokens, stop_tokens=(0, *request.stop_tokens))
+        done = toy_engine.Engine(**self.connection.args).run(job)
+        return Output(tuple(done.tokens), "length" if done.reason == "limit" else "stop")
+
+
+class TestOwnClient(ClientTests):
+    def make_client(self):
+        return ToyClient(Connection())
+
+
+@pytest.mark.parametrize(
+    ("spoil", "test"),
+    [
+        (lambda call, out: replace(out, tokens=call.request.prompt + out.tokens), "an_output_holds"),
+        (lambda call, out: replace(out, tokens=out.tokens[:-1]) if call.request.stop_tokens else out, "a_stop_token"),
+    ],
+)
+def test_the_ready_made_test_catches_a_wrong_client(spoil, test):
+    class Wrong(ToyClient):
+        def generate(self, call):
+            return spoil(call, super().generate(call))
+
+    engine = Guard(Wrong(Connection()))
+    call = Call(Request("r", engine.encode("one two three one two"), 8))
+    method = next(getattr(ClientTests(), name) for name in dir(ClientTests) if test in name)
+    arguments = {"engine": engine, "call": call, "greedy": engine.generate(call)}
+    with pytest.raises(AssertionError):
+        method(**{name: arguments[name] for name in method.__code__.co_varnames[1 : method.__code__.co_argcount]})
+
+
+def test_llama_cpp_rows_end_where_the_server_leaves_one_out():
+    def row(token):
+        return {"id": token, "logprob": -1.0, "top_logprobs": [{"id": token, "logprob": -1.0}]}
+
+    reply = {"tokens": [5, 6, 7, 8], "completion_probabilities": [row(5), row(8)], "stop_type": "limit"}
+    output = wire.output(Request("r", (1,), 4, logprobs=1), reply | {"content": "", "timings": {}}, "")
+    assert output.logprobs == (-1.0, None, None, None)
+
+
+@pytest.mark.parametrize("url", ["h:80", "http://h:80/", " http://h:80/v1 ", "http://h:80/v1/chat/completions"])
+def test_a_url_may_be_typed_in_any_usual_way(url):
+    assert root_url(url, "baseline") == "http://h:80"
+
+
+@pytest.mark.parametrize(
+    "url", ["", "ftp://h", "http://h:secret", "http://u:secret@h", "http://h?key=secret", "http://["]
+)
+def test_a_bad_url_is_refused_and_not_repeated(url):
+    with pytest.raises(InputError, match="baseline") as caught:
+        root_url(url, "baseline")
+    assert "secret" not in str(caught.value)
+
+
+def test_a_client_is_found_by_name_by_entry_point_or_by_its_class(tmp_path, monkeypatch):
+    (tmp_path / "mine-1.dist-info").mkdir()
+    (tmp_path / "mine-1.dist-info" / "METADATA").write_text("Name: mine\nVersion: 1\n")
+    (tmp_path / "mine-1.dist-info" / "entry_points.txt").write_text(
+        "[specparity.adapters]\nmine=test_clients:ToyClient"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    assert find_client("llamacpp") is LlamaCppClient
+    assert find_client("mine") is find_client("test_clients:ToyClient") is ToyClient
+    wrong = {"vlm": "unknown engine.*mine", "nope:X": "cannot be loaded", "json:loads": "not a subclass"}
+    for name, message in (wrong | {"test_clients:Client": "lacks describe"}).items():
+        with pytest.raises(InputError, match=message):
+            find_client(name)
+
+
+class TestTransformers:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def sides(cls):
+        args = {"assistant_model": str(TINY / "dense"), "num_assistant_tokens": 3}
+        client = TransformersClient(Connection(model=str(TINY / "dense"), args=args, adapters=(str(TINY / "lora_a"),)))
+        candidate = Guard(client)
+        yield Guard(client.without_speculation(), info=candidate.info), candidate
+        client.close()
+
+    CALL = Call(Request("r", tuple(range(40, 60)), 12, ignore_eos=True))
+
+    def test_only_the_candidate_accepts_drafts(self, sides):
+        plain, drafted = (side.generate(self.CALL) for side in sides)
+        assert plain.tokens == drafted.tokens and len(plain.tokens) == 12
+        assert (plain.acceptance.accepted, plain.acceptance.drafted) == (0, 0)
+        assert drafted.acceptance.accepted > 0 and 1 + sum(n + 1 for n in drafted.acceptance.per_step) == 12
+
+    @pytest.mark.parametrize(
+        "call",
+        [
+            replace(CALL, adapter=str(TINY / "lora_a")),
+            CALL.asking(sampling=Sampling(repetition_penalty=0.3)),
+            CALL.asking(options=(("sequence_bias", "[[[77], 9.0]]"),)),
+        ],
+    )
+    def test_scores_follow_what_shapes_the_output(self, sides, call):
+        tokens = sides[0].generate(call).tokens
+        assert tokens != sides[0].generate(self.CALL).tokens
+        assert tuple(row.shaped[0][0] for row in sides[0].score(call, tokens, range(12))) == tokens
+
+    def test_an_exception_is_an_engine_error_and_the_engine_goes_on(self, sides):
+        with pytest.raises(EngineError, match=r"(?s)generate raised IndexError.*request:  python -c"):
+            sides[1].generate(self.CALL.asking(prompt=(9999,)))
+        assert sides[1].generate(self.CALL).tokens

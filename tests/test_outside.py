@@ -1,0 +1,343 @@
+"""The subject for outside engines, against toy servers on loopback."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+import traceback
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from toy_server import serving
+
+from specparity.engine.errors import InputError
+from specparity.engine.requests import Request
+from specparity.engine.scenario import Abort, Scenario, Submit, Wait
+from specparity.harness import tolerance as tolerances
+from specparity.harness.options import Options
+from specparity.harness.outside import open_subject, regression, settable_axes
+from specparity.harness.outside.config import load_config
+from specparity.harness.outside.precision import precision_named
+from specparity.harness.tolerance import Tolerance
+from specparity.harness.verdicts import Deferred, EngineError, NotExercised, Unsupported
+
+TOY = f"'{sys.executable}' '{Path(__file__).with_name('toy_server.py')}' {{port}}"
+LOOP = Request("r", tuple(b"abcdefg abcdefg abcdefg ab"), 12)
+ONE = Scenario.together(LOOP)
+
+
+@pytest.fixture
+def pair():
+    """Opens a subject on two toy servers, and returns it with their toys."""
+    with ExitStack() as stack:
+
+        def open_pair(both=(), baseline=(), candidate=(), **options):
+            first = stack.enter_context(serving(**dict(both) | dict(baseline)))
+            second = stack.enter_context(serving(**{"drafts": 4} | dict(both) | dict(candidate)))
+            engine = "openai" if "dialect" in both else "llamacpp"
+            subject = open_subject(Options(engine=engine, baseline=first.url, candidate=second.url, **options))
+            return stack.enter_context(closing(subject)), first.toy, second.toy
+
+        yield open_pair
+
+
+def configured(tmp_path, text, **options):
+    (tmp_path / "pair.toml").write_text(f'engine = "llamacpp"\n{text}')
+    return Options(config=tmp_path / "pair.toml", logs=tmp_path / "logs", **options)
+
+
+def commands(baseline="", candidate="drafts=4"):
+    return f'[baseline]\ncommand = "{TOY} {baseline}"\n[candidate]\ncommand = "{TOY} {candidate}"\n'
+
+
+def pids(tmp_path, role):
+    lines = (tmp_path / "logs" / f"{role}.log").read_text().splitlines()
+    return [int(line.split()[1]) for line in lines if line.startswith("pid")]
+
+
+def alive(pid):
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+def regrets(subject, request, tokens):
+    scores = subject.reference(subject.settings).score(request, tokens, None)
+    chosen = np.where(scores.ids == np.array(tokens)[:, None], scores.logprobs, -np.inf).max(axis=1)
+    return scores.logprobs[:, 0] - chosen
+
+
+def output(subject, scenario=ONE, **settings):
+    return subject.adapter.run(replace(subject.settings, **settings), scenario).outputs["r"]
+
+
+@pytest.mark.parametrize("both", [{}, {"dialect": "logprobs"}])
+def test_every_token_is_scored_after_a_first_difference(pair, both):
+    subject, _, _ = pair(both)
+    request = replace(LOOP, prompt=subject.prompts.short[0])
+    tokens = list(output(subject, Scenario.together(request)).tokens)
+    tokens[3] = int(subject.reference(subject.settings).score(request, tuple(tokens), None).ids[3, 1])
+    rest = output(subject, Scenario.together(replace(request, prompt=(*request.prompt, *tokens[:4])))).tokens
+    found = regrets(subject, request, (*tokens[:4], *rest[:4], rest[5]))
+    assert list(found > 0) == [False] * 3 + [True] + [False] * 4 + [rest[5] != rest[4]]
+
+
+def test_the_baselines_own_tokens_cost_nothing_to_score_and_run_once(pair):
+    subject, baseline, _ = pair()
+    tokens = output(subject, drafter=None).tokens
+    asked = len(baseline.bodies)
+    assert output(subject, drafter=None).tokens == tokens and not regrets(subject, LOOP, tokens).any()
+    assert len(baseline.bodies) == asked
+
+
+def test_each_run_starts_cold_and_warms_up_within(pair):
+    subject, _, _ = pair()
+    twice = Scenario.in_turn(replace(LOOP, id="first"), LOOP)
+    for _ in range(2):
+        outputs = subject.adapter.run(subject.settings, twice).outputs
+        assert [each.cached_tokens for each in outputs.values()] == [0, len(LOOP.prompt) - 1]
+    assert output(subject, twice, prefix_cache=False).cached_tokens == 0
+
+
+def test_an_abort_comes_after_as_many_tokens_as_steps(pair):
+    subject, _, _ = pair()
+    aborted = output(subject, Scenario((Submit(LOOP), Wait(3), Abort("r"))))
+    assert (aborted.tokens, aborted.finish_reason) == (output(subject).tokens[:3], "abort")
+
+
+def test_without_logprobs_a_difference_fails_in_float32_and_is_undecided_otherwise(pair):
+    def judged(**options):
+        subject, _, _ = pair({"dialect": "text"}, candidate={"noise": 3.0}, **options)
+        request = replace(LOOP, prompt=subject.prompts.short[0])
+        return regrets(subject, request, output(subject, Scenario.together(request)).tokens)
+
+    assert np.isinf(judged(precision="fp32")).any()
+    with pytest.raises(NotExercised, match="cannot be told from a bug"):
+        judged()
+
+
+@pytest.mark.parametrize(
+    ("sides", "message"),
+    [
+        ({"candidate": {"parameters": 999}}, "different models: n_params is 1000 and 999"),
+        ({"both": {"dialect": "text"}, "candidate": {"model": "other"}}, "different models: model is toy and other"),
+        ({"baseline": {"drafts": 4}}, "the baseline accepted drafts"),
+    ],
+)
+def test_a_pair_that_cannot_be_compared_is_refused(pair, sides, message):
+    with pytest.raises(InputError, match=message):
+        pair(**sides)
+
+
+@pytest.mark.parametrize(
+    ("trouble", "message"),
+    [
+        ("stall", "no answer within 2 s"),
+        ("dribble", "no answer within 2 s"),
+        ("drop", "broke off"),
+        ("html", r"no JSON: <html> \[2Jhello"),
+        ("shape", "makes no sense"),
+        ("token", "'256' is not a token"),
+        ("400", "HTTP 400"),
+        ("500", "HTTP 500"),
+    ],
+)
+def test_a_server_in_trouble_is_an_engine_error_and_later_cases_go_on(pair, trouble, message):
+    subject, _, candidate = pair(timeout=2.0)
+    candidate.trouble = trouble
+    with pytest.raises(EngineError, match=f"^candidate: .*{message}"):
+        output(subject)
+    candidate.trouble = ""
+    assert output(subject).acceptance.accepted
+
+
+def test_a_request_that_both_sides_refuse_is_unsupported(pair):
+    subject, baseline, candidate = pair()
+    baseline.trouble = candidate.trouble = "400"
+    with pytest.raises(Unsupported, match="without speculation too"):
+        output(subject)
+
+
+def test_a_server_that_keeps_stalling_is_given_up(pair):
+    subject, _, candidate = pair(timeout=2.0)
+    candidate.trouble = "stall"
+    for message in ["no answer"] * 3 + ["not asked"]:
+        with pytest.raises(EngineError, match=message):
+            output(subject)
+
+
+def test_a_closed_port_is_an_engine_error():
+    with socket.socket() as held, serving() as baseline:
+        held.bind(("127.0.0.1", 0))
+        with pytest.raises(EngineError, match="candidate: nothing answers"):
+            open_subject(
+                Options(engine="llamacpp", baseline=baseline.url, candidate=f"127.0.0.1:{held.getsockname()[1]}")
+            )
+
+
+def test_a_key_comes_from_the_environment_and_reaches_no_message(pair, monkeypatch):
+    monkeypatch.delenv("SPECPARITY_API_KEY", raising=False)
+    with pytest.raises(EngineError, match=r"set \$SPECPARITY_API_KEY"):
+        pair({"key": "hunter2"})
+    monkeypatch.setenv("SPECPARITY_API_KEY", "hunter2")
+    subject, _, candidate = pair({"key": "hunter2"})
+    assert "Bearer $SPECPARITY_API_KEY" in output(subject).reproduce
+    candidate.trouble = "500"
+    with pytest.raises(EngineError, match="you sent Bearer") as caught:
+        output(subject)
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_started_servers_are_logged_without_the_key_restarted_and_stopped(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPECPARITY_API_KEY", "hunter2")
+    with closing(open_subject(configured(tmp_path, commands(candidate=r"trouble='\"die\"'")))) as subject:
+        with pytest.raises(EngineError, match=r"candidate: .*broke off"):
+            output(subject)
+        assert output(subject, Scenario.together(replace(LOOP, max_new_tokens=1))).tokens
+    started = pids(tmp_path, "baseline") + pids(tmp_path, "candidate")
+    assert len(started) == 3 and not any(map(alive, started))
+    assert "key ***" in (tmp_path / "logs" / "candidate.log").read_text()
+
+
+def test_servers_stop_when_the_harness_is_killed(tmp_path):
+    options = configured(tmp_path, commands())
+    code = (
+        "import os; from pathlib import PosixPath; from specparity.harness.options import Options\n"
+        "from specparity.harness.outside import open_subject\n"
+        f"kept = open_subject({options!r}); os.kill(os.getpid(), 9)"
+    )
+    assert subprocess.run([sys.executable, "-c", code]).returncode == -9
+    started, deadline = pids(tmp_path, "baseline") + pids(tmp_path, "candidate"), time.monotonic() + 30
+    while any(map(alive, started)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert len(started) == 2 and not any(map(alive, started))
+
+
+@pytest.mark.parametrize(
+    ("command", "error", "message"),
+    [
+        ("no-such-program {port}", InputError, "cannot run no-such-program"),
+        (f"{TOY} colour=1", EngineError, "did not start: it ended with status 1, after: TypeError.*candidate.log"),
+        ("sleep 60 {port}", EngineError, "not healthy within 3 s"),
+    ],
+    ids=["missing", "crashes", "never healthy"],
+)
+def test_a_server_that_does_not_start_says_why(tmp_path, command, error, message):
+    patience = 3 if command.startswith("sleep") else 60
+    text = f'start_timeout = {patience}\n[candidate]\ncommand = "{command}"'
+    with serving() as baseline, pytest.raises(error, match=message):
+        open_subject(configured(tmp_path, text, baseline=baseline.url))
+
+
+def test_an_address_that_is_taken_is_not_mistaken_for_our_server(tmp_path):
+    with serving() as stranger, pytest.raises(InputError, match="already listens"):
+        open_subject(configured(tmp_path, f'[candidate]\ncommand = "sleep 60"\nurl = "{stranger.url}"'))
+
+
+def test_in_turn_one_server_is_up_and_a_deferred_case_keeps_its_runs(tmp_path):
+    with closing(open_subject(configured(tmp_path, "in_turn = true\n" + commands()))) as subject:
+
+        def case():
+            subject.begin_case("case")
+            runs = [subject.adapter.run(subject.settings, ONE) for _ in range(2)]
+            assert runs[0] is not runs[1]
+            return regrets(subject, LOOP, runs[0].outputs["r"].tokens)
+
+        with pytest.raises(Deferred):
+            case()
+        assert not alive(*pids(tmp_path, "baseline"))
+        subject.next_turn()
+        assert not case().any() and not alive(*pids(tmp_path, "candidate"))
+
+
+def test_settings_become_flags_and_each_group_starts_once(tmp_path):
+    text = (
+        commands(candidate="drafts={num_steps}")
+        + "[candidate.flags]\ngraphs.true = 'noise=0'\ndrafter.draft_model = ''"
+    )
+    options = configured(tmp_path, text)
+    assert settable_axes(options) == {"num_steps", "graphs", "drafter"}
+    with closing(open_subject(options)) as subject:
+        deep = output(subject, page_size=4).acceptance
+        with pytest.raises(Deferred):
+            output(subject, num_steps=1, graphs=True)
+        with pytest.raises(Unsupported, match="no flags for drafter=mtp"):
+            output(subject, drafter="mtp")
+        subject.next_turn()
+        assert output(subject, num_steps=1, graphs=True).acceptance.drafted < deep.drafted
+    assert len(pids(tmp_path, "candidate")) == 2 and len(pids(tmp_path, "baseline")) == 1
+    assert "drafts=1 noise=0" in (tmp_path / "logs" / "candidate.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("in-turn = true", "unknown key 'in-turn'; did you mean in_turn"),
+        ("in_turn = 'yes'", "in_turn must be true or false"),
+        ("in_turn = true", "needs a command for both"),
+        ("timeout = -1", "timeout must be above 0"),
+        ("precision = 'fp7'", "precision 'fp7' is not one of"),
+        ("schema = 2", "schema 2 is not known"),
+        ("[candidate]\ncommand = 'serve'", "needs {port} in it, or else candidate.url"),
+        ("[candidate]\ncommand = 'serve {prot}'", "'prot' is neither port nor a setting"),
+        ("[candidate]\ncommand = 'serve {port} > log'", "not run by a shell"),
+        ("[candidate]\ncommand = 'serve \"x'", "no closing quotation"),
+        ("[candidate]\nkey_variable = 'sk-secret'", "must name an environment variable"),
+        ("[settings]\ntopk = 0", "topk=0"),
+        ("[candidate", "not valid TOML"),
+    ],
+)
+def test_a_bad_configuration_names_the_file_and_the_cause(tmp_path, text, message):
+    with pytest.raises(InputError, match=f"pair.toml.*{message}"):
+        settable_axes(configured(tmp_path, text))
+
+
+def test_the_command_line_wins_over_the_file_whose_paths_are_its_own(tmp_path):
+    config = load_config(
+        configured(tmp_path, "prompts = 'p.txt'\ntimeout = 7\n" + commands(), candidate="h:1", timeout=9)
+    )
+    assert (config.options.prompts, config.options.timeout) == (tmp_path / "p.txt", 9)
+    assert (config.candidate.command, config.candidate.connection.may_flush) == (None, False)
+    assert config.baseline.connection.may_flush
+
+
+def test_precisions_go_by_their_usual_names():
+    names = {
+        "BF16": "bfloat16",
+        "fp8_e4m3": "8bit",
+        "Q8_0": "8bit",
+        "Q4_K_M": "4bit",
+        "nvfp4": "4bit",
+        "F32": "float32",
+    }
+    assert {name: precision_named(name) for name in names} == names
+
+
+def test_the_summed_regret_limit_keeps_its_false_alarm_rate_and_has_power(monkeypatch):
+    monkeypatch.setattr(tolerances, "TEST_ALPHA", 1e-3)
+    random = np.random.default_rng(0)
+    margins = np.cumsum(np.c_[np.zeros(300), random.exponential(1.5, (300, 3))], axis=1)
+    limit = Tolerance(1.0, 2.0, scale=0.2).summed_regret_limit(margins)
+
+    def sums(scale):
+        noise = random.laplace(0, scale, (4000, *margins.shape)) * (margins > 0)
+        chosen = margins[np.arange(300), (noise - margins).argmax(axis=2)]
+        return np.where(chosen <= 2.0, chosen, 0).sum(axis=1)
+
+    assert (sums(0.2) > limit).mean() <= 1e-3 and (sums(0.6) > limit).mean() > 0.9
+
+
+def test_the_limits_against_a_recording_are_the_tails_they_claim_to_be():
+    from scipy import stats
+
+    for count in (1, 40, 300, 100_000):
+        assert regression.loss_limit(count) == stats.poisson.isf(
+            tolerances.TEST_ALPHA, count * regression.LOST_BY_NOISE
+        )
+        assert stats.gamma.sf(regression.mean_error_limit(1, count) * count, count) <= tolerances.TEST_ALPHA
