@@ -3,6 +3,7 @@
 import argparse
 import ast
 import importlib
+import io
 import os
 import pkgutil
 import sys
@@ -50,6 +51,8 @@ def _dispatch(argv: Sequence[str]) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Model output, in a locale that is not UTF-8.
     try:
         status = _dispatch(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
