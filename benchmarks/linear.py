@@ -1,5 +1,6 @@
 """The matrix products of an 8B Llama."""
 
+import time
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -14,6 +15,8 @@ SHAPES = (
     ("down", 4096, 14336),
     ("head", 128256, 4096),
 )
+BATCHES = (1, 16, 32, 64, 128, 160, 256, 512, 700, 1024, 2048)
+"""Two of these are no multiple of a tile."""
 
 
 def _time_per_operation() -> float:
@@ -23,15 +26,23 @@ def _time_per_operation() -> float:
 
 
 def _measure(work: str, x: Tensor, weights: Tensor, limit: float) -> Row:
-    ours = device_time(lambda copy: TRITON.linear(x, weights[copy]), len(weights))
-    return Row(work, ours, "cuBLAS", device_time(lambda copy: x @ weights[copy].T, len(weights)), limit)
+    def ours(copy: int) -> Tensor:
+        return TRITON.linear(x, weights[copy])
+
+    def cublas(copy: int) -> Tensor:
+        return x @ weights[copy].T
+
+    # Heavy products lower the clock for whatever runs next, so each side goes first once.
+    first, second, third, fourth = (device_time(call, len(weights)) for call in (ours, cublas, cublas, ours))
+    return Row(work, (first + fourth) / 2, "cuBLAS", (second + third) / 2, limit)
 
 
 def rows() -> Iterator[Row]:
+    weights = {name: random(copies_for(2 * n * k), n, k) for name, n, k in SHAPES}
+    reads = {name: read_time(copies) for name, copies in weights.items()}
     per_operation = _time_per_operation()
-    for name, n, k in SHAPES:
-        weights = random(copies_for(2 * n * k), n, k)
-        read = read_time(weights)
-        for m in (1, 16, 32, 64, 128, 256, 512, 1024, 2048):
-            limit = max(read, 2 * m * n * k * per_operation)
-            yield _measure(f"Product, {name}, M = {m}", random(m, k), weights, limit)
+    time.sleep(1)  # The clock recovers.
+    for m in BATCHES:
+        for name, n, k in SHAPES:
+            limit = max(reads[name], 2 * m * n * k * per_operation)
+            yield _measure(f"Product, {name}, M = {m}", random(m, k), weights[name], limit)

@@ -1,5 +1,8 @@
 """Device time of a call, and of the physical limits that it is held against."""
 
+# Triton ships no types.
+# mypy: disable-error-code="untyped-decorator"
+
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,5 +1,8 @@
 """The gated delta rule over a tree. Every row goes through one loop body of one compiled variant."""
 
+# Triton ships no types.
+# mypy: disable-error-code="untyped-decorator"
+
 import triton
 import triton.language as tl
 from torch import Tensor

@@ -1,5 +1,8 @@
 """The matrix product. One program walks all of K in order, so neither the tile nor the kind of load changes a bit."""
 
+# Triton ships no types.
+# mypy: disable-error-code="untyped-decorator"
+
 from dataclasses import dataclass
 
 import torch
@@ -65,6 +68,8 @@ def _by_descriptors(
     tile_k: tl.constexpr,
 ) -> None:
     top, left = _corner(m, n, tile_m, tile_n)
+    # Rows past the end are slow to load. The last tile overlaps the one above, and writes the same bits there.
+    top = tl.minimum(top, m - tile_m)
     total = tl.zeros([tile_m, tile_n], tl.float32)
     for start in range(0, k, tile_k):
         total = tl.dot(x.load([top, start]), weight.load([left, start]).T, total)
@@ -83,45 +88,48 @@ class _Tile:
         return int(triton.cdiv(m, self.m) * triton.cdiv(n, self.n))
 
 
-_COSTS = (
+_WAVE_TIMES = (
     (_Tile(64, 64, 128, 4, 6), 12),
     (_Tile(64, 128, 128, 4, 4), 16),
     (_Tile(128, 128, 64, 8, 5), 25),
     (_Tile(256, 128, 64, 8, 4), 45),
 )
-"""The relative time of one wave of each tile, which fills a multiprocessor's shared memory."""
+"""The tiles that load by descriptor, and the relative time of one on every multiprocessor."""
 
 
-def _choose_tile(m: int, n: int, multiprocessors: int) -> _Tile:
-    if m <= 32:
-        return _Tile(16 if m <= 16 else 32, 64, 256, 4, 4)
-    return min(_COSTS, key=lambda entry: entry[1] * triton.cdiv(entry[0].count(m, n), multiprocessors))[0]
+def _is_tuned_for(x: Tensor, weight: Tensor) -> bool:
+    """The large tiles need Hopper and aligned rows, and a small product does not repay compiling several of them."""
+    if not (x.is_cuda and x.itemsize == 2 and weight.numel() > 1 << 20):
+        return False
+    aligned = all(operand.data_ptr() % 16 == 0 and operand.stride(0) % 16 == 0 for operand in (x, weight))
+    return aligned and x.shape[1] % 16 == 0 and torch.cuda.get_device_capability(x.device)[0] == 9
 
 
-def _suits_descriptors(x: Tensor, weight: Tensor) -> bool:
-    """Hopper's copy engine needs aligned rows, and a small product does not repay compiling several tiles."""
-    aligned = all(operand.data_ptr() % 16 == 0 and operand.stride(0) % 8 == 0 for operand in (x, weight))
-    large = weight.numel() > 1 << 20 and len(x) > 0
-    return large and aligned and x.itemsize == 2 and x.is_cuda and torch.cuda.get_device_capability(x.device)[0] == 9
+def _choose_tile(x: Tensor, weight: Tensor) -> tuple[_Tile, bool]:
+    """The tile, and whether it loads by descriptor."""
+    if not _is_tuned_for(x, weight):
+        return _Tile(32, 32, 128 // x.itemsize, 4, 3), False
+    m, n = len(x), len(weight)
+    multiprocessors = torch.cuda.get_device_properties(x.device).multi_processor_count
+    narrow = n <= 32 * multiprocessors
+    if m <= 16:
+        return _Tile(16, 32, 512, 4, 4) if narrow else _Tile(16, 64, 128, 4, 5), False
+    if m < 64:
+        return _Tile(64, 32, 256, 4, 4) if narrow else _Tile(64, 64, 128, 4, 6), False
+    times = {tile: time * triton.cdiv(tile.count(m, n), multiprocessors) for tile, time in _WAVE_TIMES if tile.m <= m}
+    return min(times, key=times.__getitem__), True
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     (m, k), n = x.shape, len(weight)
     out = x.new_empty(m, n)
-    if _suits_descriptors(x, weight):
-        tile = _choose_tile(m, n, torch.cuda.get_device_properties(x.device).multi_processor_count)
-        operands = (
-            TensorDescriptor.from_tensor(x, [tile.m, tile.k]),
-            TensorDescriptor.from_tensor(weight, [tile.n, tile.k]),
-        )
-        _by_descriptors[(tile.count(m, n),)](
-            *operands, out, m, n, k, tile.m, tile.n, tile.k, num_warps=tile.warps, num_stages=tile.stages
-        )
+    tile, by_descriptors = _choose_tile(x, weight)
+    grid, shape = (tile.count(m, n),), (tile.m, tile.n, tile.k)
+    if by_descriptors:
+        left = TensorDescriptor.from_tensor(x, [tile.m, tile.k])
+        right = TensorDescriptor.from_tensor(weight, [tile.n, tile.k])
+        _by_descriptors[grid](left, right, out, m, n, k, *shape, num_warps=tile.warps, num_stages=tile.stages)
     else:
-        tile = _Tile(32, 32, 128 // x.itemsize, 4, 3)
-        _by_pointers[(tile.count(m, n),)](
-            *(x, weight, out, m, n, k, x.stride(0), weight.stride(0), tile.m, tile.n, tile.k),
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-        )
+        strides = x.stride(0), weight.stride(0)
+        _by_pointers[grid](x, weight, out, m, n, k, *strides, *shape, num_warps=tile.warps, num_stages=tile.stages)
     return out

@@ -1,8 +1,11 @@
 """Kernels that work along one row.
 
-Triton compiles a variant for each alignment that it meets, and the variants sum in different orders. So no argument
+Triton compiles a variant for each alignment that it meets, and variants may sum in different orders. So no argument
 of these kernels is specialized, and the block of a sum depends on the row's length alone.
 """
+
+# Triton ships no types.
+# mypy: disable-error-code="untyped-decorator"
 
 import torch
 import triton

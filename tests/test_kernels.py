@@ -6,7 +6,7 @@ Without a GPU, `test_kernels_interpreted.py` runs the cases whose names say `twi
 import os
 import random
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, product
 
 import pytest
 import torch
@@ -26,6 +26,7 @@ pytestmark = pytest.mark.gpu
 # The interpreter has no bfloat16 arithmetic.
 DTYPES = ["float32", "float16"] if INTERPRETED else ["float32", "float16", "bfloat16"]
 HEADS = [(4, 2, 64), (15, 5, 64), (32, 8, 128)]
+WINDOWS = [None, 12, 20, 300]
 UNTOUCHED = 7.0
 
 
@@ -150,10 +151,16 @@ def test_attention_matches_twin(heads, window, dtype):
     assert_near(attend(*inputs, layout), attend(*(x.double() for x in inputs), layout, TORCH))
 
 
+def test_decode_matches_twin(dtype):
+    requests = [causal(slots, len(slots) - 1, len(slots)) for slots in scattered(1, 280)]
+    inputs, layout = make_inputs(requests, (2, 1, 64), dtype), make_layout(requests)
+    assert_near(attend(*inputs, layout), attend(*(x.double() for x in inputs), layout, TORCH))
+
+
 def test_attention_leaves_the_rows_that_its_twin_leaves(dtype):
-    a, b = scattered(300, 20)
+    a, b = scattered(20, 300)
     requests = [causal(a, 14, 20), Request(b, []), tree(b, 14, 5)]
-    inputs = make_inputs(requests, HEADS[0], dtype)
+    inputs = make_inputs(requests, (2, 1, 64), dtype)
     layout = replace(make_layout(requests), qo_indptr=longs([0, 6, 6, 8]), max_query_len=4)
     got = attend(*inputs, layout)
     assert (got[[4, 5, 8, 9, 10]] == UNTOUCHED).all()
@@ -166,7 +173,7 @@ def test_a_tail_ends_at_its_first_gap(dtype):
     assert_same_bits(attend(*inputs, replace(layout, tail=longs([[9, -1, 3], [9, 12, 7]]))), attend(*inputs, layout))
 
 
-@pytest.mark.parametrize("window", [None, 12, 20, 300])
+@pytest.mark.parametrize("window", WINDOWS)
 @pytest.mark.parametrize("heads", HEADS, ids=str)
 def test_a_tree_node_has_the_same_bits_by_every_route(heads, window, dtype):
     prefixes = [0, 1, 3, 13, 15, 16, 17, 45, 61, 64, 77, 240, 255, 256, 269, 272, 525, 700, 1021, 2300]
@@ -192,13 +199,15 @@ def test_a_tree_node_has_the_same_bits_by_every_route(heads, window, dtype):
     assert_same_bits(route([Request(keys, [(0, list(range(len(keys))))]) for keys in lists], 100), expected)
 
 
-@pytest.mark.parametrize("window", [None, 12, 20, 300])
-@pytest.mark.parametrize("heads", HEADS, ids=str)
+@pytest.mark.parametrize(
+    ("heads", "window"), [*product(HEADS, WINDOWS), *product([(2, 2, 32), (8, 1, 80), (32, 1, 64)], [None])], ids=str
+)
 def test_a_prefill_row_has_the_same_bits_in_any_chunk(heads, window, dtype):
     (slots,) = scattered(600)
     q, *caches = make_inputs([causal(slots, 0, 600)], heads, dtype)
     expected = unrounded(q, *caches, make_layout([causal(slots, i, i + 1) for i in range(600)], window))
-    assert expected.isfinite().all()
+    exact = attend(*(x.double() for x in (q, *caches)), make_layout([causal(slots, 0, 600)], window), TORCH)
+    assert_near(expected.to(dtype), exact)
     for chunk in (600, 100, 24, 5):
         layouts = [make_layout([causal(slots, i, i + chunk)], window) for i in range(0, 600, chunk)]
         parts = [unrounded(x, *caches, layout) for x, layout in zip(q.split(chunk), layouts, strict=True)]
@@ -227,7 +236,7 @@ def test_linear_matches_twin(n, k, dtype):
 
 
 @pytest.mark.parametrize(
-    ("n", "k"), [(4, 128), (224, 4), (1000, 100), (960, 576), (3000, 584), (4096, 4096), (28672, 1040)]
+    ("n", "k"), [(4, 128), (224, 4), (1000, 100), (960, 576), (3000, 592), (4096, 4096), (28672, 1040)]
 )
 def test_a_product_has_the_same_bits_in_any_batch(n, k, dtype):
     x, weight = randn(2100, k, dtype=dtype), randn(n, k, dtype=dtype)
