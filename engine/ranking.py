@@ -6,7 +6,7 @@ from torch import Tensor
 
 def best(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The k highest scores along the last dimension and their indices, best first."""
-    if scores.shape[-1] <= 32 * k:
+    if scores.shape[-1] <= 16 * k or k == 0:
         values, indices = scores.sort(dim=-1, descending=True, stable=True)
         return values[..., :k], indices[..., :k]
     # A few passes beat sorting a vocabulary, and `topk` leaves ties open.

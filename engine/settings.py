@@ -144,16 +144,12 @@ class Settings:
     def as_chain(self) -> "Settings":
         return replace(self, topk=1, num_draft_tokens=None)
 
+    def as_bare(self) -> "Settings":
+        """The same models, tree and numerics with every serving feature off."""
+        kept = ("target", "drafter", "num_steps", "topk", "num_draft_tokens", "max_model_len", "max_lora_rank")
+        numerics = ("device", "dtype", "backend", "attention")
+        return Settings(prefix_cache=False, **{name: getattr(self, name) for name in kept + numerics})
+
     def as_plain(self) -> "Settings":
-        """The same model and numerics with speculation and every serving feature off."""
-        return Settings(
-            target=self.target,
-            drafter=None,
-            prefix_cache=False,
-            max_model_len=self.max_model_len,
-            max_lora_rank=self.max_lora_rank,
-            device=self.device,
-            dtype=self.dtype,
-            backend=self.backend,
-            attention=self.attention,
-        )
+        """Without speculation either."""
+        return replace(self.as_bare().as_chain(), drafter=None, num_steps=Settings.num_steps)

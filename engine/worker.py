@@ -63,7 +63,7 @@ class Worker:
         if not self.recorder.on:
             return result
         passes = {"verify": logits} if extended is None else {"verify": logits, "draft_extend": extended}
-        finite = {name: rows.isfinite().all(-1) for name, rows in passes.items()}
+        finite = {name: (rows * 0).sum(-1) == 0 for name, rows in passes.items()}
         return result._replace(details=Details(tree, accepted.path, finite))
 
     def draft(self, batch: Batch, lora: bool) -> Tree:

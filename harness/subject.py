@@ -1,13 +1,18 @@
 """What a run judges: an engine, with the reference, the tolerance and the prompts that go with it."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from specparity.engine.requests import Tokens
 from specparity.engine.settings import Settings
 from specparity.harness.adapters.protocol import Adapter
 from specparity.harness.reference import Reference
 from specparity.harness.tolerance import Tolerance
+
+if TYPE_CHECKING:
+    from specparity.harness.oracle import DraftOracle, Oracle
 
 
 @dataclass(frozen=True)
@@ -47,3 +52,16 @@ class Subject(Protocol):
         """Versions, hashes and measured noise, for the report."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class HasOracle(Protocol):
+    """A subject whose checkpoints the oracle can read, so that more than its outputs can be judged."""
+
+    @property
+    def bundled(self) -> bool:
+        """It runs the bundled models on their own prompts, so the goldens apply."""
+
+    def oracle(self, settings: Settings) -> Oracle: ...
+
+    def draft_oracle(self, settings: Settings) -> DraftOracle | None: ...

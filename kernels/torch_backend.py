@@ -1,6 +1,8 @@
 """Every kernel in plain torch, and attention once more on torch's fused kernel."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -11,25 +13,29 @@ from specparity.kernels.interface import Backend, Layout
 
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The type in which sums over `dtype` are taken."""
-    return torch.promote_types(dtype, torch.float32)
+    return dtype if dtype == torch.float64 else torch.float32
+
+
+def _as(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """With tiny models, even a conversion that does nothing shows in the profile."""
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    return x @ weight.T
+    return F.linear(x, weight)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    exact = x.to(wide(x.dtype))
-    return (exact * ((exact * exact).mean(-1, keepdim=True) + eps).rsqrt() * weight).to(x.dtype)
+    return F.rms_norm(x, weight.shape, weight, eps)
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return (x * cos[:, None] + x.roll(x.shape[-1] // 2, -1) * sin[:, None]).to(x.dtype)
+    return _as((x * cos.unsqueeze(1)).addcmul_(x.roll(x.shape[-1] // 2, -1), sin.unsqueeze(1)), x.dtype)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.chunk(2, -1)
-    return F.silu(gate) * up
+    return F.silu(gate).mul_(up)
 
 
 def log_softmax(logits: Tensor) -> Tensor:
@@ -56,72 +62,86 @@ def delta_rule(
 
 @dataclass(frozen=True)
 class _Padded:
-    """A layout as a rectangle of B requests by Q rows by L keys."""
+    """A layout as a rectangle of B requests by Q rows by L keys, in the order in which the products read it."""
 
-    rows: Tensor
-    """[B * Q]: the row of q behind each cell, where T stands for none."""
-    slots: Tensor
-    """[B * L]"""
-    hidden: Tensor
-    """[B, 1, 1, Q, L]"""
+    queries: Tensor
+    """[B, kv_heads, group, Q], flat: the row and head of q behind each cell."""
+    keys: Tensor
+    """[B, kv_heads, L], flat: the slot and head of each key."""
+    bias: Tensor
+    """[B * kv_heads, group * Q, L]: 0 where a row sees a key, else -inf."""
+    cells: Tensor
+    """[T, heads], flat: the cell behind each row and head of the output."""
+    covered: Tensor
+    """[T, 1, 1]"""
 
 
-def _pad(layout: Layout) -> _Padded:
-    total, length, device = len(layout.prefix_lens), layout.slots.shape[1], layout.slots.device
-    rows = layout.qo_indptr[:-1, None] + torch.arange(layout.max_query_len, device=device)
+def _visible(layout: Layout, rows: Tensor) -> Tensor:
+    """[B, Q, L]: which entries of its request's table each of `rows` [B, Q] sees."""
+    length = layout.slots.shape[1]
+    columns = torch.arange(length + 1, device=rows.device)
+    count = prefix = layout.prefix_lens[rows].unsqueeze(-1)
+    visible = columns < prefix
+    if layout.tail is not None:
+        tail = layout.tail[rows]
+        listed = tail >= 0
+        count = prefix + listed.sum(-1, keepdim=True)
+    if layout.window is not None:
+        visible &= columns >= count - layout.window
+    if layout.tail is not None:
+        if layout.window is not None:
+            listed &= prefix + torch.arange(tail.shape[-1], device=rows.device) >= count - layout.window
+        visible.scatter_(-1, tail.where(listed, length), True)
+    return visible[..., :length]
+
+
+def _pad(layout: Layout, q: Tensor, kv_heads: int) -> _Padded:
+    total, heads, _ = q.shape
+    batch, width = len(layout.slots), layout.max_query_len
+    rows = layout.qo_indptr[:-1, None] + torch.arange(width, device=q.device)
     live = rows < layout.qo_indptr[1:, None]
-    rows = rows.where(live, total)
-    source = rows.clamp(max=total - 1)
-
-    prefix = layout.prefix_lens[source][..., None]
-    tail = None if layout.tail is None else layout.tail[source]
-    count = prefix if tail is None else prefix + (tail >= 0).sum(-1, keepdim=True)
-    first = count - (layout.window or length)
-    columns = torch.arange(length + 1, device=device)
-    visible = (columns < prefix) & (columns >= first)
-    if tail is not None:
-        inside = (tail >= 0) & (prefix + torch.arange(tail.shape[-1], device=device) >= first)
-        visible = visible.scatter(-1, tail.where(inside, length), True)
-    visible = visible[..., :length] & live[..., None]
+    rows = rows.clamp(max=total - 1)
+    visible = _visible(layout, rows) & live.unsqueeze(-1)
 
     # A slot that no row sees is never loaded: one that is seen stands in for it.
     seen = visible.any(1)
-    stand_in = layout.slots.gather(1, seen.to(torch.uint8).argmax(1, keepdim=True))
-    return _Padded(rows.flatten(), layout.slots.where(seen, stand_in).flatten(), ~visible[:, None, None])
-
-
-def _gather(q: Tensor, keys: Tensor, values: Tensor, layout: Layout) -> tuple[_Padded, Tensor, Tensor, Tensor]:
-    """Queries as [B, kv_heads, group * Q, D], keys and values as [B, kv_heads, L, D]."""
-    if "padded" not in layout.plans:
-        layout.plans["padded"] = _pad(layout)
-    padded = layout.plans["padded"]
-    batch, (_, kv_heads, dim) = len(layout.slots), keys.shape
-    q = q.index_select(0, padded.rows.clamp(max=len(q) - 1)).view(batch, layout.max_query_len, kv_heads, -1, dim)
-    keys, values = (
-        cache.transpose(0, 1).index_select(1, padded.slots).view(kv_heads, batch, -1, dim).transpose(0, 1)
-        for cache in (keys, values)
+    slots = layout.slots.where(seen, layout.slots.gather(1, seen.max(1, keepdim=True).indices))
+    head = torch.arange(heads, device=q.device)
+    bias = q.new_full(visible.shape, -torch.inf, dtype=wide(q.dtype)).masked_fill_(visible, 0)
+    first_cells = torch.arange(batch * heads * width, device=q.device).view(batch, heads, width)[:, 0]
+    cells = rows.new_full((total + 1,), -1).index_put_((rows.where(live, total),), first_cells)[:total, None]
+    return _Padded(
+        queries=(rows.unsqueeze(1) * heads + head.unsqueeze(1)).flatten(),
+        keys=(slots.unsqueeze(1) * kv_heads + head[:kv_heads, None]).flatten(),
+        bias=bias.repeat(1, heads, 1).view(batch * kv_heads, -1, slots.shape[1]),
+        cells=(cells.clamp(min=0) + head * width).flatten(),
+        covered=(cells >= 0).unsqueeze(-1),
     )
-    return padded, q.permute(0, 2, 3, 1, 4).flatten(2, 3), keys, values
 
 
-def _scatter(result: Tensor, padded: _Padded, layout: Layout, out: Tensor) -> None:
-    rows = result.unflatten(2, (-1, layout.max_query_len)).permute(0, 3, 1, 2, 4).reshape(-1, *out.shape[1:])
-    out.copy_(torch.cat([out, out[:1]]).index_copy_(0, padded.rows, rows)[:-1])
+def _attend(mix: Callable[..., Tensor], q: Tensor, keys: Tensor, values: Tensor, layout: Layout, out: Tensor) -> None:
+    if "padded" not in layout.plans:
+        layout.plans["padded"] = _pad(layout, q, keys.shape[1])
+    padded, dim = layout.plans["padded"], q.shape[-1]
+    q, keys, values = (
+        x.reshape(-1, dim).index_select(0, index).view(len(padded.bias), -1, dim)
+        for x, index in ((q, padded.queries), (keys, padded.keys), (values, padded.keys))
+    )
+    mixed = mix(q, keys, values, padded.bias).reshape(-1, dim).index_select(0, padded.cells)
+    out.copy_(mixed.view(out.shape).where(padded.covered, out))
 
 
-def attention(q: Tensor, keys: Tensor, values: Tensor, layout: Layout, out: Tensor) -> None:
-    padded, q, keys, values = _gather(q, keys, values, layout)
-    exact = wide(q.dtype)
-    scores = (q.to(exact) * q.shape[-1] ** -0.5) @ keys.to(exact).mT
-    scores.unflatten(2, (-1, layout.max_query_len)).masked_fill_(padded.hidden, -torch.inf)
-    _scatter((scores.softmax(-1) @ values.to(exact)).to(out.dtype), padded, layout, out)
+def _mix(q: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
+    q, keys, values = (_as(x, bias.dtype) for x in (q, keys, values))
+    return torch.baddbmm(bias, q, keys.mT, alpha=q.shape[-1] ** -0.5).softmax(-1).bmm(values)
 
 
-def fused_attention(q: Tensor, keys: Tensor, values: Tensor, layout: Layout, out: Tensor) -> None:
-    padded, q, keys, values = _gather(q, keys, values, layout)
-    mask = (~padded.hidden[:, 0]).repeat(1, 1, q.shape[2] // layout.max_query_len, 1)
-    _scatter(F.scaled_dot_product_attention(q, keys, values, mask), padded, layout, out)
+def _mix_fused(q: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
+    return F.scaled_dot_product_attention(q[None], keys[None], values[None], _as(bias, q.dtype)[None])
 
+
+attention = partial(_attend, _mix)
+fused_attention = partial(_attend, _mix_fused)
 
 TORCH = Backend(linear, rms_norm, rotary, swiglu, attention, log_softmax, delta_rule)
 FUSED = replace(TORCH, attention=fused_attention)

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -57,19 +56,20 @@ class _Recording(TorchDispatchMode):
         return False  # the default guards against torch.compile by importing it, which takes seconds
 
     def refer(self, arg: Any) -> Any:
-        if isinstance(arg, list | tuple):
+        if type(arg) in (list, tuple):
             return [self.refer(item) for item in arg]
-        if not isinstance(arg, Tensor) or id(arg) not in self.numbers:
+        number = self.numbers.get(id(arg))
+        if number is None:
             return arg
-        self.last_user[self.numbers[id(arg)]] = len(self.calls)
-        return self.numbers[id(arg)]
+        self.last_user[number] = len(self.calls)
+        return number
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         _refuse_host_read(func.overloadpacket.__name__)
         result = func(*args, **(kwargs or {}))
         if isinstance(result, int):  # a size or a flag
             return result
-        call = _Call(func, self.refer(args), {name: self.refer(arg) for name, arg in (kwargs or {}).items()}, [])
+        call = _Call(func._op, self.refer(args), {name: self.refer(arg) for name, arg in (kwargs or {}).items()}, [])
         for tensor in result if isinstance(result, list | tuple) else [result]:
             self.numbers[id(tensor)] = number = _Made(len(self.made))
             self.last_user[number] = len(self.calls)
@@ -96,7 +96,7 @@ class RecordedGraph:
         for call in self.calls:
             kwargs = call.kwargs and dict(zip(call.kwargs, _bind([*call.kwargs.values()], made), strict=True))
             result = call.op(*_bind(call.args, made), **kwargs)
-            if isinstance(result, torch.Tensor) or result is None:
+            if type(result) is Tensor or result is None:
                 made[call.results[0]] = result
             else:
                 made.update(zip(call.results, result, strict=True))

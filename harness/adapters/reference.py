@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from importlib.metadata import version
 from pathlib import Path
 
@@ -21,11 +21,14 @@ _STEPS_PER_TOKEN = 4
 
 
 def fitted(settings: Settings, scenario: Scenario, model_limit: int) -> Settings:
-    """Static shapes make a graph attend over the whole table, so give it no more than the scenario needs."""
+    """Static shapes make a graph attend over the whole table, so an engine gets no more than the scenario needs."""
     longest = max((len(request.prompt) + request.max_new_tokens for request in scenario.requests), default=2)
     has_adapters = any(isinstance(event, LoadAdapter) for event in scenario.events)
+    sizes = settings.capture_sizes
+    largest = next((size for size in sizes if size >= len(scenario.requests)), sizes[-1])
     return replace(
         settings,
+        graph_sizes=tuple(size for size in sizes if size <= largest),
         max_model_len=settings.max_model_len or min(longest, model_limit),
         max_loras=settings.max_loras or (2 if has_adapters else None),
     )
@@ -45,15 +48,21 @@ class ReferenceAdapter:
         return None if settings.drafter in (None, "ngram") else self.draft or locate(str(settings.drafter))
 
     def describe(self) -> EngineInfo:
-        bundled = self.model is None
+        return self._info
+
+    @cached_property
+    def _info(self) -> EngineInfo:
+        bundled, target = self.model is None, self.checkpoint(self.target_folder(Settings()))
         return EngineInfo(
             name="reference",
             version=version("specparity"),
             model="bundled" if self.model is None else str(self.model),
             features=frozenset(Feature) - (set() if bundled else {Feature.LORA}),
-            eos_tokens=tuple(sorted(self.checkpoint(self.target_folder(Settings())).eos_tokens)),
+            eos_tokens=tuple(sorted(target.eos_tokens)),
             hints={Feature.LORA: "the bundled models, which come with adapters"},
             adapters=BUNDLED_ADAPTERS if bundled else (),
+            vocab_size=target.size("vocab_size"),
+            context=target.size("max_position_embeddings"),
         )
 
     def run(self, settings: Settings, scenario: Scenario) -> Run:

@@ -1,0 +1,105 @@
+"""The cells in which a suite's test runs.
+
+An axis that is a field of `Settings` reaches the test through the `settings` fixture, and any other as an argument.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import cache
+from itertools import product
+from typing import Any
+
+import pytest
+
+from specparity.engine.errors import InputError
+from specparity.engine.settings import Settings
+from specparity.harness.covering import Cell, cover
+from specparity.harness.options import Options
+
+MARK = "specparity_matrix"
+DEFAULTS = {field.name: field.default for field in fields(Settings)}
+_ENTANGLED = ("drafter", "num_steps", "topk", "num_draft_tokens", "max_num_seqs", "max_num_batched_tokens")
+"""The settings of which one can rule out a value of another."""
+_FULL_AXES = {"overlap": (False, True), "strict": (True, False)}
+"""What `--full` adds to a test that names any setting."""
+
+
+@dataclass(frozen=True)
+class Matrix:
+    axes: Mapping[str, Sequence[Any]]
+    strength: int
+
+    def cells(self, options: Options, settable: frozenset[str]) -> list[Cell]:
+        """Real models are slow, so by default they meet each value once. Axes that cannot be set collapse."""
+        slow = options.outside or options.model is not None
+        axes, strength = dict(self.axes), 1 if slow else self.strength
+        if options.full:
+            strength += 1
+            if not slow and axes.keys() & DEFAULTS.keys():
+                axes |= {name: values for name, values in _FULL_AXES.items() if name not in axes}
+        axes = {name: values for name, values in axes.items() if name in settable or name not in DEFAULTS}
+        return cover(axes, strength, _possibility(axes))
+
+
+def _possibility(axes: Mapping[str, Sequence[Any]]) -> Callable[[Cell], bool]:
+    """Whether a partial cell can be completed. A value that fits into no cell is the suite's mistake."""
+    entangled = [name for name in axes if name in _ENTANGLED]
+    valid, refusals = [], {}
+    for values in product(*(axes[name] for name in entangled)):
+        cell = dict(zip(entangled, values, strict=True))
+        try:
+            Settings(**cell)
+            valid.append(cell)
+        except InputError as error:
+            refusals |= dict.fromkeys(cell.items(), error)
+
+    @cache
+    def completes(*part: tuple[str, Any]) -> bool:
+        return any(all(cell[name] == value for name, value in part) for cell in valid)
+
+    for setting, refusal in refusals.items():
+        if not completes(setting):
+            raise refusal
+    return lambda cell: completes(*(item for item in cell.items() if item[0] in _ENTANGLED))
+
+
+def _mark(axes: Mapping[str, Sequence[Any]], strength: int) -> pytest.MarkDecorator:
+    for name, values in axes.items():
+        if isinstance(values, str) or not values:
+            raise InputError(f"the axis {name} needs a list of values, not {values!r}")
+    mark: pytest.MarkDecorator = getattr(pytest.mark, MARK)
+    return mark(Matrix(axes, strength))
+
+
+def matrix(**axes: Sequence[Any]) -> pytest.MarkDecorator:
+    """Runs a test in every combination of the axes' values that can occur."""
+    return _mark(axes, len(axes))
+
+
+def pairs(**axes: Sequence[Any]) -> pytest.MarkDecorator:
+    """Runs a test so that every pair of values that can occur together does; under `--full`, every triple."""
+    return _mark(axes, 2)
+
+
+def each(**axes: Sequence[Any]) -> pytest.MarkDecorator:
+    """Runs a test so that every value occurs; under `--full`, every pair."""
+    return _mark(axes, 1)
+
+
+def cell_id(cell: Cell) -> str:
+    """Axes at their default are left out, so that a new axis renames nothing."""
+    shown = {name: value for name, value in cell.items() if name not in DEFAULTS or value != DEFAULTS[name]}
+    return ",".join(f"{name}={'none' if value is None else value}" for name, value in shown.items()) or "default"
+
+
+def settable_axes(options: Options) -> frozenset[str]:
+    if options.outside:
+        from specparity.harness import outside
+
+        return outside.settable_axes(options)
+    fixed = {"target", "drafter"} if options.model else set()
+    if options.model and not options.draft:
+        fixed |= {"topk", "num_draft_tokens"}
+    if options.backend or options.attention or options.device != "cpu":
+        fixed.add("backend")
+    return frozenset(DEFAULTS) - fixed

@@ -1,0 +1,99 @@
+"""Steps stay within their limits, in the order that the settings ask for, and warm-up has run the largest."""
+
+from collections.abc import Iterator
+
+from specparity.engine.settings import PARALLEL_DRAFTERS, Settings
+from specparity.engine.trace import Admitted, Decoded, Forward, Launched, Prefilled, Released, Settled
+from specparity.harness.checks.inquiry import Inquiry
+from specparity.harness.evidence import Evidence
+from specparity.harness.verdicts import Finding, Phase
+
+
+def _too_many(what: str, step: int, most: int | None, actual: int) -> Iterator[Finding]:
+    if most is not None and actual > most:
+        yield Finding(
+            Phase.ACCOUNTING, f"a step has too many {what}", step=step, expected=str(most), actual=str(actual)
+        )
+
+
+def _launch(inquiry: Inquiry, event: Launched, running: set[str], last_size: int) -> Iterator[Finding]:
+    settings, evidence = inquiry.settings, inquiry.evidence
+    requests = [*event.decodes, *(request for request, _, _ in event.prefills)]
+    rows = len(event.decodes) * settings.shape.num_draft_tokens + sum(end - start for _, start, end in event.prefills)
+    adapters = {inquiry.stories[request].adapter for request in requests}
+    if len(set(requests)) < len(requests) or not running.issuperset(requests):
+        yield Finding(Phase.ACCOUNTING, "a step runs a request twice, or one that is not running", step=event.step)
+    yield from _too_many("requests", event.step, settings.max_num_seqs, len(running))
+    yield from _too_many("rows", event.step, settings.max_num_batched_tokens, rows)
+    yield from _too_many("adapters", event.step, settings.max_loras, len(adapters - {None}))
+    evidence[Evidence.FULL_BATCHES] += rows == settings.max_num_batched_tokens
+    evidence[Evidence.MIXED_STEPS] += bool(event.decodes and event.prefills)
+    evidence[Evidence.MIXED_ADAPTERS] += len({inquiry.stories[request].adapter for request in event.decodes}) > 1
+    evidence[Evidence.BATCH_GREW] += 0 < last_size < len(event.decodes)
+    evidence[Evidence.BATCH_SHRANK] += 0 < len(event.decodes) < last_size
+
+
+def steps_keep_their_limits(inquiry: Inquiry) -> Iterator[Finding]:
+    assert inquiry.trace is not None
+    settings, evidence, last_size = inquiry.settings, inquiry.evidence, 0
+    running: set[str] = set()
+    in_flight: dict[int, set[str]] = {}
+    for event in inquiry.trace.events:
+        match event:
+            case Admitted():
+                running.add(event.request)
+            case Launched():
+                yield from _launch(inquiry, event, running, last_size)
+                yield from _too_many("steps in flight before it", event.step, int(settings.overlap), len(in_flight))
+                evidence[Evidence.OVERLAPPED] += bool(in_flight)
+                in_flight[event.step] = {*event.decodes, *(request for request, _, _ in event.prefills)}
+                last_size = len(event.decodes)
+            case Decoded() | Prefilled():
+                if event.request not in in_flight.get(event.step, ()):
+                    claim = "a result was settled for a request that had left since the launch"
+                    yield Finding(Phase.ACCOUNTING, claim, event.request, event.step)
+                in_flight.get(event.step, set()).discard(event.request)
+            case Settled():
+                if lost := in_flight.pop(event.step, set()):
+                    yield Finding(Phase.ACCOUNTING, "a running request's result was dropped", min(lost), event.step)
+            case Released():
+                running.discard(event.request)
+                launched = any(event.request in requests for requests in in_flight.values())
+                evidence[Evidence.RELEASED_IN_FLIGHT] += launched and event.reason != "finished"
+                evidence[Evidence.PREEMPTIONS] += event.reason == "preempted"
+                for requests in in_flight.values():
+                    requests.discard(event.request)
+                if event.reason == "preempted" and settings.max_total_tokens is None:
+                    claim = "a request was preempted although the pool has room for all"
+                    yield Finding(Phase.ACCOUNTING, claim, event.request, event.step)
+
+
+def row_bound(settings: Settings) -> int | None:
+    """The largest batch that can occur: parallel drafting adds K rows to a request, and other models one."""
+    if settings.max_num_batched_tokens is None:
+        return None
+    extra = settings.num_steps if settings.drafter in PARALLEL_DRAFTERS else settings.drafter not in (None, "ngram")
+    return settings.max_num_batched_tokens + settings.max_num_seqs * extra
+
+
+def warm_up_covers_every_batch(inquiry: Inquiry) -> Iterator[Finding]:
+    assert inquiry.trace is not None
+    bound, passes = row_bound(inquiry.settings), list(inquiry.trace.of(Forward))
+    for event in passes:
+        yield from _too_many(f"rows in the {event.model}'s pass", event.step, bound, event.rows)
+    if not inquiry.settings.warmup:
+        return
+    inquiry.evidence[Evidence.WARMED_UP] += sum(event.warmup for event in passes)
+    largest = {
+        name: max((e.rows for e in passes if e.warmup and e.model == name), default=0) for name in ("target", "draft")
+    }
+    if bound is not None and max(largest.values()) < bound:
+        claim = "warm-up stops short of the largest batch"
+        yield Finding(Phase.WARMUP, claim, step=0, expected=f"{bound} rows", actual=f"{max(largest.values())} rows")
+    for event in passes:
+        if event.rows > largest[event.model]:
+            claim, expected = (
+                f"the {event.model} ran a batch larger than any in warm-up",
+                f"{largest[event.model]} rows",
+            )
+            yield Finding(Phase.WARMUP, claim, step=event.step, expected=expected, actual=f"{event.rows} rows")

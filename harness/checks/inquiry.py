@@ -1,0 +1,137 @@
+"""A run, rearranged by request, with all that is needed to judge it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from specparity.engine.requests import Output, Request, Tokens
+from specparity.engine.trace import Admitted, Decoded, Prefilled, Released, Trace
+from specparity.harness.adapters.protocol import Run
+from specparity.harness.reference import Scores
+from specparity.harness.subject import HasOracle, Subject
+from specparity.harness.verdicts import Finding, Ledger, Phase
+
+if TYPE_CHECKING:
+    from specparity.harness.oracle import DraftOracle, Oracle
+
+
+@dataclass
+class Stay:
+    """What a request did between one admission and the release that followed."""
+
+    admitted: Admitted
+    prefills: list[Prefilled] = field(default_factory=list)
+    decodes: list[Decoded] = field(default_factory=list)
+    released: Released | None = None
+
+
+@dataclass
+class Story:
+    """One request from start to end."""
+
+    request: Request
+    adapter: str | None
+    """The source of its LoRA adapter."""
+    output: Output
+    stays: list[Stay] = field(default_factory=list)
+
+    @cached_property
+    def tokens(self) -> Tokens:
+        return self.request.prompt + self.output.tokens
+
+    @property
+    def decodes(self) -> list[Decoded]:
+        return [event for stay in self.stays for event in stay.decodes]
+
+    @property
+    def plain_greedy(self) -> bool:
+        """Each token is the highest of the model's own logits."""
+        sampling = self.request.sampling
+        return sampling.greedy and not (sampling.penalized or self.request.constraint or self.request.options)
+
+    @property
+    def repeatable(self) -> bool:
+        return self.request.sampling.greedy or self.request.sampling.seed is not None
+
+    def step_of(self, position: int) -> int | None:
+        """The step that gave the token at this position."""
+        for stay in self.stays:
+            if stay.prefills and stay.prefills[-1].end == position:
+                return stay.prefills[-1].step
+            for event in stay.decodes:
+                if event.root < position <= event.root + len(event.tokens):
+                    return event.step
+        return None
+
+    def finding(self, phase: Phase, claim: str, step: int | None = None, **details: Any) -> Finding:
+        return Finding(phase, claim, self.request.id, step, reproduce=self.output.reproduce, **details)
+
+    def finding_at(self, phase: Phase, claim: str, index: int, **details: Any) -> Finding:
+        """About the output's token `index`."""
+        position = len(self.request.prompt) + index
+        return self.finding(phase, claim, self.step_of(position), position=position, **details)
+
+
+def _tell(stories: dict[str, Story], trace: Trace) -> None:
+    for event in trace.events:
+        match event:
+            case Admitted():
+                stories[event.request].stays.append(Stay(event))
+            case Prefilled():
+                stories[event.request].stays[-1].prefills.append(event)
+            case Decoded():
+                stories[event.request].stays[-1].decodes.append(event)
+            case Released():
+                stories[event.request].stays[-1].released = event
+
+
+class Inquiry:
+    def __init__(self, subject: Subject, run: Run) -> None:
+        self.subject, self.run, self.settings, self.trace = subject, run, run.settings, run.trace
+        self.outputs = run.outputs
+        self.info, self.tolerance = subject.adapter.describe(), subject.tolerance(run.settings)
+        self.reference = subject.reference(run.settings)
+        self.oracle: Oracle | None = subject.oracle(run.settings) if isinstance(subject, HasOracle) else None
+        self.drafter: DraftOracle | None = (
+            subject.draft_oracle(run.settings) if isinstance(subject, HasOracle) else None
+        )
+        self.stories = {
+            request.id: Story(request, adapter, run.outputs[request.id])
+            for request, adapter in run.scenario.submissions()
+        }
+        if run.trace:
+            _tell(self.stories, run.trace)
+        self.evidence: Counter[str] = Counter()
+        self.within_noise = False
+        self.ledger = Ledger()
+        """That of the case which made the run, where later comparisons count their evidence."""
+        self._scores: dict[str, Scores] = {}
+
+    def forced(self, stay: Stay) -> tuple[Tokens, ...] | None:
+        """Noise can flip a routing choice, so there the oracle follows the engine's and judges them apart."""
+        return None if self.tolerance.exact or stay.released is None else stay.released.routing
+
+    def scores(self, story: Story) -> Scores:
+        """The reference's view of each of the story's output tokens."""
+        if story.request.id not in self._scores:
+            self._scores[story.request.id] = self._score(story)
+        return self._scores[story.request.id]
+
+    def _score(self, story: Story) -> Scores:
+        request, tokens = story.request, story.output.tokens
+        if self.oracle is None or not any(map(self.forced, story.stays)):
+            return self.reference.score(request, tokens, story.adapter)
+        whole = [self.oracle.score(request, tokens, story.adapter, self.forced(stay)) for stay in story.stays]
+        starts = [stay.admitted.known - len(request.prompt) for stay in story.stays]
+        parts = [slice(start, end) for start, end in zip(starts, [*starts[1:], None], strict=True)]
+        return Scores(
+            *(
+                np.concatenate([getattr(scores, name)[part] for scores, part in zip(whole, parts, strict=True)])
+                for name in ("ids", "logprobs", "raw")
+            )
+        )

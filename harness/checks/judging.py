@@ -1,0 +1,85 @@
+"""Holding a run to every check, and naming the first place where it went wrong."""
+
+import math
+from collections.abc import Iterator
+
+from specparity.harness.adapters.protocol import Run
+from specparity.harness.checks import batches, caches, drafts, endings, graphs, logprobs, pages, passes, reuse, tokens
+from specparity.harness.checks.inquiry import Inquiry
+from specparity.harness.checks.numbers import first_difference
+from specparity.harness.evidence import Evidence
+from specparity.harness.subject import Subject
+from specparity.harness.verdicts import EngineError, Failure, Finding, Phase
+
+ON_THE_TRACE = (
+    graphs.graphs_fit_their_batches,
+    batches.steps_keep_their_limits,
+    batches.warm_up_covers_every_batch,
+    pages.pages_have_one_owner,
+    reuse.reuse_is_exact,
+    drafts.trees_match,
+    passes.passes_match,
+    passes.acceptance_is_reported,
+    caches.caches_match,
+)
+ON_THE_OUTPUTS = (
+    tokens.constraints_hold,
+    tokens.greedy_tokens_are_best,
+    tokens.sampled_tokens_are_possible,
+    tokens.samples_are_independent,
+    endings.outputs_end_at_their_stop,
+    endings.texts_match_their_tokens,
+    logprobs.logprobs_match,
+    logprobs.prompt_logprobs_match,
+)
+
+
+def _order(finding: Finding) -> tuple[float, int]:
+    return math.inf if finding.step is None else finding.step, list(Phase).index(finding.phase)
+
+
+def _refuse_nonsense(subject: Subject, run: Run) -> None:
+    vocab_size = subject.adapter.describe().vocab_size or math.inf
+    for request in run.scenario.requests:
+        if request.id not in run.outputs:
+            raise EngineError(f"request {request.id} got no answer")
+        if stray := [token for token in run.outputs[request.id].tokens if not 0 <= token < vocab_size]:
+            raise EngineError(f"request {request.id} got token {stray[0]}, which is outside the vocabulary")
+
+
+def _findings(inquiry: Inquiry) -> Iterator[Finding]:
+    for check in (*(ON_THE_TRACE if inquiry.trace and inquiry.oracle else ()), *ON_THE_OUTPUTS):
+        yield from check(inquiry)
+
+
+def _count_outputs(inquiry: Inquiry) -> None:
+    for story in inquiry.stories.values():
+        inquiry.evidence[Evidence.CACHE_HITS] += bool(story.output.cached_tokens)
+        if acceptance := story.output.acceptance:
+            inquiry.evidence[Evidence.ACCEPTED_DRAFTS] += acceptance.accepted
+            inquiry.evidence[Evidence.REJECTED_DRAFTS] += (
+                acceptance.drafted or acceptance.accepted
+            ) - acceptance.accepted
+            inquiry.evidence[Evidence.SAMPLED_DRAFTS_ACCEPTED] += acceptance.accepted * (
+                not story.request.sampling.greedy
+            )
+
+
+def _count_adapter_effects(inquiry: Inquiry) -> None:
+    """Evidence that the adapters matter: a prompt whose output differs from the base model's in the same run."""
+    base = {story.request.prompt: story.output.tokens for story in inquiry.stories.values() if not story.adapter}
+    for story in inquiry.stories.values():
+        if story.adapter and (plain := base.get(story.request.prompt)):
+            changed = first_difference(plain, story.output.tokens) < min(len(plain), len(story.output.tokens))
+            inquiry.evidence[Evidence.ADAPTER_CHANGED_OUTPUT] += changed
+
+
+def judge(subject: Subject, run: Run) -> Inquiry:
+    """Raises `Failure` with the earliest finding: by step, then by phase within the step."""
+    _refuse_nonsense(subject, run)
+    inquiry = Inquiry(subject, run)
+    if finding := min(_findings(inquiry), key=_order, default=None):
+        raise Failure(finding)
+    _count_outputs(inquiry)
+    _count_adapter_effects(inquiry)
+    return inquiry

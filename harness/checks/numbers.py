@@ -1,0 +1,44 @@
+"""Comparing arrays, where NaN is always a difference."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from specparity.engine.requests import Tokens
+from specparity.harness.reference import Scores
+
+if TYPE_CHECKING:
+    from specparity.engine.trace import Array
+
+
+def first(flags: Array) -> int | None:
+    return int(flags.argmax()) if flags.any() else None
+
+
+def first_difference(expected: Tokens, actual: Tokens) -> int:
+    pairs = enumerate(zip(expected, actual, strict=False))
+    return next((index for index, (one, other) in pairs if one != other), min(len(expected), len(actual)))
+
+
+def difference(expected: Array, actual: Array, limit: float) -> tuple[int, dict[str, Any]] | None:
+    """The first row in which the arrays differ by more than `limit`, and its worst entry as a finding's details."""
+    errors = np.abs(expected - actual)
+    if not errors.size or errors.max() <= limit:
+        return None
+    errors = np.nan_to_num(errors, nan=np.inf).reshape(len(errors), -1)
+    row = int((errors.max(1) > limit).argmax())
+    column = errors[row].argmax()
+    wanted, found = (f"{array[row].reshape(-1)[column]:.10g}" for array in (expected, actual))
+    return row, {"expected": f"{wanted} ± {limit:.2g}", "actual": found, "margin": float(errors[row, column])}
+
+
+def ranks(scores: Scores, tokens: Tokens) -> Array:
+    """Each token's place among the reference's likeliest, or -1 if it is not listed."""
+    matches = scores.ids == np.array(tokens)[:, None]
+    return np.where(matches.any(1), matches.argmax(1), -1)
+
+
+def at_ranks(values: Array, places: Array, unlisted: Array | float) -> Array:
+    return np.where(places >= 0, values[np.arange(len(places)), places], unlisted)

@@ -1,0 +1,91 @@
+"""Two runs of one engine, in settings that must change nothing.
+
+Each has been held to the reference already. Where only noise bounds how far they may differ, that is all there is to say.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from specparity.harness.checks.drawing import draw
+from specparity.harness.checks.inquiry import Inquiry, Story
+from specparity.harness.checks.numbers import difference, first_difference
+from specparity.harness.verdicts import Failure, Phase
+
+if TYPE_CHECKING:
+    from specparity.engine.trace import Array
+
+
+def _comparable(run: Inquiry, other: Inquiry) -> Iterator[tuple[Story, Story]]:
+    """Sampled tokens depend on the drafts, so they are compared only under the same drafter and tree."""
+    same_drafts = (run.settings.drafter, run.settings.shape) == (other.settings.drafter, other.settings.shape)
+    for id, story in run.stories.items():
+        twin = other.stories.get(id)
+        whole = twin and "abort" not in (story.output.finish_reason, twin.output.finish_reason)
+        if twin and whole and (story.request.sampling.greedy or (same_drafts and story.repeatable)):
+            yield story, twin
+
+
+def token_logits(story: Story) -> Array:
+    """[output tokens, vocab]: the row that each token was chosen from."""
+    prompt_end = len(story.request.prompt)
+    firsts = [event.logits[None] for stay in story.stays for event in stay.prefills if event.end == prompt_end]
+    return np.concatenate([firsts[0], *(event.logits for event in story.decodes)])[: len(story.output.tokens)]
+
+
+def assert_same_tokens(run: Inquiry, other: Inquiry) -> None:
+    """Also the same text and finish reason, and the same logits: bit for bit on a backend that promises it."""
+    limit = run.tolerance.between_settings
+    for story, twin in _comparable(run, other):
+        ours, theirs = story.output, twin.output
+        if ours.tokens != theirs.tokens and limit is None and not run.tolerance.exact:
+            run.ledger.within_noise = True
+        elif (ours.tokens, ours.text, ours.finish_reason) != (theirs.tokens, theirs.text, theirs.finish_reason):
+            index = first_difference(theirs.tokens, ours.tokens)
+            expected, actual = (
+                f"{one.tokens[index : index + 4]}, ending by {one.finish_reason}" for one in (theirs, ours)
+            )
+            details = {"expected_tokens": theirs.tokens, "actual_tokens": ours.tokens}
+            claim = "the output changed with a setting"
+            raise Failure(story.finding_at(Phase.ACCEPT, claim, index, expected=expected, actual=actual, **details))
+        elif limit is not None and run.trace and (wrong := difference(token_logits(twin), token_logits(story), limit)):
+            phase = Phase.VERIFY if wrong[0] else Phase.PREFILL
+            raise Failure(story.finding_at(phase, "the logits changed with a setting", wrong[0], **wrong[1]))
+
+
+def _assert_same_trees(story: Story, twin: Story, limit: float) -> None:
+    for ours, theirs in zip(story.decodes, twin.decodes, strict=False):
+        scores = [dict(zip(event.tree.paths, event.tree.scores, strict=True)) for event in (ours, theirs)]
+        same = scores[0].keys() == scores[1].keys()
+        if not same or any(abs(score - scores[1][path]) > limit for path, score in scores[0].items()):
+            picture = draw(ours.tree, theirs.tree, ours.tokens[:-1], theirs.tokens[:-1])
+            claim = "a draft tree changed with a setting"
+            raise Failure(story.finding(Phase.DRAFT, claim, ours.step, position=ours.root, drawing=picture))
+
+
+def _assert_same_kv(story: Story, twin: Story, limit: float) -> None:
+    ours, theirs = story.stays[-1].released, twin.stays[-1].released
+    assert ours and theirs
+    for cache, kv in ours.kv.items():
+        if wrong := difference(np.moveaxis(theirs.kv[cache], 2, 0), np.moveaxis(kv, 2, 0), limit):
+            claim = f"the {cache} cache's KV changed with a setting"
+            phase = Phase.CACHE_REUSE if wrong[0] < story.stays[-1].admitted.hit else Phase.COMPACT
+            raise Failure(story.finding(phase, claim, ours.step, position=wrong[0], **wrong[1]))
+
+
+def assert_same_speculation(run: Inquiry, other: Inquiry) -> None:
+    """The same tokens, and as far as the engine shows them the same trees, acceptance and KV in both caches."""
+    assert_same_tokens(run, other)
+    limit = run.tolerance.between_settings
+    for story, twin in _comparable(run, other) if limit is not None else ():
+        if run.trace and limit is not None:
+            _assert_same_trees(story, twin, limit)
+            _assert_same_kv(story, twin, limit)
+        if story.output.acceptance != twin.output.acceptance:
+            expected, actual = str(twin.output.acceptance), str(story.output.acceptance)
+            raise Failure(
+                story.finding(Phase.DRAFT, "acceptance changed with a setting", expected=expected, actual=actual)
+            )

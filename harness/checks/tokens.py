@@ -1,0 +1,127 @@
+"""Every output token is one that the reference would give, whatever went wrong before it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import combinations
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from specparity.harness.checks.inquiry import Inquiry, Story
+from specparity.harness.checks.numbers import at_ranks, first, ranks
+from specparity.harness.evidence import Evidence
+from specparity.harness.distribution import sampling_distribution
+from specparity.harness.reference import Scores
+from specparity.harness.tolerance import TEST_ALPHA
+from specparity.harness.verdicts import Finding, Phase
+
+if TYPE_CHECKING:
+    from specparity.engine.trace import Array
+
+
+def regrets(scores: Scores, story: Story) -> Array:
+    """The best logprob minus the token's. For one that is not listed, the least that this can be."""
+    last_listed = scores.logprobs[np.arange(len(scores.ids)), (scores.ids >= 0).sum(1) - 1]
+    lost: Array = scores.logprobs[:, 0] - at_ranks(scores.logprobs, ranks(scores, story.output.tokens), last_listed)
+    return lost
+
+
+def _wrong_token(story: Story, scores: Scores, index: int, claim: str, margin: float) -> Finding:
+    tokens, best = story.output.tokens, int(scores.ids[index, 0])
+    return story.finding_at(
+        Phase.ACCEPT if index else Phase.PREFILL,
+        claim,
+        index,
+        expected=f"token {best}",
+        actual=f"token {tokens[index]}",
+        margin=margin,
+        expected_tokens=(*tokens[:index], best),
+        actual_tokens=tokens[: index + 1],
+    )
+
+
+def constraints_hold(inquiry: Inquiry) -> Iterator[Finding]:
+    for story in inquiry.stories.values():
+        if constraint := story.request.constraint:
+            state: int | None = 0
+            for index, token in enumerate(story.output.tokens):
+                if (state := dict(constraint.edges[state or 0]).get(token)) is None:
+                    yield story.finding_at(
+                        Phase.ACCEPT, "a forbidden token was committed", index, actual=f"token {token}"
+                    )
+                    break
+
+
+def greedy_tokens_are_best(inquiry: Inquiry) -> Iterator[Finding]:
+    tolerance, distinct = inquiry.tolerance, {}
+    for story in inquiry.stories.values():
+        if not story.request.sampling.greedy or not story.output.tokens:
+            continue
+        scores = inquiry.scores(story)
+        lost, differs = regrets(scores, story), scores.ids[:, 0] != story.output.tokens
+        unlisted = ranks(scores, story.output.tokens) < 0
+        if (index := first(differs if tolerance.exact else unlisted | (lost > tolerance.regret))) is not None:
+            yield _wrong_token(story, scores, index, "a greedy token is not the reference's", float(lost[index]))
+            continue
+        inquiry.within_noise |= bool(differs.any())
+        _count_rules_at_work(inquiry, story, scores)
+        if tolerance.scale:
+            for index, row in enumerate(scores.logprobs):
+                before = story.adapter, story.request.sampling, story.tokens[: len(story.request.prompt) + index]
+                distinct[before] = lost[index], row[0] - row[:8]
+    if distinct:
+        total = sum(regret for regret, _ in distinct.values())
+        margins = np.array([np.pad(row, (0, 8 - len(row)), constant_values=np.inf) for _, row in distinct.values()])
+        if total > (limit := tolerance.summed_regret_limit(margins)):
+            claim = "greedy tokens miss the reference's more often than noise explains"
+            yield Finding(Phase.ACCEPT, claim, expected=f"a summed regret below {limit:.3g}", actual=f"{total:.3g}")
+
+
+def _count_rules_at_work(inquiry: Inquiry, story: Story, scores: Scores) -> None:
+    changed = int((scores.raw.argmax(1) > 0).sum())
+    if story.request.constraint:
+        inquiry.evidence[Evidence.CONSTRAINT_CHANGED_TOKEN] += changed
+    elif story.request.sampling.penalized:
+        inquiry.evidence[Evidence.PENALTY_CHANGED_TOKEN] += changed
+
+
+def sampled_tokens_are_possible(inquiry: Inquiry) -> Iterator[Finding]:
+    """Under noise, a token may also lie just beyond the cut of top-k or top-p."""
+    slack = 2 * inquiry.tolerance.logprob
+    for story in inquiry.stories.values():
+        sampling = story.request.sampling
+        if sampling.greedy or not story.output.tokens:
+            continue
+        scores = inquiry.scores(story)
+        widest = replace(sampling, top_p=min(1.0, sampling.top_p * math.exp(min(slack / sampling.temperature, 50))))
+        kept = (sampling_distribution(scores.logprobs, scores.ids, widest) > 0).sum(1)
+        lowest = scores.logprobs[np.arange(len(kept)), kept - 1]
+        short = regrets(scores, story) - (scores.logprobs[:, 0] - lowest)
+        inquiry.evidence[Evidence.SAMPLED] += len(short)
+        if (index := first(short > slack)) is not None:
+            yield _wrong_token(story, scores, index, "a sampled token has no probability", float(short[index]))
+
+
+def samples_are_independent(inquiry: Inquiry) -> Iterator[Finding]:
+    """Two requests that share no seed give the same output only by chance."""
+    alike: dict[object, list[Story]] = {}
+    for story in inquiry.stories.values():
+        if not story.request.sampling.greedy and not story.request.sampling.draws and story.output.tokens:
+            alike.setdefault((story.tokens, story.adapter, replace(story.request.sampling, seed=None)), []).append(
+                story
+            )
+    for stories in alike.values():
+        for one, other in combinations(stories, 2):
+            seed = one.request.sampling.seed
+            if seed is not None and seed == other.request.sampling.seed:
+                continue
+            scores = inquiry.scores(one)
+            shares = sampling_distribution(scores.logprobs, scores.ids, one.request.sampling)
+            chance = float(at_ranks(shares, ranks(scores, one.output.tokens), 1.0).clip(min=1e-3).prod())
+            if chance * len(inquiry.stories) ** 2 < TEST_ALPHA:
+                actual = f"the output of request {one.request.id} again, whose chance is {chance:.1g}"
+                yield other.finding_at(Phase.ACCEPT, "two requests drew the same random numbers", 0, actual=actual)
+                return

@@ -1,0 +1,51 @@
+"""The things that must have happened for a case to have tested its claim."""
+
+from enum import StrEnum
+
+
+class Evidence(StrEnum):
+    ACCEPTED_DRAFTS = "accepted drafts"
+    REJECTED_DRAFTS = "rejected drafts"
+    EMPTY_DRAFTS = "steps with no draft"
+    OFF_FIRST_BRANCH = "paths off the first branch"
+    OFF_FIRST_BRANCH_IN_BATCH = "paths off the first branch, in a batch, with more nodes than a chain"
+    GOLDEN_TOKENS = "tokens held to a golden"
+
+    REPLAYS = "graph replays"
+    PADDED_DECODE = "padded decode replays"
+    PADDED_DRAFT = "padded draft replays"
+    PADDED_VERIFY = "padded verify replays"
+    PADDED_DRAFT_EXTEND = "padded draft-extend replays"
+    BATCH_GREW = "batches that grew"
+    BATCH_SHRANK = "batches that shrank"
+    EVERY_GRAPH_REPLAYED = "runs that replayed every graph"
+
+    ADAPTER_CHANGED_OUTPUT = "outputs that an adapter changed"
+    REPLAYS_WITH_ADAPTERS = "replays with adapters"
+    REPLAYS_WITHOUT_ADAPTERS = "replays without adapters"
+    MIXED_ADAPTERS = "batches that mixed adapters"
+
+    CACHE_HITS = "cache hits"
+    UNEQUAL_MATCHES = "prompts that the caches backed to different lengths"
+    SAVED_STATE_HITS = "hits that resumed a saved state"
+    EVICTIONS = "evictions under pressure"
+    SUPERSEDED = "blocks superseded by a later turn"
+
+    OVERLAPPED = "steps launched before the last was settled"
+    CHUNKED = "prompts read in chunks"
+    MIXED_STEPS = "steps that mixed prefill and decoding"
+    PREEMPTIONS = "preemptions"
+    ABORTS = "aborts"
+    RELEASED_IN_FLIGHT = "aborts and preemptions with a step in flight"
+    AT_LENGTH_LIMIT = "requests that reached the model's length limit"
+    WARMED_UP = "warm-up passes"
+    FULL_BATCHES = "steps that used the whole token budget"
+
+    STOPS_INSIDE_RUNS = "stops inside an accepted run"
+    LOGPROBS = "logprobs compared"
+    PROMPT_LOGPROBS = "prompt logprobs compared"
+    ROUTING = "routing choices compared"
+    SAMPLED = "sampled tokens"
+    SAMPLED_DRAFTS_ACCEPTED = "drafts accepted under sampling"
+    PENALTY_CHANGED_TOKEN = "tokens that a penalty changed"
+    CONSTRAINT_CHANGED_TOKEN = "tokens that a constraint changed"

@@ -1,0 +1,105 @@
+"""The reference engine as the subject of a run, on the bundled models or on a user's checkpoints."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache, cached_property
+
+from tokenizers import Tokenizer
+
+from specparity.engine.errors import insist
+from specparity.engine.requests import Tokens
+from specparity.engine.settings import Settings
+from specparity.harness.adapters.reference import ReferenceAdapter
+from specparity.harness.checkpoints import MODELS, locate
+from specparity.harness.faults.planting import planted
+from specparity.harness.options import Options
+from specparity.harness.oracle import DraftOracle, Oracle
+from specparity.harness.oracle.heads import drafter_kind
+from specparity.harness.prompts import FolderTokenizer, text_prompts
+from specparity.harness.subject import Prompts
+from specparity.harness.tiny_prompts import tiny_prompts
+from specparity.harness.tolerance import Tolerance
+
+_ERRORS = {"float64": (1e-9, 1e-9), "float32": (1e-3, 1e-3), "float16": (0.5, 0.25), "bfloat16": (4.0, 2.0)}
+"""The errors allowed in a logit and in a cached value of the bundled models. docs/suites.md gives the measurements."""
+_REAL_ERRORS = {"float64": (1e-8, 1e-8), "float32": (5e-3, 5e-3), "float16": (0.5, 0.5), "bfloat16": (4.0, 4.0)}
+_REAL_NEW_TOKENS, _REAL_PROMPTS = 16, 2
+
+
+def _base_settings(options: Options, drafter: str) -> Settings:
+    on_gpu = options.device == "cuda"
+    dtype = options.dtype or ("bfloat16" if on_gpu else "float32" if options.model else "float64")
+    backend = options.backend or ("triton" if on_gpu and dtype != "float64" else "torch")
+    # Capturing is most of what a short run costs. The graph suites choose their own sizes.
+    return Settings(
+        drafter=drafter,
+        graph_sizes=(3, 8),
+        device=options.device,
+        dtype=dtype,
+        backend=backend,
+        attention=options.attention,
+    )
+
+
+class ReferenceSubject:
+    def __init__(self, options: Options) -> None:
+        insist(options.model or not options.draft, "--draft needs --model")
+        insist(options.model or not options.prompts, "--prompts needs --model: the bundled models have their own")
+        self.options, self.bundled = options, options.model is None
+        model, draft = (locate(name) if name else None for name in (options.model, options.draft))
+        drafter = drafter_kind(draft) if draft else "ngram" if model else "eagle"
+        self.settings, self.adapter = _base_settings(options, drafter), ReferenceAdapter(model, draft)
+        self._oracle: Callable[..., Oracle] = cache(Oracle)
+        self._faults = ExitStack()
+        self._faults.enter_context(planted(options.faults))
+
+    @cached_property
+    def prompts(self) -> Prompts:
+        if self.bundled:
+            return tiny_prompts()
+        info, scale = self.adapter.describe(), 4 if self.options.full else 1
+        return text_prompts(
+            FolderTokenizer(self.adapter.target_folder(self.settings)),
+            self.options.prompts,
+            _REAL_NEW_TOKENS * scale,
+            count=_REAL_PROMPTS * scale,
+            seed=self.options.seed,
+            eos_tokens=info.eos_tokens,
+            vocab_size=info.vocab_size,
+            context=info.context,
+        )
+
+    def oracle(self, settings: Settings) -> Oracle:
+        dtype = "float64" if self.bundled or settings.dtype == "float64" else "float32"
+        return self._oracle(self.adapter.target_folder(settings), dtype, MODELS, "cpu" if self.bundled else settings.device)
+
+    def draft_oracle(self, settings: Settings) -> DraftOracle | None:
+        if settings.drafter is None:
+            return None
+        return self.oracle(settings).drafter(settings.drafter, self.adapter.draft_folder(settings))
+
+    def reference(self, settings: Settings) -> Oracle:
+        return self.oracle(settings)
+
+    def tolerance(self, settings: Settings) -> Tolerance:
+        logit, kv = (_ERRORS if self.bundled else _REAL_ERRORS)[settings.dtype]
+        if settings.dtype == "float64":
+            return Tolerance(logit, regret=0, kv=kv, between_settings=logit)
+        noisy = Tolerance(logit, regret=2 * logit, kv=kv)
+        return replace(noisy, between_settings=0) if settings.backend == "triton" and not settings.attention else noisy
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer.from_file(str(self.adapter.target_folder(self.settings) / "tokenizer.json"))
+
+    def decode(self, tokens: Tokens) -> str:
+        return str(self._tokenizer.decode(list(tokens)))
+
+    def environment(self) -> dict[str, str]:
+        settings = self.settings
+        facts = {"engine": "reference", "dtype": settings.dtype, "backend": settings.backend}
+        return facts | {"model": self.options.model or "bundled", "draft": self.options.draft or settings.drafter or ""}
+
+    def close(self) -> None:
+        self._faults.close()

@@ -1,0 +1,26 @@
+"""The names of `specparity.harness`. None of these modules imports torch."""
+
+from specparity.engine.constraints import Automaton, Grammar
+from specparity.engine.requests import Acceptance, Output, Request, Sampling
+from specparity.engine.scenario import Abort, Evict, LoadAdapter, Scenario, Submit, UnloadAdapter, Wait
+from specparity.engine.settings import DRAFTERS, TARGETS, Settings
+from specparity.harness.adapters.calls import Call, Refused, Row
+from specparity.harness.adapters.client import Client, Connection
+from specparity.harness.adapters.conformance import ClientTests
+from specparity.harness.adapters.protocol import EngineInfo, Feature
+from specparity.harness.cells import each, matrix, pairs
+from specparity.harness.checks.distribution import assert_follows_distribution
+from specparity.harness.checks.enumeration import assert_exact_distribution
+from specparity.harness.checks.sameness import assert_same_speculation, assert_same_tokens
+from specparity.harness.evidence import Evidence
+from specparity.harness.goldens.matching import assert_matches_golden
+from specparity.harness.goldens.store import GOLDENS
+from specparity.harness.verdicts import EngineError, Unsupported
+
+__all__ = [
+    "DRAFTERS", "GOLDENS", "TARGETS", "Abort", "Acceptance", "Automaton", "Call", "Client", "ClientTests", "Connection",
+    "EngineError", "EngineInfo", "Evict", "Evidence", "Feature", "Grammar", "LoadAdapter", "Output", "Refused",
+    "Request", "Row", "Sampling", "Scenario", "Settings", "Submit", "UnloadAdapter", "Unsupported", "Wait",
+    "assert_exact_distribution", "assert_follows_distribution", "assert_matches_golden", "assert_same_speculation",
+    "assert_same_tokens", "each", "matrix", "pairs",
+]

@@ -1,0 +1,40 @@
+"""Scenarios, built from whatever prompts a subject has."""
+
+from collections.abc import Callable, Mapping
+
+from specparity.engine.requests import Output
+from specparity.engine.scenario import Scenario
+from specparity.harness.workloads import adapters, batches, prefixes, pressure, stops
+from specparity.harness.workloads.builder import Builder
+
+NAMED: dict[str, Callable[[Builder], Scenario]] = {
+    "short": batches.short,
+    "long": batches.long,
+    "concurrent": batches.concurrent,
+    "odd": batches.odd,
+    "tide": batches.tide,
+    "mixed": batches.mixed,
+    "toggle": adapters.toggle,
+    "swap": adapters.swap,
+    "repeat": prefixes.repeat,
+    "fork": prefixes.fork,
+    "evict_target": prefixes.evict_target,
+    "evict_draft": prefixes.evict_draft,
+    "evict_state": prefixes.evict_state,
+    "racing": prefixes.racing,
+    "crowd": pressure.crowd,
+    "aborts": pressure.aborts,
+    "at_the_limit": pressure.at_the_limit,
+    "unstopped": stops.unstopped,
+}
+
+
+class Workloads(Builder):
+    def __getitem__(self, name: str) -> Scenario:
+        return NAMED[name](self)
+
+    def stopping(self, kind: str, unstopped: Mapping[str, Output]) -> Scenario:
+        return stops.stopping(self, kind, unstopped)
+
+    def extended(self, scenario: Scenario, outputs: Mapping[str, Output]) -> Scenario:
+        return stops.extended(self, scenario, outputs)

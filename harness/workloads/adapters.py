@@ -1,0 +1,49 @@
+"""Workloads that switch LoRA adapters."""
+
+from specparity.engine.scenario import LoadAdapter, Scenario, UnloadAdapter, Wait
+from specparity.harness.adapters.protocol import Feature
+from specparity.harness.requirements import check_offered
+from specparity.harness.workloads.builder import Builder
+
+
+def _two_adapters(make: Builder) -> tuple[str, str]:
+    check_offered(make.info, [Feature.LORA])
+    return make.info.adapters[0], make.info.adapters[:2][-1]
+
+
+def toggle(make: Builder) -> Scenario:
+    """Base, A, base, B and a mixed batch, on the same prompts. Each batch shrinks to one request."""
+    a, b = _two_adapters(make)
+    turns = {"base": [None] * 3, "a": [a] * 3, "again": [None] * 2, "b": [b] * 2, "mixed": [None, b, a]}
+    prompts, shares = make.some(4)[::-1], (0.45, 0.2, 0.15)
+    return make.scenario(
+        event
+        for turn, adapters in turns.items()
+        for event in (
+            *(
+                make.request(f"{turn}{n}", prompts[n], shares[n], adapter=name, ignore_eos=True)
+                for n, name in enumerate(adapters)
+            ),
+            Wait(),
+        )
+    )
+
+
+def swap(make: Builder) -> Scenario:
+    """One name stands for other weights in turn, also while a request runs, and there are more adapters than slots."""
+    a, b = _two_adapters(make)
+    prompt = make.prompts.long[0][:20]
+    return make.scenario(
+        LoadAdapter("style", a),
+        make.request("first", prompt, 0.8, adapter="style", ignore_eos=True),
+        make.request("base", prompt, 0.5, adapter=None),
+        Wait(3),
+        LoadAdapter("style", b),
+        make.request("second", prompt, 0.5, adapter="style"),
+        UnloadAdapter("style"),
+        make.request("third", prompt, 0.4, adapter=make.info.adapters[-1]),
+        Wait(),
+        LoadAdapter("renamed", a),
+        make.request("fourth", prompt, 0.3, adapter="renamed"),
+        make.request("fifth", prompt, 0.3, adapter=b),
+    )

@@ -1,0 +1,58 @@
+"""Workloads that shape the batch."""
+
+from itertools import cycle
+
+from specparity.engine.requests import Sampling
+from specparity.engine.scenario import Abort, Scenario, Wait
+from specparity.harness.workloads.builder import REPEATING_ADAPTER, Builder
+
+
+def short(make: Builder) -> Scenario:
+    return make.scenario(make.requests("short", (*make.prompts.short, make.prompts.repetitive[0])[-8:], 0.6))
+
+
+def long(make: Builder) -> Scenario:
+    return make.scenario(make.requests("long", (*make.prompts.long, make.prompts.repetitive[0]), 0.6))
+
+
+def odd(make: Builder) -> Scenario:
+    return make.scenario(make.requests("odd", (*make.prompts.odd, make.prompts.repetitive[0]), 0.4))
+
+
+def concurrent(make: Builder) -> Scenario:
+    """More requests than seats, which arrive while others run and finish at different times."""
+    prompts = (*make.prompts.repetitive, make.prompts.long[0], *make.prompts.short[:4])
+    shares = cycle((0.8, 0.4, 0.6, 1.0))
+    requests = [make.request(f"r{n}", prompt, next(shares)) for n, prompt in enumerate(prompts)]
+    return make.scenario(requests[:3], Wait(2), requests[3:6], Wait(1), requests[6:])
+
+
+def tide(make: Builder) -> Scenario:
+    """The batch grows by one request a step, shrinks from its end and from its front, and grows again."""
+    shares = (0.5, 0.9, 0.8, 0.7, 0.5, 0.4, 0.3, 0.2)
+    requests = [
+        make.request(f"r{n}", prompt, share, ignore_eos=True)
+        for n, (prompt, share) in enumerate(zip(make.some(len(shares)), shares, strict=True))
+    ]
+    late = make.requests("late", make.prompts.repetitive[:2], 0.2, ignore_eos=True)
+    return make.scenario(*((request, Wait(1)) for request in requests), Wait(6), late)
+
+
+def mixed(make: Builder) -> Scenario:
+    """Every kind of request in one batch, with prefixes to reuse."""
+    document, brief, ask = make.prompts.long[0], make.some(4), make.request
+    adapters = [name for name in ("lora_a", REPEATING_ADAPTER) if name in make.info.adapters] or [None]
+    adapted, repeating = adapters[0], adapters[-1]
+    penalties = Sampling(repetition_penalty=1.3, frequency_penalty=0.4)
+    return make.scenario(
+        ask("document", document, 0.5, adapter=None, logprobs=2),
+        ask("repeating", brief[1], 0.5, adapter=repeating, ignore_eos=True),
+        ask("constrained", brief[0], 0.5, adapter=adapted, constraint=make.grammar(1)),
+        ask("abandoned", brief[2], 1.0, adapter=None, ignore_eos=True),
+        Wait(4),
+        Abort("abandoned"),
+        ask("sampled", brief[3], 0.4, adapter=None, sampling=Sampling(0.8, top_k=20, top_p=0.95, seed=7)),
+        Wait(4),
+        ask("fork", document[:32] + brief[0], 0.3, adapter=None, sampling=penalties),
+        ask("again", document[:35], 0.2, adapter=None, constraint=make.grammar()),
+    )

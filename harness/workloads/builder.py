@@ -1,0 +1,62 @@
+"""The pieces that workloads are made of."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import cycle, islice
+from typing import Any
+
+from specparity.engine.constraints import Automaton
+from specparity.engine.requests import Request, Tokens
+from specparity.engine.scenario import Event, LoadAdapter, Scenario, Submit
+from specparity.harness.adapters.protocol import EngineInfo, Feature
+from specparity.harness.subject import Prompts
+
+REPEATING_ADAPTER = "lora_repeat"
+
+
+@dataclass(frozen=True)
+class Builder:
+    prompts: Prompts
+    info: EngineInfo
+    decode: Callable[[Tokens], str]
+    drafter: str | None
+
+    @property
+    def default_adapter(self) -> str | None:
+        """The bundled targets never repeat themselves, which leaves a lookup nothing to find, but for this adapter."""
+        return REPEATING_ADAPTER if self.drafter == "ngram" and REPEATING_ADAPTER in self.info.adapters else None
+
+    @property
+    def logprobs(self) -> int | None:
+        """For a request that should return logprobs where the engine can."""
+        return 0 if Feature.LOGPROBS in self.info.features else None
+
+    def request(self, id: str, prompt: Tokens, share: float = 1.0, **fields: Any) -> Request:
+        """A request for this `share` of the tokens that the subject can afford."""
+        tokens = max(2, round(share * self.prompts.new_tokens))
+        return Request(id, prompt, **{"max_new_tokens": tokens, "adapter": self.default_adapter, **fields})
+
+    def requests(self, name: str, prompts: Iterable[Tokens], share: float = 1.0, **fields: Any) -> list[Request]:
+        return [self.request(f"{name}{n}", prompt, share, **fields) for n, prompt in enumerate(prompts)]
+
+    def some(self, count: int) -> list[Tokens]:
+        """That many short prompts, which repeat if the subject has too few."""
+        return list(islice(cycle((*self.prompts.short, *self.prompts.repetitive)), count))
+
+    def scenario(self, *parts: Event | Request | Iterable[Event | Request]) -> Scenario:
+        """A request stands for its submission. The engine's adapters that requests name are loaded first."""
+        flat = [one for part in parts for one in (part if isinstance(part, Iterable) else [part])]
+        events = [Submit(one) if isinstance(one, Request) else one for one in flat]
+        named = {event.request.adapter for event in events if isinstance(event, Submit)}
+        return Scenario((*(LoadAdapter(name, name) for name in self.info.adapters if name in named), *events))
+
+    def grammar(self, free_tokens: int = 0) -> Automaton:
+        """Each token's residue picks the next state, and each state forbids another third of the vocabulary.
+
+        With `free_tokens`, anything goes until that many multiples of 3 have come, as when a grammar starts after
+        a model's reasoning.
+        """
+        tokens = range(min(self.info.vocab_size or 256, 4096))
+        free = [tuple((t, state + (t % 3 == 0)) for t in tokens) for state in range(free_tokens)]
+        bound = [tuple((t, free_tokens + (t // 3 + state) % 3) for t in tokens if t % 3 != state) for state in range(3)]
+        return Automaton((*free, *bound))

@@ -1,0 +1,51 @@
+"""Workloads that reuse prefixes. Forks lie at position 32 or 16, a block boundary at every page size up to 16."""
+
+from specparity.engine.scenario import CacheName, Evict, Scenario, Wait
+from specparity.harness.workloads.builder import Builder
+
+_SHARE = 0.3
+
+
+def repeat(make: Builder) -> Scenario:
+    """The same prompts again, of which one ends exactly at a block boundary."""
+    prompts = (make.prompts.long[0], make.prompts.long[-1][:32])
+    return make.scenario(make.requests("cold", prompts, _SHARE), Wait(), make.requests("warm", prompts, _SHARE))
+
+
+def fork(make: Builder) -> Scenario:
+    """Prompts that part from a cached one at a block boundary, just before it, just after it and at the start."""
+    trunk, tail = make.prompts.long[0], make.prompts.repetitive[0][:4]
+    forks = [trunk[:at] + tail for at in (32, 31, 17)] + [tail[:1] + trunk[1:20]]
+    return make.scenario(make.request("trunk", trunk, _SHARE), Wait(), make.requests("fork", forks, _SHARE))
+
+
+def _evicting(make: Builder, cache: CacheName) -> Scenario:
+    prompt, other = make.prompts.long[0], make.prompts.long[-1][:20]
+    cold, partly, none = (make.requests(name, (prompt, other), 0.2) for name in ("cold", "partly", "none"))
+    return make.scenario(cold, Wait(), Evict(cache, keep=18), partly, Wait(), Evict(cache), none[:1])
+
+
+def evict_target(make: Builder) -> Scenario:
+    return _evicting(make, "target")
+
+
+def evict_draft(make: Builder) -> Scenario:
+    return _evicting(make, "draft")
+
+
+def evict_state(make: Builder) -> Scenario:
+    return _evicting(make, "state")
+
+
+def racing(make: Builder) -> Scenario:
+    """A prompt comes again while it is still being read, and then a conversation takes another turn."""
+    prompt, tail = make.prompts.long[0], make.prompts.repetitive[0][:4]
+    return make.scenario(
+        make.request("first", prompt, _SHARE, conversation="talk"),
+        Wait(3),
+        make.request("racer", prompt, _SHARE),
+        Wait(),
+        make.request("turn", prompt[:17] + tail, _SHARE, conversation="talk"),
+        Wait(),
+        make.request("last", prompt, 0.2),
+    )

@@ -1,0 +1,65 @@
+"""Requests that stop at each of several offsets in a row, so that some stop inside an accepted run."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+
+from specparity.engine.requests import Output, Request, Tokens
+from specparity.engine.scenario import Scenario, Wait
+from specparity.harness.workloads.builder import Builder
+
+OFFSETS = range(1, 8)
+
+
+def unstopped(make: Builder) -> Scenario:
+    """Its outputs tell where stops can be put."""
+    return make.scenario(make.requests("free", (*make.prompts.repetitive, *make.prompts.odd), 0.6))
+
+
+def _length(make: Builder, request: Request, tokens: Tokens) -> Iterator[Request]:
+    yield from (replace(request, max_new_tokens=count) for count in OFFSETS)
+
+
+def _stop_token(make: Builder, request: Request, tokens: Tokens) -> Iterator[Request]:
+    yield from (replace(request, stop_tokens=(token,)) for token in dict.fromkeys(tokens[: len(OFFSETS)]))
+
+
+def _stop_string(make: Builder, request: Request, tokens: Tokens) -> Iterator[Request]:
+    """Short strings, which straddle two tokens or lie within one."""
+    for count in OFFSETS[: len(tokens) - 1]:
+        start = len(make.decode(tokens[:count]))
+        if stop := make.decode(tokens[: count + 1])[max(0, start - count % 2) :][: 2 + count % 3 // 2].strip("\ufffd"):
+            yield replace(request, stop_strings=("\0never", stop))
+
+
+def _eos(make: Builder, request: Request, tokens: Tokens) -> Iterator[Request]:
+    """The output's start joins the prompt, which brings the EOS closer."""
+    if tokens and tokens[-1] in make.info.eos_tokens:
+        yield from (replace(request, prompt=request.prompt + tokens[:-count]) for count in OFFSETS[: len(tokens)])
+
+
+KINDS: dict[str, Callable[[Builder, Request, Tokens], Iterator[Request]]] = {
+    "length": _length,
+    "token": _stop_token,
+    "string": _stop_string,
+    "eos": _eos,
+}
+
+
+def stopping(make: Builder, kind: str, outputs: Mapping[str, Output]) -> Scenario:
+    """`outputs` are those of `unstopped`."""
+    groups = (list(KINDS[kind](make, request, outputs[request.id].tokens)) for request in unstopped(make).requests)
+    longest = sorted(groups, key=len, reverse=True)[: max(1, len(make.prompts.repetitive) // 3)]
+    requests = (request for group in longest for request in group)
+    return make.scenario(
+        replace(request, id=f"{kind}{n}", logprobs=make.logprobs) for n, request in enumerate(requests)
+    )
+
+
+def extended(make: Builder, scenario: Scenario, outputs: Mapping[str, Output]) -> Scenario:
+    """The scenario, and then requests that continue its outputs with other tokens than the model would."""
+    turn = make.prompts.short[0][:3]
+    later = [
+        make.request(f"after-{request.id}", request.prompt + outputs[request.id].tokens + turn, max_new_tokens=3)
+        for request in scenario.requests[: len(make.prompts.repetitive) + 1]
+    ]
+    return Scenario((*scenario.events, Wait(), *Scenario.together(*later).events))

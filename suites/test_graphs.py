@@ -1,0 +1,30 @@
+"""Under padded graphs every live row is finite, and a replay equals eager execution in drafts as well as tokens."""
+
+from dataclasses import replace
+
+from specparity.harness import DRAFTERS, Evidence, assert_matches_golden, assert_same_speculation, each, matrix
+
+
+def padded_replays(settings):
+    if settings.drafter is None:
+        return [Evidence.PADDED_DECODE]
+    return [Evidence.PADDED_DRAFT, Evidence.PADDED_VERIFY, Evidence.PADDED_DRAFT_EXTEND]
+
+
+@matrix(topk=[1, 4], batch_size=[1, 2, 3, 4, 5, 6, 7, 8])
+def test_replay_equals_eager(run, baseline, require, settings, workloads, batch_size):
+    requests = workloads.requests("r", workloads.some(8), 0.4, ignore_eos=True)
+    graphs = replace(settings, graphs=True, graph_sizes=(batch_size + 1,))
+    replayed = run(graphs, workloads.scenario(requests[:batch_size]))
+    assert_same_speculation(replayed, baseline(settings.as_bare(), workloads.scenario(requests)))
+    require(*padded_replays(settings))
+
+
+@each(drafter=[None, *DRAFTERS], topk=[4, 1], strict=[True, False], overlap=[False, True])
+def test_batches_grow_and_shrink(run, baseline, require, settings, workloads):
+    """The largest batches fit no graph and run eagerly."""
+    replayed = run(replace(settings, graphs=True, graph_sizes=(1, 3, 5)), workloads["tide"])
+    assert_same_speculation(replayed, baseline(settings.as_bare(), workloads["tide"]))
+    if not workloads.default_adapter:
+        assert_matches_golden(replayed, "tide")
+    require(Evidence.BATCH_GREW, Evidence.BATCH_SHRANK, *padded_replays(settings))

@@ -1,0 +1,50 @@
+"""After a cache hit, both caches' KV, the draft trees and the acceptance equal a cold run's."""
+
+from dataclasses import replace
+
+from specparity.harness import Evidence, Feature, assert_matches_golden, assert_same_speculation, each, matrix, pairs
+
+
+@matrix(
+    workload=["repeat", "fork", "evict_target", "evict_draft"],
+    drafter=["eagle", "draft_model"],
+    page_size=[1, 4, 16],
+    topk=[4],
+)
+def test_warm_equals_cold(run, baseline, needs, require, settings, workloads, workload):
+    needs(Feature.PREFIX_CACHE)
+    warm = run(settings, workloads[workload])
+    assert_same_speculation(warm, baseline(settings.as_bare(), workloads[workload]))
+    assert_matches_golden(warm, workload)
+    require(Evidence.CACHE_HITS)
+    if workload.startswith("evict"):
+        require(Evidence.UNEQUAL_MATCHES)
+
+
+@each(drafter=["eagle3", "mtp", "pard", "dflash", "ngram"], page_size=[4, 16], overlap=[False, True])
+def test_each_drafter_keys_its_own_stream(run, needs, require, settings, workloads):
+    needs(Feature.TRACE)
+    run(settings, workloads["fork"])
+    require(Evidence.CACHE_HITS)
+
+
+@pairs(
+    commit_policy=["all_reusable", "per_request", "per_conversation"],
+    drafter=["eagle", "pard"],
+    overlap=[False, True],
+    target=["dense", "hybrid"],
+    page_size=[4, 1],
+)
+def test_chunks_are_committed_by_policy(run, needs, require, settings, workloads):
+    needs(Feature.TRACE)
+    run(replace(settings, chunk_size=8), workloads["racing"])
+    require(Evidence.CACHE_HITS, Evidence.MIXED_STEPS)
+    if settings.commit_policy == "per_conversation":
+        require(Evidence.SUPERSEDED)
+
+
+@each(workload=["repeat", "fork", "evict_state", "evict_draft"], page_size=[1, 16], target=["hybrid"], topk=[4])
+def test_recurrent_states_are_reused(run, needs, require, settings, workloads, workload):
+    needs(Feature.TRACE)
+    run(settings, workloads[workload])
+    require(Evidence.SAVED_STATE_HITS if settings.target == "hybrid" else Evidence.CACHE_HITS)

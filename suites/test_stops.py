@@ -1,0 +1,36 @@
+"""Wherever in an accepted run a stop falls, the output is plain decoding's, and so is what later extends it."""
+
+from dataclasses import replace
+
+from specparity.harness import Evidence, Feature, assert_same_tokens, each, pairs
+
+
+@pairs(
+    stop=["length", "token", "string", "eos"],
+    target=["dense", "hybrid"],
+    drafter=["eagle", "draft_model"],
+    topk=[1, 4],
+    num_steps=[3, 5],
+    overlap=[False, True],
+)
+def test_stop_inside_an_accepted_run(run, baseline, require, settings, workloads, stop):
+    unstopped = baseline(settings.as_plain(), workloads["unstopped"])
+    scenario = workloads.stopping(stop, unstopped.outputs)
+    plain = baseline(settings.as_plain(), scenario)
+    assert_same_tokens(run(settings, workloads.extended(scenario, plain.outputs)), plain)
+    require(Evidence.STOPS_INSIDE_RUNS)
+
+
+@each(
+    drafter=["mtp", "eagle3", "pard", "dflash"],
+    target=["hybrid", "dense"],
+    overlap=[False, True],
+    graphs=[False, True],
+    page_size=[1, 16],
+)
+def test_drafting_up_to_the_length_limit(run, baseline, needs, require, settings, workloads):
+    needs(Feature.TRACE)
+    settings = replace(settings, max_model_len=48)
+    limited = run(settings, workloads["at_the_limit"])
+    assert_same_tokens(limited, baseline(settings.as_plain(), workloads["at_the_limit"]))
+    require(Evidence.AT_LENGTH_LIMIT, Evidence.STOPS_INSIDE_RUNS)
