@@ -43,6 +43,13 @@ def test_any_tree_shape(run, baseline, needs, require, settings, workloads, shap
     require(Evidence.OFF_FIRST_BRANCH)
 
 
+@matrix(drafter=["eagle", "eagle3", "mtp"], page_size=[1, 4, 16], overlap=[False, True])
+def test_wide_batches(run, baseline, needs, settings, workloads):
+    needs(Feature.TRACE)
+    wide = run(replace(settings, max_num_seqs=32), workloads["wide"])
+    assert_same_tokens(wide, baseline(replace(settings.as_plain(), max_num_seqs=32), workloads["wide"]))
+
+
 @each(drafter=DRAFTERS, num_steps=[1, 3, 5], strict=[True, False])
 def test_odd_prompts(run, settings, workloads):
     run(settings, workloads["odd"])

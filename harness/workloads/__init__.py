@@ -12,6 +12,7 @@ NAMED: dict[str, Callable[[Builder], Scenario]] = {
     "long": batches.long,
     "concurrent": batches.concurrent,
     "odd": batches.odd,
+    "wide": batches.wide,
     "tide": batches.tide,
     "mixed": batches.mixed,
     "toggle": adapters.toggle,

@@ -27,6 +27,11 @@ def concurrent(make: Builder) -> Scenario:
     return make.scenario(requests[:3], Wait(2), requests[3:6], Wait(1), requests[6:])
 
 
+def wide(make: Builder) -> Scenario:
+    """A batch of production size, in which some requests race to publish the same blocks."""
+    return make.scenario(make.requests("r", make.some(32), ignore_eos=True))
+
+
 def tide(make: Builder) -> Scenario:
     """The batch grows by one request a step, shrinks from its end and from its front, and grows again."""
     shares = (0.5, 0.9, 0.8, 0.7, 0.5, 0.4, 0.3, 0.2)

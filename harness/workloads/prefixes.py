@@ -43,7 +43,7 @@ def racing(make: Builder) -> Scenario:
     return make.scenario(
         make.request("first", prompt, _SHARE, conversation="talk"),
         Wait(3),
-        make.request("racer", prompt, _SHARE),
+        make.request("racer", prompt + tail * 3, _SHARE),
         Wait(),
         make.request("turn", prompt[:17] + tail, _SHARE, conversation="talk"),
         Wait(),
