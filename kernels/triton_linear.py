@@ -125,11 +125,13 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     out = x.new_empty(m, n)
     tile, by_descriptors = _choose_tile(x, weight)
     grid, shape = (tile.count(m, n),), (tile.m, tile.n, tile.k)
+    # All the arithmetic is inside `tl.dot`, so fusion has nothing to vary.
+    options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
     if by_descriptors:
         left = TensorDescriptor.from_tensor(x, [tile.m, tile.k])
         right = TensorDescriptor.from_tensor(weight, [tile.n, tile.k])
-        _by_descriptors[grid](left, right, out, m, n, k, *shape, num_warps=tile.warps, num_stages=tile.stages)
+        _by_descriptors[grid](left, right, out, m, n, k, *shape, **options)
     else:
         strides = x.stride(0), weight.stride(0)
-        _by_pointers[grid](x, weight, out, m, n, k, *strides, *shape, num_warps=tile.warps, num_stages=tile.stages)
+        _by_pointers[grid](x, weight, out, m, n, k, *strides, *shape, **options)
     return out
