@@ -128,6 +128,8 @@ def gpu_report(session: nox.Session) -> None:
     """Merges the reports of the gpu cells. It follows them by itself."""
     if not gpu_cells.runs:
         session.error("no gpu cell has run")
+    if any(arg.startswith("--shard") for arg in session.posargs):
+        session.skip("merge these cells' folders with those of the other shards")
     folders = [str(folder) for _, folder in gpu_cells.runs.values()]
     session.run(gpu_cells.python, *SPECPARITY, "merge", *folders, f"--report={split_report(session, 'gpu')[0]}")
 

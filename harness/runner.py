@@ -22,7 +22,7 @@ from specparity.harness.selection.ids import BUNDLED_SUITES, case_id
 from specparity.harness.stash import ENVIRONMENT
 from specparity.harness.verdicts import Verdict
 
-PLUGINS = ("xdist.plugin", "syrupy", "specparity.harness.plugin")
+PLUGINS = ("xdist.plugin", "syrupy", "specparity.harness.plugin", "no:cacheprovider", "no:unraisableexception")
 MOST_RESTARTS = 32
 _PYTEST_BROKE = (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR)
 
@@ -52,7 +52,7 @@ def _pytest(options: Options, suites: Path, plugin: object, *extra: str) -> tupl
         # As an argument of its own, xdist would refuse to send the folder through a gateway.
         f"--override-ini=addopts={shlex.quote(str(suites))}",
         "--disable-plugin-autoload",
-        *(word for name in (*PLUGINS, "no:cacheprovider") for word in ("-p", name)),
+        *(word for name in PLUGINS for word in ("-p", name)),
         "--import-mode=importlib",
         "--continue-on-collection-errors",
         "--tb=short",
@@ -85,11 +85,14 @@ class _Collector(Recorder):
         session.config.pluginmanager.import_plugin("specparity.harness.fixtures")
 
 
-def collect(options: Options, suites: Path = BUNDLED_SUITES) -> tuple[list[str], list[Case]]:
-    """The id of every case, and an `engine_error` for each file that cannot be collected."""
+def collect(options: Options, suites: Path = BUNDLED_SUITES, *, to_run: bool = True) -> tuple[list[str], list[Case]]:
+    """The id of every case, and an `engine_error` for each file that cannot be collected.
+
+    The suites stay imported, so their assertions are rewritten now if this process is going `to_run` them.
+    """
     insist(suites.is_dir(), f"--suites {suites} is not a folder")
     collector = _Collector(options)
-    code, output = _pytest(options, suites, collector, "--collect-only", "--quiet")
+    code, output = _pytest(options, suites, collector, "--collect-only", "--quiet", *["--assert=plain"] * (not to_run))
     if collector.problems:
         raise InputError(collector.problems[0])
     if code == pytest.ExitCode.INTERRUPTED:

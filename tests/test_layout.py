@@ -97,12 +97,13 @@ def test_help_imports_nothing_heavy(tmp_path):
 
 
 def test_the_cpu_selection_runs_without_triton(tmp_path):
-    """The first case of each suite."""
+    """One case of each founding suite."""
     code = (
         "import sys; sys.modules['triton'] = None\n"
         "from specparity.harness import cli, options, runner; from specparity.harness.selection.ids import only\n"
-        "first = {id.partition('::')[0]: only(id) for id in reversed(runner.collect(options.Options())[0])}\n"
-        "sys.exit(cli.main(['run', '--workers=0', '--report=.', *first.values()]))"
+        "ids = runner.collect(options.Options())[0]\n"
+        "first = [next(only(id) for id in ids if f'/test_{n}' in id) for n in ('tree', 'graphs', 'lora', 'prefix')]\n"
+        "sys.exit(cli.main(['run', '--workers=0', '--report=.', *first]))"
     )
     python(code, tmp_path)
     assert list(json.loads((tmp_path / "report.json").read_text())["summary"]["verdicts"]) == ["passed"]

@@ -63,3 +63,19 @@ def test_an_unrelated_run_is_unchanged(pytester):
         return re.sub(r"in [\d.]+s", "", result.stdout.str() + result.stderr.str())
 
     assert output() == output("-p", "no:specparity")
+
+
+def test_a_short_suite_in_another_project_has_our_fixtures(pytester):
+    pytester.makepyfile(
+        """
+        from specparity.harness import assert_same_tokens, matrix
+
+        @matrix(topk=[1, 2])
+        def test_mine(run, baseline, settings, workloads):
+            scenario = workloads.scenario(workloads.request("a", workloads.some(1)[0], 0.5))
+            assert_same_tokens(run(settings, scenario), baseline(settings.as_plain(), scenario))
+        """
+    )
+    result = pytester.runpytest_subprocess()
+    result.assert_outcomes(passed=2)
+    result.stdout.re_match_lines([r"2 passed in \d+ s; [1-9]\d* tokens compared"])

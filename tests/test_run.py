@@ -117,6 +117,7 @@ def test_bad_input_is_one_line_once(project, place):
     result = project.run("-n2")
     assert (result.status, result.err) == (2, "specparity: no such checkpoint\n")
     assert "checkpoint" not in result.out
+    assert project.report()["problems"] == ["no such checkpoint"]
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,8 @@ def select(*arguments):
         ("test_*a.py", LORA),
         ("suites/*/test_graphs.py", [7, 8]),
         ("*page_size=4*", [2]),
+        ("test_sam?", [3, 6]),
+        ("/home/me/specparity/suites/cpu", [8]),
         ("test_tree_parity.py::test_chain[topk=2*]", [1, 2]),
         ("test_lora.py::TestToggle", [4, 5]),
         ("test_lora.py::TestToggle.test_base", [4]),

@@ -15,7 +15,7 @@ add_arguments = arguments.add_arguments
 def main(args: argparse.Namespace) -> int:
     from specparity.harness.runner import collect
 
-    ids, broken = collect(options_from(args), args.suites)
+    ids, broken = collect(options_from(args), args.suites, to_run=False)
     choice = arguments.choose(args, ids)
     for id in choice.ids:
         print(id)

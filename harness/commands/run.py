@@ -1,22 +1,27 @@
 """Run the suites on the reference engine, or on yours."""
 
 import argparse
-import os
 import random
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from specparity.engine.errors import insist
+from specparity.engine.errors import InputError, insist
 from specparity.harness import hardware
-from specparity.harness.flags import options_from
+from specparity.harness.flags import as_public_flags, options_from
 from specparity.harness.options import Options
 from specparity.harness.reports import store, terminal
 from specparity.harness.reports.plain import counted, one_line
+from specparity.harness.reports.provenance import provenance, version
 from specparity.harness.reports.records import Report
 from specparity.harness.selection import arguments
+from specparity.harness.selection.selectors import Selection
 from specparity.harness.status import Status
 from specparity.harness.waivers import read_waivers
+
+if TYPE_CHECKING:
+    from specparity.harness.runner import Job
 
 MOST_WORKERS = 1024
 
@@ -36,8 +41,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _missing_device(options: Options, args: argparse.Namespace) -> str | None:
-    from specparity.harness.reports.provenance import version
-
     if options.device != "cuda" or args.tx:
         return None
     if not hardware.gpus():
@@ -70,59 +73,75 @@ def _complain(problems: tuple[str, ...]) -> None:
         print(f"specparity: {one_line(problem)}", file=sys.stderr)
 
 
-def main(args: argparse.Namespace) -> int:
-    from specparity.harness.reports.provenance import provenance
-    from specparity.harness.runner import Job, collect, execute
+@dataclass(frozen=True)
+class _Writer:
+    """Completes a run's report with what was known before its first case, and writes it."""
 
-    options = _options(args)
-    if missing := _missing_device(options, args):
-        _complain((f"--device cuda: {missing}",))
-        return Status.UNDECIDED
-    collected, broken = collect(options, args.suites)
-    choice = arguments.choose(args, collected)
-    required = choice.catalogue.select(args.require) if args.require else None
-    problems = (*choice.problems, *(f"--require: {problem}" for problem in (required.problems if required else ())))
-    _complain(problems)
-    ids = choice.ids if args.shuffle is None else tuple(random.Random(args.shuffle).sample(choice.ids, len(choice.ids)))
-    workers = _workers(options, args, len(ids))
-    job = Job(
-        options,
-        ids,
-        args.suites,
-        required.ids if required else (),
-        args.waivers,
-        workers,
-        tuple(args.tx),
-        args.exitfirst,
-    )
-    environment = provenance(options) if args.report else {}
-    environment |= {} if args.shuffle is None else {"shuffle": str(args.shuffle)}
+    folder: Path | None
+    before: Report
+    previous: Report | None = None
 
-    def save(report: Report) -> Report:
+    def __call__(self, run: Report) -> Report:
         whole = replace(
-            report,
-            cases=(*broken, *report.cases),
-            environment={**environment, **report.environment},
-            problems=(*problems, *report.problems),
-            shard=choice.shard,
+            self.before,
+            cases=(*self.before.cases, *run.cases),
+            environment={**self.before.environment, **run.environment},
+            problems=(*self.before.problems, *run.problems),
+            complete=run.complete,
+            not_run=run.not_run,
+            seconds=run.seconds,
         )
-        if args.report:
-            store.write(whole, args.report, choice.previous)
+        if self.folder:
+            store.write(whole, self.folder, self.previous)
         return whole
 
-    # A run that is killed outright must not leave an earlier, green report in place.
-    save(replace(execute(replace(job, ids=())), complete=False, not_run=ids))
-    if not (options.outside or options.model):
-        os.environ.setdefault("OMP_NUM_THREADS", "1")  # The same sums with and without workers.
-    if ids:
-        print(
-            counted(len(ids), "case") + f" on {counted(workers, 'worker')}" * bool(workers and not args.tx), flush=True
-        )
-    progress = terminal.Progress(sys.stdout, len(ids), args.verbose)
-    result = execute(job, progress, save)
+
+def _plan(args: argparse.Namespace, options: Options, write: _Writer) -> tuple["Job", _Writer]:
+    from specparity.harness.runner import Job, collect
+
+    collected, broken = collect(options, args.suites)
+    choice = arguments.choose(args, collected)
+    required = choice.catalogue.select(args.require) if args.require else Selection(())
+    problems = (*choice.problems, *(f"--require: {problem}" for problem in required.problems))
+    ids = choice.ids if args.shuffle is None else tuple(random.Random(args.shuffle).sample(choice.ids, len(choice.ids)))
+    workers = _workers(options, args, len(ids))
+    job = Job(options, ids, args.suites, required.ids, args.waivers, workers, tuple(args.tx), args.exitfirst)
+    before = replace(write.before, cases=tuple(broken), problems=problems, shard=choice.shard)
+    return job, _Writer(write.folder, before, choice.previous)
+
+
+def _run(job: "Job", write: _Writer, verbose: bool) -> Status:
+    from specparity.harness.runner import execute
+
+    _complain(write.before.problems)
+    if job.ids:
+        local = f" on {counted(job.workers, 'worker')}" if job.workers and not job.gateways else ""
+        print(counted(len(job.ids), "case") + local, flush=True)
+    progress = terminal.Progress(sys.stdout, len(job.ids), verbose)
+    result = execute(job, progress, write)
     progress.close()
-    report = save(result)
+    report = write(result)
     _complain(result.problems)
     if report.cases or not report.problems:
         print(terminal.render(report))
     return report.status
+
+
+def main(args: argparse.Namespace) -> int:
+    """However the run ends, even killed outright, it leaves no earlier, green report in its folder."""
+    options = _options(args)
+    environment = provenance(options) if args.report else {}
+    environment |= {} if args.shuffle is None else {"shuffle": str(args.shuffle)}
+    write = _Writer(
+        args.report, Report(environment=environment, flags=as_public_flags(options), outside=options.outside)
+    )
+    if missing := _missing_device(options, args):
+        _complain((f"--device cuda: {missing}",))
+        return write(Report(complete=False)).status
+    try:
+        job, write = _plan(args, options, write)
+    except InputError as error:
+        write(Report(problems=(str(error),), complete=False))
+        raise
+    write(Report(complete=False, not_run=job.ids))
+    return _run(job, write, args.verbose)

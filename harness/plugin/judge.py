@@ -1,5 +1,6 @@
 """The hooks of a process that runs cases: it gives each a verdict, and pytest the outcome that goes with it."""
 
+import os
 from collections.abc import Generator
 from dataclasses import replace
 from datetime import date
@@ -14,7 +15,7 @@ from specparity.harness.reports.records import RED, Case
 from specparity.harness.selection.groups import named_groups
 from specparity.harness.selection.ids import BUNDLED_SUITES, case_id
 from specparity.harness.selection.selectors import Catalogue
-from specparity.harness.stash import ENVIRONMENT, LEDGER
+from specparity.harness.stash import ENVIRONMENT, LEDGER, OPTIONS
 from specparity.harness.verdicts import Deferred, Ledger, NotExercised, Verdict
 from specparity.harness.waivers import Waiver, read_waivers, waive, waivers_by_case
 
@@ -64,6 +65,11 @@ class Judge:
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         workers.stop_when_told(session)
+        # A case on the tiny models adds up its sums in the same order with and without workers.
+        options = self._config.stash[OPTIONS]
+        tiny = not (options.outside or options.model or self._config.option.collectonly)
+        if tiny and "OMP_NUM_THREADS" not in os.environ and all(map(self._is_case, session.items)):
+            workers.use_one_thread()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:

@@ -46,13 +46,17 @@ def check_distribution(config: pytest.Config) -> None:
     insist(not (distributed and config.stash[OPTIONS].outside), "an outside engine is judged without workers: drop -n")
 
 
+def use_one_thread() -> None:
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(1)
+
+
 def share_the_machine(config: pytest.Config) -> None:
     """One thread and one GPU for each worker. It must run before torch touches CUDA."""
     if not is_worker(config):
         return
-    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
-    if "torch" in sys.modules:
-        sys.modules["torch"].set_num_threads(1)
+    use_one_thread()
     if config.stash[OPTIONS].device == "cuda" and len(gpus := hardware.gpus()) > 1:
         number = re.sub(r"\D", "", os.environ["PYTEST_XDIST_WORKER"])
         os.environ["CUDA_VISIBLE_DEVICES"] = gpus[int(number or 0) % len(gpus)]

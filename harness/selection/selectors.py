@@ -87,8 +87,7 @@ class Catalogue:
         return [
             file
             for file in self._files
-            if any(folder.endswith(f"/{parent}") for parent in PurePosixPath(file).parents[:-1][:1])
-            or f"{folder}/" in f"/{file}"
+            if f"{folder}/" in f"/{file}" or folder.endswith(f"/{PurePosixPath(file).parent}")
         ]
 
     def _cases(self, files: Iterable[str], wanted: CaseId, exact_cell: bool) -> list[str]:
@@ -101,12 +100,16 @@ class Catalogue:
         ]
 
     def _globbed(self, pattern: str) -> list[str]:
+        """Files if any fits, or else tests and cases."""
         matches = _glob(pattern.replace("\\", "/").removeprefix("./"))
+        names = {file: _names(file) for file in self._files}
+        if files := [file for file in self._files if any(map(matches, names[file]))]:
+            return [id for file in files for id in self._files[file]]
         return [
             id
             for file, cases in self._files.items()
             for id, case in cases.items()
-            if any(matches(name + rest) for name in _names(file) for rest in ("", f"::{case.test}", id[len(file) :]))
+            if any(matches(name + rest) for name in names[file] for rest in (f"::{case.test}", id[len(file) :]))
             or matches(case.test)
         ]
 
