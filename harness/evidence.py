@@ -48,4 +48,5 @@ class Evidence(StrEnum):
     SAMPLED = "sampled tokens"
     SAMPLED_DRAFTS_ACCEPTED = "drafts accepted under sampling"
     PENALTY_CHANGED_TOKEN = "tokens that a penalty changed"
+    OPTION_CHANGED_TOKEN = "tokens that an option changed"
     CONSTRAINT_CHANGED_TOKEN = "tokens that a constraint changed"

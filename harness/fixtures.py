@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from specparity.harness.bench import Bench
     from specparity.harness.checks.inquiry import Inquiry
 
+pytest_plugins = ("specparity.harness.outside.fixtures",)
+
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     mark = metafunc.definition.get_closest_marker(MARK)

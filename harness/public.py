@@ -12,6 +12,7 @@ from specparity.harness.cells import each, matrix, pairs
 from specparity.harness.checks.distribution import assert_follows_distribution
 from specparity.harness.checks.enumeration import assert_exact_distribution
 from specparity.harness.checks.sameness import assert_same_speculation, assert_same_tokens
+from specparity.harness.checks.warmth import assert_hits_are_whole, assert_repeats_accept_as_many
 from specparity.harness.evidence import Evidence
 from specparity.harness.goldens.matching import assert_matches_golden
 from specparity.harness.goldens.store import GOLDENS
@@ -21,6 +22,6 @@ __all__ = [
     "DRAFTERS", "GOLDENS", "TARGETS", "Abort", "Acceptance", "Automaton", "Call", "Client", "ClientTests", "Connection",
     "EngineError", "EngineInfo", "Evict", "Evidence", "Feature", "Grammar", "LoadAdapter", "Output", "Refused",
     "Request", "Row", "Sampling", "Scenario", "Settings", "Submit", "UnloadAdapter", "Unsupported", "Wait",
-    "assert_exact_distribution", "assert_follows_distribution", "assert_matches_golden", "assert_same_speculation",
-    "assert_same_tokens", "each", "matrix", "pairs",
+    "assert_exact_distribution", "assert_follows_distribution", "assert_hits_are_whole", "assert_matches_golden",
+    "assert_repeats_accept_as_many", "assert_same_speculation", "assert_same_tokens", "each", "matrix", "pairs",
 ]

@@ -20,7 +20,7 @@ class Scores:
     logprobs: Array
     """[n, k], after the request's penalties, options and constraint and before its temperature. Filled with -inf."""
     raw: Array
-    """[n, k]: the model's own logprobs of the same ids."""
+    """[n, k]: the model's own logprobs of the same ids. NaN where an outside engine does not list one."""
 
 
 class Reference(Protocol):

@@ -13,6 +13,8 @@ FALSE_ALARM_RATE = 1e-3
 """The chance that a whole run fails a correct engine in any statistical test."""
 MAX_STATISTICAL_TESTS = 1000
 TEST_ALPHA = FALSE_ALARM_RATE / MAX_STATISTICAL_TESTS
+LOST_BY_NOISE = 0.02
+"""The share of accepted drafts that near-ties in a drafter may cost. They win as many as they lose."""
 
 
 @dataclass(frozen=True)
@@ -50,3 +52,18 @@ class Tolerance:
             gains = 0.5 * (np.exp(np.minimum((tilt - 1) * within, 700)) - np.exp(-within))
             limits.append((np.log1p(gains.sum(axis=1)).sum() - math.log(TEST_ALPHA)) / tilt)
         return float(min(limits)) * self.scale
+
+
+def mean_error_limit(scale: float, count: int) -> float:
+    """The mean size of `count` Laplace errors exceeds this with a chance below `TEST_ALPHA` (a sub-gamma bound)."""
+    rate = -math.log(TEST_ALPHA) / count
+    return scale * (1 + math.sqrt(2 * rate) + rate)
+
+
+def loss_limit(accepted: int) -> int:
+    """Noise costs more of this many accepted drafts with a chance below `TEST_ALPHA` (a Poisson tail)."""
+    mean, tail, lost = LOST_BY_NOISE * accepted, 1.0, -1
+    while mean and tail > TEST_ALPHA:
+        lost += 1
+        tail -= math.exp(lost * math.log(mean) - mean - math.lgamma(lost + 1))
+    return max(lost, 0)

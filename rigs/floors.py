@@ -5,13 +5,13 @@ import os
 from contextlib import closing
 from pathlib import Path
 
-from rigs.kit import DEFAULT_FOLDER, TARGET, Kit
+from rigs.kit import DEFAULT_FOLDER, TARGET, Kit, write_config
 from specparity.engine.requests import Request
 from specparity.harness.adapters.calls import Call
 from specparity.harness.options import Options
 from specparity.harness.outside.baseline import BaselineReference
 from specparity.harness.outside.config import load_config
-from specparity.harness.outside.noise import Noise, measure_noise
+from specparity.harness.outside.noise import Noise, Take, measure_noise
 from specparity.harness.outside.stage import Stage
 from specparity.harness.prompts import builtin
 
@@ -27,7 +27,9 @@ def measure(options: Options) -> Noise:
         engine = stage.candidate()
         reference = BaselineReference(lambda: engine)
         calls = [Call(Request("floor", engine.encode(text), NEW_TOKENS)) for text in TEXTS]
-        return measure_noise(engine, reference, [(call, reference.generate(call)) for call in calls])
+        outputs = [(call, reference.generate(call).tokens) for call in calls]
+        takes = [Take(call.request, tokens, tuple(reference.rows(call, tokens)), None) for call, tokens in outputs]
+        return measure_noise(engine, takes)
 
 
 def main() -> None:
@@ -42,7 +44,7 @@ def main() -> None:
         if precision in DTYPES:
             engine, noise = "transformers", measure(Options(engine="transformers", model=TARGET, dtype=precision))
         else:
-            config = kit.config("floor", None, kit.llama_server(kit.gguf(TARGET, precision)))
+            config = write_config(kit.folder / "floor.toml", None, kit.llama_server(kit.gguf(TARGET, precision)))
             engine, noise = "llama.cpp", measure(Options(config=config))
         figures = f"{noise.worst:.2g} | {noise.mean:.2g} | {noise.worst_logprob:.2g} | {noise.positions}"
         print(f"| {engine} | {precision} | {figures} |", flush=True)

@@ -39,13 +39,6 @@ class Kit:
         install = (sys.executable, "-m", "pip", "install", "--quiet", "--no-warn-conflicts", f"transformers=={version}")
         return self._made(f"transformers-{version}", lambda path: _run(*install, "--target", str(path)))
 
-    def config(self, name: str, baseline: str | None, candidate: str, extra: str = 'engine = "llamacpp"') -> Path:
-        sides = {"baseline": baseline, "candidate": candidate}
-        tables = [f"[{side}]\ncommand = {json.dumps(command)}" for side, command in sides.items() if command]
-        path = self.folder / f"{name}.toml"
-        path.write_text("\n".join([extra, *tables]) + "\n", encoding="utf-8")
-        return path
-
     def _llama_binary(self) -> str:
         if own := os.environ.get("LLAMA_SERVER"):
             return own
@@ -66,6 +59,13 @@ class Kit:
             make(partial)
             partial.rename(path)
         return path
+
+
+def write_config(path: Path, baseline: str | None, candidate: str, extra: str = "") -> Path:
+    sides = {"baseline": baseline, "candidate": candidate}
+    tables = [f"[{side}]\ncommand = {json.dumps(command)}" for side, command in sides.items() if command]
+    path.write_text("\n".join(['engine = "llamacpp"', extra, *tables]) + "\n", encoding="utf-8")
+    return path
 
 
 def checkpoint(name: str) -> Path:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rigs.kit import Kit
+from rigs.kit import Kit, write_config
 
 RED = ("failed", "engine_error")
 GREEN = ("passed", "within_noise")
@@ -55,13 +55,17 @@ class Bench:
         return outcome
 
     def call(self, *args: object, python_path: Path | None = None) -> Outcome:
-        paths = os.pathsep.join(filter(None, (python_path and str(python_path), os.environ.get("PYTHONPATH"))))
+        paths = os.pathsep.join(str(path) for path in (python_path, os.environ.get("PYTHONPATH")) if path)
         env = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": str(self.kit.threads)}
         command = [sys.executable, "-P", "-m", "specparity.harness.cli", *map(str, args)]
         began = time.monotonic()
         with (self.reports / f"{self._runs}.log").open("wb") as log:
             status = subprocess.run(command, stdout=log, stderr=subprocess.STDOUT, env=env, check=False).returncode
         return Outcome(status, time.monotonic() - began)
+
+    def config(self, baseline: str | None, candidate: str, extra: str = "") -> Path:
+        """For the next run."""
+        return write_config(self.reports / f"{self._runs + 1}.toml", baseline, candidate, extra)
 
     def select(self, *selectors: str) -> tuple[str, ...]:
         """Where the verdict is expected. Without `--narrow`, the whole default selection runs."""

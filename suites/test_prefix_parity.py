@@ -2,7 +2,17 @@
 
 from dataclasses import replace
 
-from specparity.harness import Evidence, Feature, assert_matches_golden, assert_same_speculation, each, matrix, pairs
+from specparity.harness import (
+    Evidence,
+    Feature,
+    assert_hits_are_whole,
+    assert_matches_golden,
+    assert_repeats_accept_as_many,
+    assert_same_speculation,
+    each,
+    matrix,
+    pairs,
+)
 
 
 @matrix(
@@ -19,6 +29,15 @@ def test_warm_equals_cold(run, baseline, needs, require, settings, workloads, wo
     require(Evidence.CACHE_HITS)
     if workload.startswith("evict"):
         require(Evidence.UNEQUAL_MATCHES)
+
+
+def test_a_hit_costs_neither_reuse_nor_acceptance(run, baseline, needs, require, settings, workloads):
+    """From hit lengths and accepted counts alone, which is all that most engines show."""
+    needs(Feature.PREFIX_CACHE)
+    warm = run(settings, workloads["again"])
+    assert_hits_are_whole(warm, baseline(replace(settings, drafter=None), workloads["again"]))
+    assert_repeats_accept_as_many(warm)
+    require(Evidence.CACHE_HITS)
 
 
 @each(drafter=["eagle3", "mtp", "pard", "dflash", "ngram"], page_size=[4, 16], overlap=[False, True])

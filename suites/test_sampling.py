@@ -81,7 +81,7 @@ def test_unseeded_requests_differ(run, require, settings, workloads):
 def test_penalties_count_accepted_drafts(run, baseline, require, settings, workloads, penalty):
     """A penalty that rewards repeats makes tokens recur within one accepted run."""
     values = (1.6, 0.7) if penalty == "repetition" else (1.5, -1.5)
-    prompts = workloads.prompts.repetitive[:2]
+    prompts = workloads.swayable
     scenario = workloads.scenario(
         workloads.request("free", prompts[0], 0.3),
         *(

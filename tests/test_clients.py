@@ -64,9 +64,8 @@ class TestLlamaCpp(Served):
     def test_penalized_scores_are_the_engines_own(self, engine, call):
         call = call.asking(sampling=Sampling(repetition_penalty=1.7, presence_penalty=0.5), logprobs=1)
         done = toy_engine.Engine().run(toy_engine.Job([*call.request.prompt], 6, repetition=1.7, presence=0.5))
-        for row, shaped, raw in zip(engine.score(call, done.tokens, range(6)), done.shaped, done.raw, strict=True):
-            assert all(score == pytest.approx(shaped[token], abs=1e-3) for token, score in row.shaped)
-            assert all(score == pytest.approx(raw[token]) for token, score in row.raw) and row.raw
+        for row, shaped in zip(engine.score(call, done.tokens, range(6)), done.shaped, strict=True):
+            assert all(score == pytest.approx(shaped[token], abs=1e-3) for token, score in row)
 
     def test_the_reproduction_sends_the_same_request(self, engine, call):
         output = engine.generate(call.asking(stop_strings=("'; echo \"$(x)",)))
@@ -207,7 +206,7 @@ class TestTransformers:
     def test_scores_follow_what_shapes_the_output(self, sides, call):
         tokens = sides[0].generate(call).tokens
         assert tokens != sides[0].generate(self.CALL).tokens
-        assert tuple(row.shaped[0][0] for row in sides[0].score(call, tokens, range(12))) == tokens
+        assert tuple(row[0][0] for row in sides[0].score(call, tokens, range(12))) == tokens
 
     def test_an_exception_is_an_engine_error_and_the_engine_goes_on(self, sides):
         with pytest.raises(EngineError, match=r"(?s)generate raised IndexError.*request:  python -c"):

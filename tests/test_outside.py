@@ -19,7 +19,7 @@ from specparity.engine.requests import Request
 from specparity.engine.scenario import Abort, Scenario, Submit, Wait
 from specparity.harness import tolerance as tolerances
 from specparity.harness.options import Options
-from specparity.harness.outside import open_subject, regression, settable_axes
+from specparity.harness.outside import open_subject, settable_axes
 from specparity.harness.outside.config import load_config
 from specparity.harness.outside.precision import precision_named
 from specparity.harness.tolerance import Tolerance
@@ -337,7 +337,7 @@ def test_the_limits_against_a_recording_are_the_tails_they_claim_to_be():
     from scipy import stats
 
     for count in (1, 40, 300, 100_000):
-        assert regression.loss_limit(count) == stats.poisson.isf(
-            tolerances.TEST_ALPHA, count * regression.LOST_BY_NOISE
+        assert tolerances.loss_limit(count) == stats.poisson.isf(
+            tolerances.TEST_ALPHA, count * tolerances.LOST_BY_NOISE
         )
-        assert stats.gamma.sf(regression.mean_error_limit(1, count) * count, count) <= tolerances.TEST_ALPHA
+        assert stats.gamma.sf(tolerances.mean_error_limit(1, count) * count, count) <= tolerances.TEST_ALPHA

@@ -85,6 +85,7 @@ class Toy(Engine):
             adapter=next((n + 1 for n in range(self.loras) if "lora" not in body or body["lora"][n]["scale"]), 0),
             **{n: body[f"{f}_penalty"] for n, f in _PENALTIES.items() if penalties},
         )
+        job.presence += 4 * body.get("dry_multiplier", 0) * ("dry" in body["samplers"])
         done = self.run(job)
         slot = body.get("id_slot", len(self.bodies) % 4)
         hit = self._hit((slot, job.adapter), job.prompt, done.tokens) * body["cache_prompt"]

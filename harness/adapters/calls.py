@@ -4,11 +4,11 @@ import uuid
 from dataclasses import dataclass, replace
 from typing import Any
 
-from specparity.engine.requests import Request
+from specparity.engine.requests import Request, Sampling
 from specparity.harness.verdicts import EngineError
 
-Top = tuple[tuple[int, float], ...]
-"""Token ids with their logprobs."""
+Row = tuple[tuple[int, float], ...]
+"""The likeliest tokens at one position: their ids, with their logprobs."""
 
 
 class Refused(EngineError):
@@ -41,16 +41,5 @@ class Call:
     def asking(self, **changes: Any) -> "Call":
         return replace(self, request=replace(self.request, **changes))
 
-
-@dataclass(frozen=True)
-class Row:
-    """The likeliest tokens at one position."""
-
-    shaped: Top
-    """After the request's penalties and options, and before its temperature."""
-    raw: Top = ()
-    """The model's own logprobs, as far as they are known."""
-
-    @classmethod
-    def plain(cls, top: Top) -> "Row":
-        return cls(top, top)
+    def unshaped(self) -> "Call":
+        return self.asking(sampling=Sampling(), options=(), constraint=None)

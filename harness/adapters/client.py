@@ -44,6 +44,8 @@ class Client(ABC):
     """How many of the likeliest tokens the engine can list at a position."""
     bans_eos = False
     """Whether the engine meets `ignore_eos` by forbidding EOS, and not by generating past it."""
+    option_names: tuple[str, ...] = ()
+    """The keys that `EngineInfo.options` may have. Each gets a case, and cases are listed before any engine is up."""
     real_tokens = True
     """False when the engine hides its token ids, and the client numbers pieces of text in their place."""
 
@@ -66,7 +68,10 @@ class Client(ABC):
         raise Unsupported("the adapter cannot abort a request")
 
     def score(self, call: Call, tokens: Sequence[int], positions: Sequence[int], info: EngineInfo) -> list[Row]:
-        """The likeliest tokens at each of `positions`, given the prompt and `tokens` up to there."""
+        """The likeliest tokens at each of `positions`, given the prompt and `tokens` up to there.
+
+        Their logprobs are those after the request's penalties and options, and before its temperature.
+        """
         if call.shaped or Feature.LOGPROBS not in info.features:
             return score_by_replaying(self.generate, call, tokens, positions, info)
         return score_by_continuing(self.generate, call, tokens, positions, self.depth)

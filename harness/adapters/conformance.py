@@ -58,7 +58,7 @@ class ClientTests:
     def test_scores_rank_the_greedy_tokens_first(self, engine: Guard, call: Call, greedy: Output) -> None:
         rows = engine.score(call, greedy.tokens, range(LENGTH))
         for token, row in zip(greedy.tokens, rows, strict=True):
-            scores = dict(row.shaped)
+            scores = dict(row)
             assert token in scores, "row n must hold the scores that token n was chosen from"
             assert max(scores.values()) - scores[token] <= FLOORS[str(engine.info.precision)].error
 

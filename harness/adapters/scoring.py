@@ -40,7 +40,7 @@ def rows_along(output: Output, tokens: Sequence[int]) -> list[Row]:
     for own, top, given in zip(output.tokens, output.top_logprobs or (), tokens, strict=False):
         if not top:
             break
-        rows.append(Row.plain(top))
+        rows.append(top)
         if own != given:
             break
     return rows
@@ -58,6 +58,9 @@ def score_by_replaying(
     if differs and info.precision not in EXACT_PRECISIONS:
         doubt = f"the outputs differ, and without logprobs noise in {info.precision} cannot be told from a bug"
         raise Unsupported(doubt) if call.shaped else NotExercised(f"{doubt}; serve float32 and pass --precision")
-    raw = dict(enumerate(output.top_logprobs or ()))
-    # Past the baseline's end, its last token stays the only right one.
-    return [Row(((output.tokens[min(n, len(output.tokens) - 1)], 0.0),), raw.get(n, ())) for n in positions]
+    return [only_choice(output, position) for position in positions]
+
+
+def only_choice(output: Output, position: int) -> Row:
+    """Past the output's end, its last token stays the only right one."""
+    return ((output.tokens[min(position, len(output.tokens) - 1)], 0.0),)

@@ -51,8 +51,9 @@ def _top_logprobs_match(inquiry: Inquiry, story: Story) -> Iterator[Finding]:
         if len({token for token, _ in row}) != wanted:
             yield _miscounted(story, "top logprobs", wanted, len(row))
             return
-        of_tokens = [raw[ids == token][0] if token in ids else value for token, value in row]
-        expected, actual = np.array([of_tokens, np.sort(raw)[::-1][:wanted]]), np.array([value for _, value in row])
+        listed = dict(zip(ids[~np.isnan(raw)], raw[~np.isnan(raw)], strict=True))
+        of_tokens = [listed.get(token, value) for token, value in row]
+        expected, actual = np.array([of_tokens, -np.sort(-raw)[:wanted]]), np.array([value for _, value in row])
         if wrong := difference(expected, np.stack([actual, actual]), inquiry.tolerance.logprob):
             yield story.finding_at(_phase(index), "the top logprobs are not the reference's", index, **wrong[1])
             return

@@ -81,11 +81,13 @@ def greedy_tokens_are_best(inquiry: Inquiry) -> Iterator[Finding]:
 
 
 def _count_rules_at_work(inquiry: Inquiry, story: Story, scores: Scores) -> None:
-    changed = int((scores.raw.argmax(1) > 0).sum())
+    changed = int((np.nanargmax(scores.raw, axis=1) > 0).sum())
     if story.request.constraint:
         inquiry.evidence[Evidence.CONSTRAINT_CHANGED_TOKEN] += changed
     elif story.request.sampling.penalized:
         inquiry.evidence[Evidence.PENALTY_CHANGED_TOKEN] += changed
+    elif story.request.options:
+        inquiry.evidence[Evidence.OPTION_CHANGED_TOKEN] += changed
 
 
 def sampled_tokens_are_possible(inquiry: Inquiry) -> Iterator[Finding]:

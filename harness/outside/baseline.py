@@ -1,4 +1,4 @@
-"""The baseline as a reference. Every position is scored once, however many cases reach it."""
+"""The baseline as a reference. Every request is run once and every position scored once, however many cases ask."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from specparity.engine.requests import Output, Request, Tokens
-from specparity.harness.adapters.calls import Call, Row, Top, fresh_cache
+from specparity.harness.adapters.calls import Call, Row, fresh_cache
 from specparity.harness.adapters.protocol import Feature
-from specparity.harness.adapters.scoring import rows_along
+from specparity.harness.adapters.scoring import only_choice, rows_along
 from specparity.harness.outside.guard import Guard
 from specparity.harness.reference import Scores
 from specparity.harness.verdicts import Unsupported
@@ -22,63 +22,85 @@ class BaselineReference:
         self._depth = guard.client.depth
         self._banned = frozenset(guard.info.eos_tokens if guard.client.bans_eos else ())
         self._rows: dict[tuple[Hashable, Tokens], Row] = {}
+        self._outputs: dict[Call, Output] = {}
         self._cache = fresh_cache()
 
     def score(self, request: Request, tokens: Tokens, adapter: str | None) -> Scores:
-        if (request.sampling.top_k or 0) > self._depth and not request.sampling.greedy:
-            raise Unsupported(f"the baseline lists {self._depth} tokens, too few for top_k={request.sampling.top_k}")
+        sampling, call = request.sampling, Call(request, adapter)
+        if not sampling.greedy and (sampling.top_k or self._depth + 1) > self._depth:
+            raise Unsupported(f"the baseline lists {self._depth} tokens, too few for top_k={sampling.top_k}")
+        rows = self.rows(call, tokens)
         banned = self._banned if request.ignore_eos else frozenset()
-        return _as_scores([_without(row, banned) for row in self.rows(Call(request, adapter), tokens)])
+        return _as_scores([_without(row, banned) for row in rows], self._raw(call, tokens) if call.shaped else rows)
 
     def rows(self, call: Call, tokens: Tokens) -> list[Row]:
         keys = [self._key(call, tokens[:position]) for position in range(len(tokens))]
         if missing := [position for position, key in enumerate(keys) if key not in self._rows]:
-            # A key for each adapter, so that no score rests on the engine keeping their caches apart.
-            call = replace(call, cache=f"{self._cache}{hash(call.adapter):x}")
-            for position, row in zip(missing, self._baseline().score(call, tokens, missing), strict=True):
+            for position, row in zip(missing, self._baseline().score(self._warm(call), tokens, missing), strict=True):
                 self._rows[keys[position]] = row
         return [self._rows[key] for key in keys]
 
     def generate(self, call: Call) -> Output:
-        """Run the baseline, and keep the scores that come with its tokens."""
-        request = call.request
-        if call.shaped or not self._logprobs or request.logprobs is not None or not request.sampling.greedy:
-            return self._baseline().generate(call)
-        output = self._baseline().generate(call.asking(logprobs=self._depth))
-        self.remember(call, output.tokens, rows_along(output, output.tokens))
-        return replace(output, logprobs=None, top_logprobs=None)
+        """The baseline's output for this request alone. The scores that come with its tokens are kept."""
+        request, key = call.request, _anonymous(call)
+        if not request.sampling.greedy and request.sampling.seed is None:
+            return self._baseline().generate(self._warm(call))
+        if key not in self._outputs:
+            with_rows = self._logprobs and not call.shaped and request.logprobs is None
+            output = self._baseline().generate(self._warm(call.asking(logprobs=self._depth) if with_rows else call))
+            if with_rows:
+                self.remember(call, output.tokens, rows_along(output, output.tokens))
+                output = replace(output, logprobs=None, top_logprobs=None)
+            self._outputs[key] = replace(output, cached_tokens=None)
+        return self._outputs[key]
 
     def remember(self, call: Call, tokens: Tokens, rows: Sequence[Row]) -> None:
         for position, row in enumerate(rows):
             self._rows.setdefault(self._key(call, tokens[:position]), row)
 
+    def _raw(self, call: Call, tokens: Tokens) -> list[Row]:
+        if self._logprobs:
+            return self.rows(call.unshaped(), tokens)
+        plain = self.generate(call.unshaped())
+        return [only_choice(plain, position) for position in range(len(tokens))]
+
+    def _warm(self, call: Call) -> Call:
+        """A cache key for each adapter, so that nothing rests on the engine keeping their caches apart."""
+        return replace(call, cache=f"{self._cache}{hash(call.adapter):x}")
+
     def _key(self, call: Call, before: Tokens) -> tuple[Hashable, Tokens]:
         """The model's own scores depend on the tokens alone, wherever the prompt ends."""
         if self._logprobs and not call.shaped:
             return call.adapter, call.request.prompt + before
-        return (call.adapter, replace(call.request, id="", conversation=None)), before
+        return _anonymous(call), before
+
+
+def ranked(row: Row) -> Row:
+    return tuple(sorted(row, key=lambda entry: (-entry[1], entry[0])))
+
+
+def _anonymous(call: Call) -> Call:
+    return call.asking(id="", conversation=None)
 
 
 def _without(row: Row, banned: frozenset[int]) -> Row:
-    kept = [(token, score) for token, score in row.shaped if token not in banned]
-    if len(kept) in (0, len(row.shaped)):
+    kept = [(token, score) for token, score in row if token not in banned]
+    if len(kept) in (0, len(row)):
         return row
     # The listed tokens give the remaining mass more exactly than one minus an EOS that is all but certain.
-    listed = np.exp([score for _, score in row.shaped]).sum()
-    total = np.log(np.exp([score for _, score in kept]).sum() + max(1 - listed, 0))
-    return replace(row, shaped=tuple((token, score - total) for token, score in kept))
+    unlisted = max(1 - np.exp([score for _, score in row]).sum(), 0)
+    total = np.log(np.exp([score for _, score in kept]).sum() + unlisted)
+    return tuple((token, score - total) for token, score in kept)
 
 
-def _as_scores(rows: Sequence[Row]) -> Scores:
-    shape = (len(rows), max((len(row.shaped) for row in rows), default=1))
-    ids, logprobs, raw = np.full(shape, -1), np.full(shape, -np.inf), np.full(shape, -np.inf)
-    for position, row in enumerate(rows):
-        top, own = ranked(row.shaped), dict(row.raw)
-        ids[position, : len(top)] = [token for token, _ in top]
-        logprobs[position, : len(top)] = [score for _, score in top]
-        raw[position, : len(top)] = [own.get(token, np.nan) for token, _ in top]
-    return Scores(ids, logprobs, raw)
-
-
-def ranked(top: Top) -> Top:
-    return tuple(sorted(top, key=lambda entry: (-entry[1], entry[0])))
+def _as_scores(shaped: Sequence[Row], raw: Sequence[Row]) -> Scores:
+    """A token that only `raw` lists counts as forbidden, and one that only `shaped` lists has a raw logprob of NaN."""
+    entries = [dict.fromkeys(dict(own), -np.inf) | dict(row) for row, own in zip(shaped, raw, strict=True)]
+    shape = (len(entries), max(map(len, entries), default=1))
+    scores = Scores(np.full(shape, -1), np.full(shape, -np.inf), np.full(shape, -np.inf))
+    for position, (entry, own) in enumerate(zip(entries, map(dict, raw), strict=True)):
+        row = ranked(tuple(entry.items()))
+        scores.ids[position, : len(row)] = [token for token, _ in row]
+        scores.logprobs[position, : len(row)] = [score for _, score in row]
+        scores.raw[position, : len(row)] = [own.get(token, np.nan) for token, _ in row]
+    return scores

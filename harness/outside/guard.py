@@ -52,7 +52,7 @@ class Guard:
             rows = self.client.score(call, tuple(tokens), tuple(positions), self.info)
             self._expect(len(rows) == len(positions), f"{len(rows)} rows of scores for {len(positions)} positions")
             for row in rows:
-                scores = [score for _, score in row.shaped]
+                scores = [score for _, score in row]
                 self._expect(scores and math.isfinite(max(scores)) and not math.isnan(sum(scores)), "scores of NaN")
             return rows
 
@@ -96,9 +96,6 @@ class Guard:
         self._expect(isinstance(output.text, str | None), f"its text is not text{again}")
         counts = [output.cached_tokens, *((a.accepted, a.drafted) if (a := output.acceptance) else ())]
         self._expect(all(n is None or (type(n) is int and n >= 0) for n in counts), f"counts of {counts}{again}")
-        for rows in (output.logprobs, output.top_logprobs):
-            count = len(output.tokens)
-            self._expect(rows is None or len(rows) == count, f"{len(rows or ())} logprobs for {count} tokens{again}")
         values = [*(output.logprobs or ()), *(value for row in output.top_logprobs or () for _, value in row)]
         self._expect(all(isinstance(value, float | int | None) for value in values), f"a logprob is no number{again}")
         self.generated = True

@@ -1,15 +1,15 @@
 """Control runs: how far the baseline's scores move when nothing changes but the shape of the work."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
 
-from specparity.engine.requests import Output, Tokens
+from specparity.engine.requests import Request, Tokens
 from specparity.harness.adapters.calls import Call, Row, fresh_cache
-from specparity.harness.adapters.protocol import Feature
 from specparity.harness.adapters.scoring import rows_along
-from specparity.harness.outside.baseline import BaselineReference, ranked
+from specparity.harness.outside.baseline import ranked
 from specparity.harness.outside.guard import Guard
 from specparity.harness.outside.precision import FLOORS
 from specparity.harness.outside.threads import results, started
@@ -22,6 +22,20 @@ RIVALS = 4
 """How many of the likeliest tokens are compared."""
 HEADROOM = 3
 """A run judges far more tokens than the controls do, so its worst error is larger."""
+
+
+@dataclass(frozen=True)
+class Take:
+    """One greedy request, made alone, with the reference's scores along its output."""
+
+    request: Request
+    tokens: Tokens
+    rows: tuple[Row, ...]
+    accepted: int | None
+
+    @property
+    def call(self) -> Call:
+        return Call(self.request)
 
 
 @dataclass(frozen=True)
@@ -46,9 +60,9 @@ def noise_between(*controls: Iterable[tuple[Row, Row]]) -> Noise:
     for pairs in controls:
         margins, logprobs = [], [0.0]
         for first, second in pairs:
-            other = dict(second.shaped)
+            other = dict(second)
             # A token that fell off the list lies at its end or lower.
-            changes = [score - other.get(token, min(other.values())) for token, score in ranked(first.shaped)[:RIVALS]]
+            changes = [score - other.get(token, min(other.values())) for token, score in ranked(first)[:RIVALS]]
             margins.append(abs(changes[0] - changes[1]) if len(changes) > 1 else 0.0)
             logprobs += map(abs, changes)
         noise = Noise(
@@ -60,32 +74,30 @@ def noise_between(*controls: Iterable[tuple[Row, Row]]) -> Noise:
     return noise
 
 
-def measure_noise(guard: Guard, reference: BaselineReference, own: Sequence[tuple[Call, Output]]) -> Noise:
-    """`own` holds the baseline's greedy outputs, each made alone."""
-    if Feature.LOGPROBS not in guard.info.features:
-        return Noise()
-    paths = [(call, output.tokens, reference.rows(call, output.tokens)) for call, output in own]
-    in_pieces = [pair for path in paths for pair in _in_pieces(guard, *path)]
-    return noise_between(in_pieces, _at_once(guard, paths) if guard.client.concurrent else ())
+def measure_noise(guard: Guard, takes: Sequence[Take]) -> Noise:
+    in_pieces = [pair for take in takes for pair in _in_pieces(guard, take)]
+    return noise_between(in_pieces, _at_once(guard, takes) if guard.client.concurrent else ())
 
 
-def _at_once(guard: Guard, paths: Sequence[tuple[Call, Tokens, list[Row]]]) -> Iterator[tuple[Row, Row]]:
-    calls = [call.asking(logprobs=min(guard.client.depth, 20)) for call, _, _ in paths]
-    outputs = results([started(partial(guard.generate, call)) for call in calls])
-    for (_, tokens, rows), output in zip(paths, outputs, strict=True):
-        yield from zip(rows, rows_along(output, tokens), strict=False)
-
-
-def _in_pieces(guard: Guard, call: Call, tokens: Tokens, rows: list[Row]) -> list[tuple[Row, Row]]:
-    """Feed the prompt and the output back in small pieces. Without a prefix cache, each is one long prompt."""
-    prompt = call.request.prompt
-    lead = prompt[1:] if guard.client.real_tokens else ()
-    call = replace(call.asking(prompt=prompt[: len(prompt) - len(lead)]), cache=fresh_cache())
-    inside_prompt = range(0, len(lead), max(2 * PIECE, len(lead) // 8))
-    every = 1 if not guard.client.concurrent else PIECE
-    positions = range(0, len(tokens), every)
-    try:
-        again = guard.score(call, lead + tokens, [*inside_prompt, *(len(lead) + n for n in positions)])
-    except Unsupported:  # this output cannot be fed back, and the floor holds all the same
+def _at_once(guard: Guard, takes: Sequence[Take]) -> Iterator[tuple[Row, Row]]:
+    def again(take: Take) -> list[Row]:
+        with suppress(Unsupported):
+            return rows_along(guard.generate(take.call.asking(logprobs=min(guard.client.depth, 20))), take.tokens)
         return []
-    return list(zip(rows[::every], again[len(inside_prompt) :], strict=True))
+
+    for take, rows in zip(takes, results([started(partial(again, take)) for take in takes]), strict=True):
+        yield from zip(take.rows, rows, strict=False)
+
+
+def _in_pieces(guard: Guard, take: Take) -> list[tuple[Row, Row]]:
+    """Feed the prompt and the output back in small pieces. Without a prefix cache, each is one long prompt."""
+    prompt = take.request.prompt
+    lead = prompt[1:] if guard.client.real_tokens else ()
+    call = replace(take.call.asking(prompt=prompt[: len(prompt) - len(lead)]), cache=fresh_cache())
+    inside_prompt = range(0, len(lead), max(2 * PIECE, len(lead) // 8))
+    every = PIECE if guard.client.concurrent else 1
+    positions = [*inside_prompt, *range(len(lead), len(lead) + len(take.tokens), every)]
+    with suppress(Unsupported):  # an output that cannot be fed back measures nothing, and the floor holds all the same
+        rows = guard.score(call, lead + take.tokens, positions)
+        return list(zip(take.rows[::every], rows[len(inside_prompt) :], strict=True))
+    return []

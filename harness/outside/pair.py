@@ -5,9 +5,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from specparity.engine.errors import insist
-from specparity.engine.scenario import Scenario
+from specparity.engine.requests import Output
+from specparity.engine.scenario import Abort, Scenario
 from specparity.engine.settings import Settings
-from specparity.harness.adapters.calls import Refused
+from specparity.harness.adapters.calls import Call, Refused
 from specparity.harness.adapters.protocol import EngineInfo, Feature, Run
 from specparity.harness.outside.baseline import BaselineReference
 from specparity.harness.outside.player import play
@@ -66,7 +67,7 @@ class PairAdapter:
     def __init__(self, stage: Stage, reference: BaselineReference, info: EngineInfo) -> None:
         self.journal = Journal()
         self._stage, self._reference, self._info = stage, reference, info
-        self._baseline_runs: dict[tuple[bool, Scenario], Run] = {}
+        self._plays: dict[tuple[Scenario, bool], dict[str, Output]] = {}
 
     def describe(self) -> EngineInfo:
         return self._info
@@ -88,15 +89,19 @@ class PairAdapter:
 
     def _candidate(self, settings: Settings, scenario: Scenario) -> Run:
         guard = self._stage.candidate(settings)
-        outputs = play(guard, scenario, settings.prefix_cache, guard.generate)
-        return Run(guard.client.effective(settings), scenario, outputs)
+        return Run(guard.client.effective(settings), scenario, play(guard, scenario, settings.prefix_cache))
 
     def _baseline(self, settings: Settings, scenario: Scenario) -> Run:
-        key = settings.prefix_cache, scenario
-        if key not in self._baseline_runs:
-            try:
-                outputs = play(self._stage.baseline(), scenario, settings.prefix_cache, self._reference.generate)
-            except Refused as error:
-                raise Unsupported(f"it is refused without speculation too: {str(error).splitlines()[0]}") from error
-            self._baseline_runs[key] = Run(settings, scenario, outputs)
-        return replace(self._baseline_runs[key], settings=settings)
+        """Without a prefix cache, a request's output depends on the request alone, and the reference may know it."""
+        try:
+            if settings.prefix_cache or any(isinstance(event, Abort) for event in scenario.events):
+                return Run(settings, scenario, self._played(scenario, settings.prefix_cache))
+            calls = (Call(request, adapter) for request, adapter in scenario.submissions())
+            return Run(settings, scenario, {call.request.id: self._reference.generate(call) for call in calls})
+        except Refused as error:
+            raise Unsupported(f"it is refused without speculation too: {str(error).splitlines()[0]}") from error
+
+    def _played(self, scenario: Scenario, reuse: bool) -> dict[str, Output]:
+        if (scenario, reuse) not in self._plays:
+            self._plays[scenario, reuse] = play(self._stage.baseline(), scenario, reuse)
+        return self._plays[scenario, reuse]

@@ -1,19 +1,17 @@
 """Play a scenario against an engine whose steps cannot be seen."""
 
-from collections.abc import Callable
 from concurrent.futures import Future, wait
 from functools import partial
 
 from specparity.engine.requests import Output
 from specparity.engine.scenario import Abort, Evict, LoadAdapter, Scenario, Submit, Wait
 from specparity.harness.adapters.calls import Call, fresh_cache
-from specparity.harness.adapters.protocol import Feature
 from specparity.harness.outside.guard import Guard
 from specparity.harness.outside.threads import results, started
 from specparity.harness.verdicts import Unsupported
 
 
-def play(guard: Guard, scenario: Scenario, reuse: bool, generate: Callable[[Call], Output]) -> dict[str, Output]:
+def play(guard: Guard, scenario: Scenario, reuse: bool) -> dict[str, Output]:
     """A request that is aborted after n steps is given up after n tokens. Other counted waits wait for nothing."""
     _refuse_what_is_missing(guard, scenario)
     cache = fresh_cache() if reuse else None
@@ -25,7 +23,9 @@ def play(guard: Guard, scenario: Scenario, reuse: bool, generate: Callable[[Call
             case Submit(request):
                 call, after = calls[request.id], patience.get(request.id, request.max_new_tokens)
                 work = (
-                    partial(guard.abandon, call, after) if after < request.max_new_tokens else partial(generate, call)
+                    partial(guard.abandon, call, after)
+                    if after < request.max_new_tokens
+                    else partial(guard.generate, call)
                 )
                 running[request.id] = started(work)
                 if not guard.client.concurrent:
@@ -57,8 +57,7 @@ def _refuse_what_is_missing(guard: Guard, scenario: Scenario) -> None:
         if isinstance(event, Evict):
             raise Unsupported(f"{info.name} cannot be told to evict from one cache")
         if isinstance(event, LoadAdapter) and event.source not in info.adapters:
-            hint = info.hints.get(Feature.LORA, "load the same adapters on both sides")
-            raise Unsupported(f"the {guard.role} has no adapter {event.source!r}: {hint}")
+            raise Unsupported(f"the {guard.role} has no adapter {event.source!r}")
         if isinstance(event, Submit) and info.context is not None:
             size = len(event.request.prompt) + event.request.max_new_tokens
             if size >= info.context:

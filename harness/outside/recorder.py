@@ -8,12 +8,13 @@ from typing import TypeVar
 from specparity.engine.errors import insist
 from specparity.engine.requests import Output, Request
 from specparity.engine.scenario import Scenario
-from specparity.harness.adapters.calls import Call, Row
+from specparity.harness.adapters.calls import Call
 from specparity.harness.adapters.protocol import Feature
 from specparity.harness.options import Options
 from specparity.harness.outside.baseline import ranked
 from specparity.harness.outside.config import load_config
-from specparity.harness.outside.recording import Recording, Take, write_recording
+from specparity.harness.outside.noise import Take
+from specparity.harness.outside.recording import Recording, write_recording
 from specparity.harness.outside.subject import OutsideSubject
 from specparity.harness.verdicts import Deferred
 
@@ -50,7 +51,7 @@ def _recording(subject: OutsideSubject) -> Recording:
 
 def _take(subject: OutsideSubject, request: Request, output: Output) -> Take:
     rows = subject.reference(subject.settings).rows(Call(request), output.tokens)
-    tops = tuple(Row.plain(ranked(row.shaped)[:DEPTH]) for row in rows)
+    tops = tuple(ranked(row)[:DEPTH] for row in rows)
     return Take(request, output.tokens, tops, None if output.acceptance is None else output.acceptance.accepted)
 
 

@@ -8,9 +8,8 @@ from typing import Any
 
 from specparity.engine.errors import InputError, insist
 from specparity.engine.requests import Request, Tokens
-from specparity.harness.adapters.calls import Call, Row
 from specparity.harness.adapters.protocol import EngineInfo
-from specparity.harness.outside.noise import Noise
+from specparity.harness.outside.noise import Noise, Take
 from specparity.harness.prompts.files import read_text
 from specparity.harness.subject import Prompts
 
@@ -18,20 +17,6 @@ SCHEMA = 1
 KIND = "specparity recording"
 MAX_RECORDING_BYTES = 1 << 30
 GROUPS = ("short", "long", "repetitive", "odd")
-
-
-@dataclass(frozen=True)
-class Take:
-    """One greedy request, made alone and from cold caches."""
-
-    request: Request
-    tokens: Tokens
-    rows: tuple[Row, ...]
-    accepted: int | None
-
-    @property
-    def call(self) -> Call:
-        return Call(self.request)
 
 
 @dataclass(frozen=True)
@@ -84,7 +69,7 @@ def read_recording(path: Path) -> Recording:
 
 
 def _stored(take: Take) -> dict[str, object]:
-    tops = [[(token, round(score, 5)) for token, score in row.shaped if math.isfinite(score)] for row in take.rows]
+    tops = [[(token, round(score, 5)) for token, score in row if math.isfinite(score)] for row in take.rows]
     request = take.request
     return {
         "prompt": request.prompt,
@@ -100,7 +85,7 @@ def _take(number: int, stored: dict[str, Any]) -> Take:
     tokens, accepted = _ids(stored["tokens"]), stored["accepted"]
     tops = [tuple((_count(token), _number(score)) for token, score in _some(top)) for top in stored["top_logprobs"]]
     insist(len(tops) == len(tokens), f"take {number} has {len(tokens)} tokens and {len(tops)} rows of logprobs")
-    return Take(request, tokens, tuple(map(Row.plain, tops)), None if accepted is None else _count(accepted))
+    return Take(request, tokens, tuple(tops), None if accepted is None else _count(accepted))
 
 
 def _some(values: Any) -> list[Any]:

@@ -1,7 +1,6 @@
-"""Hold an engine to a recording of an earlier release."""
+"""Hold the candidate to outputs that were scored before: a recording's, or the baseline's own."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from specparity.engine.requests import Output
@@ -9,23 +8,18 @@ from specparity.engine.scenario import Scenario
 from specparity.harness.adapters.calls import Row, fresh_cache
 from specparity.harness.outside.baseline import ranked
 from specparity.harness.outside.guard import Guard
-from specparity.harness.outside.noise import noise_between
-from specparity.harness.outside.recording import Take
+from specparity.harness.outside.noise import Take, noise_between
 from specparity.harness.outside.stepwise import Stepwise
 from specparity.harness.outside.subject import OutsideSubject
-from specparity.harness.tolerance import TEST_ALPHA, Tolerance
+from specparity.harness.tolerance import Tolerance, loss_limit, mean_error_limit
 from specparity.harness.verdicts import Failure, Finding, Ledger, Phase, Unsupported
 
-LOST_BY_NOISE = 0.02
-"""The share of accepted drafts that near-ties in a drafter may cost. They win as many as they lose."""
 COMPARED = "recorded drafts compared"
 
 
 class Recorded:
-    """The `recorded` fixture."""
-
-    def __init__(self, subject: OutsideSubject, takes: Sequence[Take], ledger: Ledger) -> None:
-        self._subject, self._takes, self._ledger = subject, takes, ledger
+    def __init__(self, subject: OutsideSubject, ledger: Ledger) -> None:
+        self._subject, self._takes, self._ledger = subject, subject.takes, ledger
 
     @property
     def scenarios(self) -> list[Scenario]:
@@ -36,6 +30,10 @@ class Recorded:
         """The candidate reads the recorded tokens, so every position is compared whatever it would have chosen."""
         tolerance = self._subject.tolerance(self._subject.settings)
         candidate = self._subject.stage.candidate(self._subject.settings)
+        if not self._takes or not candidate.client.real_tokens:
+            raise Unsupported(f"{candidate.info.name} shows no logprobs for given tokens")
+        if self._subject.recording is None and self._subject.stage.one_model:
+            raise Unsupported("both sides are one loaded model, whose scores cannot differ; it needs --recording FILE")
         scorer = Guard(Stepwise(candidate.client), info=candidate.info)
         pairs: list[tuple[Row, Row]] = []
         for take in self._takes:
@@ -43,10 +41,10 @@ class Recorded:
             for position, pair in enumerate(zip(take.rows, rows, strict=True)):
                 _assert_close(scorer, take, position, pair, tolerance)
                 pairs.append(pair)
-        self._ledger.evidence["recorded positions scored"] += len(pairs)
+        self._ledger.evidence["positions that the candidate scored"] += len(pairs)
         mean, limit = noise_between(pairs).mean, mean_error_limit(tolerance.scale, len(pairs))
         if mean > limit:
-            claim = "the scores of recorded tokens moved by more than noise on average"
+            claim = "the candidate's scores differ from the reference's by more than noise on average"
             raise Failure(Finding(Phase.PREFILL, claim, expected=f"at most {limit:.3g}", actual=f"{mean:.3g}"))
 
     def assert_acceptance_held(self, outputs: Mapping[str, Output]) -> None:
@@ -66,26 +64,11 @@ class Recorded:
             raise Failure(Finding(Phase.DRAFT, claim, expected=expected, actual=str(now), reproduce=worst.reproduce))
 
 
-def mean_error_limit(scale: float, count: int) -> float:
-    """The mean size of `count` Laplace errors exceeds this with a chance below `TEST_ALPHA` (a sub-gamma bound)."""
-    rate = -math.log(TEST_ALPHA) / count
-    return scale * (1 + math.sqrt(2 * rate) + rate)
-
-
-def loss_limit(accepted: int) -> int:
-    """Noise costs more of this many accepted drafts with a chance below `TEST_ALPHA` (a Poisson tail)."""
-    mean, tail, lost = LOST_BY_NOISE * accepted, 1.0, -1
-    while mean and tail > TEST_ALPHA:
-        lost += 1
-        tail -= math.exp(lost * math.log(mean) - mean - math.lgamma(lost + 1))
-    return max(lost, 0)
-
-
 def _assert_close(scorer: Guard, take: Take, position: int, pair: tuple[Row, Row], tolerance: Tolerance) -> None:
     error = noise_between([pair]).worst_logprob
     if error > tolerance.logprob:
-        before, now = (", ".join(f"{t}: {score:.3f}" for t, score in ranked(row.shaped)[:4]) for row in pair)
+        before, now = (", ".join(f"{t}: {score:.3f}" for t, score in ranked(row)[:4]) for row in pair)
         step = take.call.asking(prompt=take.request.prompt + take.tokens[:position], max_new_tokens=1, logprobs=4)
-        claim = "the logprobs after recorded tokens differ from the recording's"
+        claim = "the candidate's logprobs after given tokens are not the reference's"
         finding = Finding(Phase.PREFILL, claim, take.request.id, None, position, before, now, error)
         raise Failure(replace(finding, reproduce=scorer.generate(step).reproduce))

@@ -40,7 +40,7 @@ class Server:
                 stderr=subprocess.STDOUT,
                 cwd=command.folder,
                 env=os.environ | env,
-                start_new_session=True,
+                process_group=0,  # Ctrl-C reaches the harness alone, which then stops the server
             )
 
     def alive(self, seconds: float = 0) -> bool:

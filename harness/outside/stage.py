@@ -34,6 +34,10 @@ class Stage:
         command = self._candidate.command
         return self._config.in_turn or (command is not None and bool(command.axes))
 
+    @property
+    def one_model(self) -> bool:
+        return self._baseline is None
+
     def candidate(self, settings: Settings | None = None) -> Guard:
         """Without settings, whichever candidate is up."""
         side = self._candidate

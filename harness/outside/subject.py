@@ -1,19 +1,20 @@
 """An outside engine with its reference, its tolerance and its prompts."""
 
 from specparity.engine.errors import insist
-from specparity.engine.requests import Output, Request, Tokens
+from specparity.engine.requests import Request, Tokens
 from specparity.engine.settings import Settings
-from specparity.harness.adapters.calls import Call
+from specparity.harness.adapters.calls import Call, Refused
 from specparity.harness.adapters.protocol import EngineInfo, Feature
 from specparity.harness.outside.baseline import BaselineReference
 from specparity.harness.outside.config import Config
-from specparity.harness.outside.noise import measure_noise
+from specparity.harness.outside.noise import Take, measure_noise
 from specparity.harness.outside.pair import PairAdapter, common_ground, refuse_different_models
 from specparity.harness.outside.recording import Recording, read_recording
 from specparity.harness.outside.stage import Stage
 from specparity.harness.prompts import read_prompts, text_prompts
 from specparity.harness.subject import Prompts
 from specparity.harness.tolerance import Tolerance
+from specparity.harness.verdicts import Unsupported
 
 NEW_TOKENS, FULL_NEW_TOKENS = 16, 64
 PROMPT_COUNTS = {(False, False): 2, (False, True): 12, (True, False): 8, (True, True): 256}
@@ -85,7 +86,8 @@ class OutsideSubject:
         self._context = info.context
         if self.recording is None:
             self.prompts = self.make_prompts()
-            self.noise = measure_noise(self.stage.baseline(), self._reference, self._own_outputs())
+            self.takes = self._own_outputs()
+            self.noise = measure_noise(self.stage.baseline(), self.takes)
         else:
             self._adopt(self.recording)
         if in_turn:
@@ -115,23 +117,28 @@ class OutsideSubject:
             ascii_only=not tokenizer.client.real_tokens,
         )
 
-    def _own_outputs(self) -> list[tuple[Call, Output]]:
+    def _own_outputs(self) -> tuple[Take, ...]:
         """The baseline's outputs for the controls. A baseline that is about to stop also runs the other prompts."""
         prompts = self.prompts
         controls = dict.fromkeys((prompts.repetitive[0], prompts.short[0], *prompts.long[:2]))
         others = (*prompts.short, *prompts.long, *prompts.repetitive, *prompts.odd) if self._config.in_turn else ()
-        own = []
-        for prompt in controls | dict.fromkeys(others):
-            call = Call(Request("control", prompt, prompts.new_tokens))
-            output = self._reference.generate(call)
+        takes = []
+        for number, prompt in enumerate(controls | dict.fromkeys(others)):
+            call = Call(Request(f"control{number}", prompt, prompts.new_tokens))
+            try:
+                output = self._reference.generate(call)
+                rows = self._reference.rows(call, output.tokens)
+            except (Unsupported, Refused):  # the cases that use this prompt will say why
+                continue
             speculates = output.acceptance is not None and output.acceptance.accepted
             insist(not speculates, "the baseline accepted drafts; it must be the server without speculation")
-            own.append((call, output))
-        return own[: len(controls)]
+            if prompt in controls and Feature.LOGPROBS in self._baseline_info.features:
+                takes.append(Take(call.request, output.tokens, tuple(rows), None))
+        return tuple(takes)
 
     def _adopt(self, recording: Recording) -> None:
         refuse_different_models(recording.info, self._baseline_info, "recording")
-        self.prompts, self.noise = recording.prompts, recording.noise
+        self.prompts, self.noise, self.takes = recording.prompts, recording.noise, recording.takes
         self._baseline_name = f"a recording of {recording.info.name} {recording.info.version}"
         for take in recording.takes:
             self._reference.remember(take.call, take.tokens, take.rows)

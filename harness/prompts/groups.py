@@ -47,8 +47,9 @@ def text_prompts(
     odd = _odd(
         tokenizer, () if ascii_only else eos_tokens, [tokens[:-1] for tokens in encoded(builtin.RARE_CHARACTERS)]
     )
-    short_few, long_few, repetitive_few = (_few(group, count, seed) for group in (short, long, repetitive))
-    return Prompts(short_few, long_few, repetitive_few, odd, new_tokens)
+    # Workloads count on the first repetitive prompt for their evidence of drafting, so no seed replaces it.
+    repeating = (repetitive[0], *_few(repetitive[1:], count - 1, seed))
+    return Prompts(_few(short, count, seed), _few(long, count, seed), repeating, odd, new_tokens)
 
 
 def _from_file(tokenizer: Tokenizer, path: Path, vocab_size: int | None, room: int) -> list[Tokens]:
@@ -69,7 +70,7 @@ def _odd(tokenizer: Tokenizer, eos_tokens: Tokens, broken_characters: list[Token
     ended = (*passage, *eos_tokens[:1])
     prompts = (
         tokenizer.encode("The")[-1:],
-        ended + passage[:-3],
+        ended + passage[:-2],
         *broken_characters,
         tokenizer.encode(builtin.WHITE_SPACE),
         ended,

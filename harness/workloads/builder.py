@@ -39,6 +39,16 @@ class Builder:
     def requests(self, name: str, prompts: Iterable[Tokens], share: float = 1.0, **fields: Any) -> list[Request]:
         return [self.request(f"{name}{n}", prompt, share, **fields) for n, prompt in enumerate(prompts)]
 
+    def witness(self, name: str, share: float) -> list[Request]:
+        """A request that any drafter gets right. An engine that shows no trace may have one that knows only lookups."""
+        return [] if Feature.TRACE in self.info.features else [self.request(name, self.prompts.repetitive[0], share)]
+
+    @property
+    def swayable(self) -> tuple[Tokens, ...]:
+        """Two prompts for a mild penalty. A real model is too sure of a repetition to be swayed, so one is prose."""
+        loops = self.prompts.repetitive
+        return loops[:2] if Feature.TRACE in self.info.features else (loops[0], self.prompts.short[0])
+
     def some(self, count: int) -> list[Tokens]:
         """That many short prompts, which repeat if the subject has too few."""
         return list(islice(cycle((*self.prompts.short, *self.prompts.repetitive)), count))

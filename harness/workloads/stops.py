@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from specparity.engine.requests import Output, Request, Tokens
 from specparity.engine.scenario import Scenario, Wait
+from specparity.harness.adapters.protocol import Feature
+from specparity.harness.verdicts import Unsupported
 from specparity.harness.workloads.builder import Builder
 
 OFFSETS = range(1, 8)
@@ -49,6 +51,8 @@ def stopping(make: Builder, kind: str, outputs: Mapping[str, Output]) -> Scenari
     """`outputs` are those of `unstopped`."""
     groups = (list(KINDS[kind](make, request, outputs[request.id].tokens)) for request in unstopped(make).requests)
     longest = sorted(groups, key=len, reverse=True)[: max(1, len(make.prompts.repetitive) // 3)]
+    if not any(longest) and Feature.TRACE not in make.info.features:
+        raise Unsupported(f"no output of the baseline has a place for a stop of the kind {kind!r}")
     requests = (request for group in longest for request in group)
     return make.scenario(
         replace(request, id=f"{kind}{n}", logprobs=make.logprobs) for n, request in enumerate(requests)

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
-from specparity.engine.requests import Output, Request, Sampling, Tokens
-from specparity.harness.adapters.calls import Call, Row, Stalled, Top
+from specparity.engine.requests import Output, Request, Tokens
+from specparity.harness.adapters.calls import Call, Row, Stalled
 from specparity.harness.adapters.client import Client, Connection
 from specparity.harness.adapters.llamacpp import wire
 from specparity.harness.adapters.llamacpp.tokenizer import ServerTokenizer
@@ -20,11 +20,7 @@ FEATURES = frozenset(
     Feature(name)
     for name in ("acceptance", "prefix_cache", "abort", "stop_strings", "logprobs", "sampling", "seed", "penalties")
 )
-HINTS = {
-    Feature.LORA: "start both servers with --lora FILE",
-    Feature.STOP_TOKENS: "llama.cpp takes stop strings only",
-    Feature.PROMPT_LOGPROBS: "llama.cpp returns no logprobs for a prompt",
-}
+HINTS = {Feature.LORA: "--lora FILE on both servers"}
 # The server parses its output as a chat message, and answers HTTP 500 unless it is UTF-8. This parser reads nothing.
 _NO_PARSER = {"chat_parser": json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})}
 _FORCING_BIAS = 50.0
@@ -46,6 +42,7 @@ def identity_of(meta: dict[str, Any]) -> dict[str, str]:
 class LlamaCppClient(Client):
     depth = 100
     bans_eos = True
+    option_names = ("dry_multiplier", "logit_bias")
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
@@ -105,12 +102,8 @@ class LlamaCppClient(Client):
 
     def score(self, call: Call, tokens: Sequence[int], positions: Sequence[int], info: EngineInfo) -> list[Row]:
         """One request a token. Each finds all but its last token in the slot's cache."""
-        rows = []
-        for position in positions:
-            step = call.asking(prompt=(*call.request.prompt, *tokens[:position]), max_new_tokens=1)
-            raw = self._raw(step) if not call.shaped or call.request.logprobs is not None else ()
-            rows.append(Row(self._shaped(step) if call.shaped else raw, raw))
-        return rows
+        steps = (call.asking(prompt=(*call.request.prompt, *tokens[:n]), max_new_tokens=1) for n in positions)
+        return [self._shaped(step) if call.shaped else self._top(step.unshaped(), {})[1] for step in steps]
 
     def close(self) -> None:
         self._web.close()
@@ -149,17 +142,14 @@ class LlamaCppClient(Client):
         self._slots[reply["id_slot"]] = (call.cache, (*call.request.prompt, *reply["tokens"][:-1]))
         return reply
 
-    def _raw(self, call: Call) -> Top:
-        return self._top(call.asking(sampling=Sampling(), options=()), {})[1]
-
-    def _shaped(self, call: Call) -> Top:
+    def _shaped(self, call: Call) -> Row:
         sampling = replace(call.request.sampling, temperature=1.0, top_k=None, top_p=1.0, seed=0)
         filler, top = self._top(call.asking(sampling=sampling), {"post_sampling_probs": True})
         scores = [(token, score - _FORCING_BIAS * (token == filler)) for token, score in top]
         total = math.log(sum(math.exp(score) for _, score in scores))
         return tuple((token, score - total) for token, score in scores)
 
-    def _top(self, call: Call, extras: dict[str, Any]) -> tuple[int, Top]:
+    def _top(self, call: Call, extras: dict[str, Any]) -> tuple[int, Row]:
         """The server shows no row for a piece of a character, so make it choose a filler that no penalty touches."""
         call = call.asking(logprobs=self.depth, stop_strings=(), ignore_eos=False)
         filler = min(self._fillers, key=call.request.prompt.count)

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from specparity.engine.requests import Acceptance, FinishReason, Output, Request
-from specparity.harness.adapters.calls import Top
+from specparity.harness.adapters.calls import Row
 
 _FINISH_REASONS: dict[str, FinishReason] = {"eos": "stop", "word": "stop", "limit": "length"}
 
@@ -64,7 +64,7 @@ def acceptance(timings: dict[str, Any]) -> Acceptance:
     return Acceptance(timings.get("draft_n_accepted", 0), timings.get("draft_n", 0))
 
 
-def top(row: dict[str, Any]) -> Top:
+def top(row: dict[str, Any]) -> Row:
     """The logprobs of a row, which holds probabilities when they were asked for after sampling."""
     logprobs = [(entry["id"], entry["logprob"]) for entry in row.get("top_logprobs", ())]
     return (*logprobs, *((e["id"], math.log(e["prob"])) for e in row.get("top_probs", ()) if e["prob"] > 0))

@@ -9,7 +9,7 @@ from typing import Any
 
 from specparity.engine.errors import InputError
 from specparity.engine.requests import Output, Request, Tokens
-from specparity.harness.adapters.calls import Call, Refused, Row, Top, fresh_cache
+from specparity.harness.adapters.calls import Call, Refused, Row, fresh_cache
 from specparity.harness.adapters.client import Client, Connection
 from specparity.harness.adapters.llamacpp.client import identity_of, precision_of
 from specparity.harness.adapters.openai import replies
@@ -21,13 +21,13 @@ from specparity.harness.adapters.web import Web
 from specparity.harness.prompts import FolderTokenizer, Tokenizer
 from specparity.harness.verdicts import Unsupported
 
-NEEDS_IDS = "it needs token ids: pass --model, for its tokenizer, and a server that returns them"
+NEEDS_IDS = "--model, for its tokenizer, and a server that returns token ids"
 HINTS = {
     **dict.fromkeys((Feature.STOP_STRINGS, Feature.STOP_TOKENS, Feature.SAMPLING, Feature.SEED), NEEDS_IDS),
-    Feature.PREFIX_CACHE: "it needs token ids (--model), and a server that takes cache_salt and reports cached_tokens",
-    Feature.LOGPROBS: "the server lists no top logprobs",
-    Feature.LORA: "serve the same LoRA adapters on both sides, as models with a `parent`",
-    Feature.ACCEPTANCE: "the server reports no accepted drafts; pass --assume-speculation if you know that it drafts",
+    Feature.PREFIX_CACHE: f"{NEEDS_IDS}, takes cache_salt and reports cached_tokens",
+    Feature.LOGPROBS: "a server that lists top logprobs",
+    Feature.LORA: "the same LoRA adapters on both servers, listed as models with a `parent`",
+    Feature.ACCEPTANCE: "a server that reports accepted drafts",
 }
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"]
 
@@ -89,7 +89,7 @@ class OpenAIClient(Client):
         def continued(step: Call) -> Output:
             output, size = self._generate(step)
             if size != prompt_size + len(step.request.prompt) - len(prompt):
-                raise Unsupported(f"the server reads this output back as other tokens; {NEEDS_IDS}")
+                raise Unsupported(f"the server reads this output back as other tokens; it needs {NEEDS_IDS}")
             return output
 
         return score_by_continuing(continued, call, tokens, positions, self.depth)
@@ -162,10 +162,10 @@ class OpenAIClient(Client):
         tokens = tuple(self._pieces.listed(piece) for piece, _, _ in rows)
         whole = self._pieces.decode(tokens) == text and "\ufffd" not in text and END not in tokens[:-1]
         if not whole or len(tokens) not in (count, count - stopped) or (END in tokens and not stopped):
-            raise Unsupported(f"the output holds special tokens or pieces of characters; {NEEDS_IDS}")
+            raise Unsupported(f"the output holds special tokens or pieces of characters; it needs {NEEDS_IDS}")
         return tokens
 
-    def _top(self, listed: list[tuple[str, float]]) -> Top:
+    def _top(self, listed: list[tuple[str, float]]) -> Row:
         best: dict[int, float] = {}
         for piece, logprob in sorted(listed, key=lambda entry: -entry[1]):
             token = int(piece.removeprefix(ID_PREFIX)) if self.real_tokens else self._pieces.listed(piece)

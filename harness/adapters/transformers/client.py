@@ -8,7 +8,7 @@ from typing import Any
 
 from specparity.engine.errors import InputError, insist
 from specparity.engine.requests import Acceptance, FinishReason, Output, Request, Tokens
-from specparity.harness.adapters.calls import Call, Refused, Row, Top
+from specparity.harness.adapters.calls import Call, Refused, Row
 from specparity.harness.adapters.client import Client, Connection
 from specparity.harness.adapters.protocol import EngineInfo, Feature
 from specparity.harness.adapters.scoring import LOOKAHEAD
@@ -19,16 +19,15 @@ from specparity.harness.verdicts import EngineError
 
 FEATURES = frozenset(map(Feature, ("acceptance", "stop_tokens", "logprobs", "sampling", "seed", "penalties")))
 HINTS = {
-    Feature.LORA: "list PEFT folders under `adapters` in a --config file",
-    Feature.STOP_STRINGS: "install transformers 4.41 or later",
-    Feature.PREFIX_CACHE: "generate keeps no cache between calls",
-    Feature.ABORT: "generate serves one call at a time",
+    Feature.LORA: "PEFT folders under `adapters` in a --config file",
+    Feature.STOP_STRINGS: "transformers 4.41 or later",
 }
 
 
 class TransformersClient(Client):
     concurrent = False
     depth = 100
+    option_names = tuple(options_for(0, 0, (0,)))
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
@@ -107,14 +106,13 @@ class TransformersClient(Client):
         return replace(output, acceptance=_acceptance(reply["steps"], reply["drafted"]))
 
     def score(self, call: Call, tokens: Sequence[int], positions: Sequence[int], info: EngineInfo) -> list[Row]:
-        raw = _tops(self._ask("read", call, self.depth, tokens=tokens, positions=positions))
         if not call.shaped:
-            return list(map(Row.plain, raw))
+            return list(_tops(self._ask("read", call, self.depth, tokens=tokens, positions=positions)))
         sampling = replace(call.request.sampling, temperature=0.0)
         keywords = self._keywords(replace(call.request, sampling=sampling, stop_strings=()))
         shaped = _tops(self._ask("force", call, self.depth, tokens=tokens, keywords=keywords))
         # The rows end at a stop. A token that comes after one is for the checks of stops to report.
-        return [Row(shaped[n] if n < len(shaped) else top, top) for n, top in zip(positions, raw, strict=True)]
+        return [shaped[n] if n < len(shaped) else ((tokens[n], 0.0),) for n in positions]
 
     def without_speculation(self) -> Client:
         baseline = copy.copy(self)
@@ -139,7 +137,7 @@ class TransformersClient(Client):
         return "stop" if any(stop in self.decode(tokens) for stop in request.stop_strings) else "length"
 
 
-def _tops(rows: list[list[list[Any]]]) -> tuple[Top, ...]:
+def _tops(rows: list[list[list[Any]]]) -> tuple[Row, ...]:
     return tuple(tuple((token, logprob) for token, logprob in row) for row in rows)
 
 

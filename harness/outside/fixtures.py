@@ -1,0 +1,64 @@
+"""Fixtures of the cases that exist only where an outside engine, or a recording of one, gives them something to say."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import pytest
+
+from specparity.harness.adapters.registry import find_client
+from specparity.harness.options import Options
+from specparity.harness.outside.config import load_config
+from specparity.harness.stash import OPTIONS
+from specparity.harness.verdicts import Ledger, Unsupported
+
+if TYPE_CHECKING:
+    from specparity.harness.bench import Bench
+    from specparity.harness.outside.regression import Recorded
+
+
+def _option_names(options: Options) -> tuple[str, ...]:
+    return find_client(load_config(options).engine).option_names if options.outside else ()
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "engine_option" in metafunc.fixturenames and (names := _option_names(metafunc.config.stash[OPTIONS])):
+        metafunc.parametrize("engine_option", names, ids=[f"option={name}" for name in names], indirect=True)
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    options = config.stash[OPTIONS]
+    if not items:
+        return
+    present = {
+        "engine_option": _option_names(options),
+        "scored_outputs": options.outside,
+        "recording": options.outside and load_config(options).options.recording,
+    }
+    absent = {name for name, there in present.items() if not there}
+    items[:] = [item for item in items if not absent & set(getattr(item, "fixturenames", ()))]
+
+
+@pytest.fixture
+def engine_option(request: pytest.FixtureRequest, specparity_bench: Bench) -> tuple[str, str]:
+    """One of the engine's own generation options, as its name and a JSON value. Each gets a case."""
+    info = specparity_bench.subject.adapter.describe()
+    if request.param not in info.options:
+        raise Unsupported(f"{info.name} {info.version} does not offer {request.param} for this model")
+    return request.param, info.options[request.param]
+
+
+@pytest.fixture
+def scored_outputs(specparity_bench: Bench, ledger: Ledger) -> Recorded:
+    """Outputs that the reference has scored: the recording's, or else the baseline's in the controls."""
+    from specparity.harness.outside.regression import Recorded
+    from specparity.harness.outside.subject import OutsideSubject
+
+    assert isinstance(specparity_bench.subject, OutsideSubject)
+    return Recorded(specparity_bench.subject, ledger)
+
+
+@pytest.fixture
+def recording(scored_outputs: Recorded) -> Recorded:
+    """The same, for a case that exists only with `--recording`."""
+    return scored_outputs

@@ -1,0 +1,49 @@
+"""Start real engines, judge them, and check that each set-up gets the verdict that it must."""
+
+import argparse
+import os
+import sys
+from fnmatch import fnmatch
+from pathlib import Path
+
+from rigs import llamacpp, releases
+from rigs.kit import DEFAULT_FOLDER, Kit
+from rigs.trial import Bench, Unexpected
+
+
+def main() -> int:
+    trials = [*llamacpp.trials(), *releases.trials()]
+    parser = argparse.ArgumentParser(prog="python -m rigs", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help="trials, or globs such as 'wrong-*'; default: all")
+    parser.add_argument("--short", action="store_true", help="a few trials, narrowed")
+    parser.add_argument("--narrow", action="store_true", help="run only the cases in which a verdict is expected")
+    parser.add_argument("--list", action="store_true", help="print the trials' names")
+    parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER, help="where engines and models are kept")
+    parser.add_argument("--report", type=Path, default=Path("reports/engines"), help="where each run's report goes")
+    parser.add_argument("--threads", type=int, default=min(os.cpu_count() or 1, 8), help="for each engine")
+    args = parser.parse_args()
+    for name in args.names:
+        if not any(fnmatch(trial.name, name) for trial in trials):
+            parser.error(f"no trial is named {name}; see --list")
+    named = [trial for trial in trials if any(fnmatch(trial.name, name) for name in args.names or ["*"])]
+    chosen = [trial for trial in named if trial.short or not args.short]
+    if not chosen:
+        parser.error("none of these trials is part of --short")
+    unexpected = 0
+    for trial in chosen:
+        print(trial.name, flush=True)
+        if args.list:
+            continue
+        bench = Bench(Kit(args.folder, args.threads), args.report / trial.name, args.narrow or args.short)
+        try:
+            trial.check(bench)
+        except Unexpected as error:
+            unexpected += 1
+            print(f"  UNEXPECTED: {error}; see {bench.reports}", flush=True)
+    if not args.list:
+        print(f"{len(chosen) - unexpected} of {len(chosen)} trials went as they must")
+    return int(unexpected > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
