@@ -1,0 +1,1 @@
+"""Running the suites against each fault, and counting what they caught."""

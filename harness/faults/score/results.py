@@ -1,0 +1,114 @@
+"""What became of each fault and harmless change, and faults.json."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from specparity.engine.errors import InputError
+from specparity.harness.faults.definition import Basis, Change, Fault
+from specparity.harness.reports.records import Case
+from specparity.harness.status import Status
+from specparity.harness.verdicts import Phase, Verdict
+
+SCHEMA = 1
+FILE_NAME = "faults.json"
+_ENGINE_CRASHED = ("the engine crashed", "the engine hung")
+
+
+def catches(fault: Fault, case: Case) -> bool:
+    """A broken wrapper and a broken check crash too, and neither is a catch."""
+    if case.verdict is Verdict.ENGINE_ERROR:
+        return fault.crashes and (case.reason or "").startswith(_ENGINE_CRASHED)
+    return case.verdict is Verdict.FAILED and case.finding is not None
+
+
+@dataclass(frozen=True)
+class Trial:
+    fault: Fault
+    red: tuple[Case, ...]
+    """The hinted case comes first."""
+    token_equality_alone: bool | None = None
+
+    @property
+    def caught_by(self) -> list[Case]:
+        return [case for case in self.red if catches(self.fault, case)]
+
+    @property
+    def diagnosed(self) -> Phase | None:
+        """The phase that the first catch names."""
+        finding = self.caught_by[0].finding if self.caught_by else None
+        return finding.phase if finding else None
+
+
+@dataclass(frozen=True)
+class Control:
+    """One run with harmless changes."""
+
+    changes: tuple[Change, ...]
+    cases: int
+    alarms: tuple[Case, ...]
+
+
+@dataclass(frozen=True)
+class Score:
+    trials: Sequence[Trial]
+    controls: Sequence[Control]
+
+    @property
+    def caught(self) -> int:
+        return sum(bool(trial.caught_by) for trial in self.trials)
+
+    @property
+    def phases_agreeing(self) -> int:
+        return sum(trial.diagnosed is trial.fault.phase for trial in self.trials)
+
+    @property
+    def by_basis(self) -> dict[Basis, tuple[int, int]]:
+        """How many were caught, and how many planted."""
+        groups = {basis: [trial for trial in self.trials if trial.fault.basis is basis] for basis in Basis}
+        return {basis: (Score(trials, ()).caught, len(trials)) for basis, trials in groups.items() if trials}
+
+    @property
+    def status(self) -> Status:
+        clean = self.caught == len(self.trials) and not any(control.alarms for control in self.controls)
+        return Status.OK if clean else Status.FAILED
+
+
+def _trial_json(trial: Trial) -> dict[str, Any]:
+    fault = trial.fault
+    return {
+        **{name: getattr(fault, name) for name in ("name", "source", "description", "basis", "crashes")},
+        "caught_by": [case.id for case in trial.caught_by],
+        "reason": next((case.reason for case in trial.caught_by), None),
+        "token_equality_alone": trial.token_equality_alone,
+        "expected_phase": fault.phase,
+        "diagnosed_phase": trial.diagnosed,
+    }
+
+
+def to_json(score: Score) -> dict[str, Any]:
+    return {
+        "schema": SCHEMA,
+        "summary": {
+            "planted": len(score.trials),
+            "caught": score.caught,
+            "phases_agreeing": score.phases_agreeing,
+            "by_basis": {basis: {"caught": got, "planted": all} for basis, (got, all) in score.by_basis.items()},
+        },
+        "faults": [_trial_json(trial) for trial in score.trials],
+        "harmless": [
+            {"name": one.name, "description": one.description, "cases": run.cases, "alarms": [c.id for c in run.alarms]}
+            for run in score.controls
+            for one in run.changes
+        ],
+    }
+
+
+def write(score: Score, folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / FILE_NAME).write_text(json.dumps(to_json(score), indent=1) + "\n", "utf-8")
+    except OSError as error:
+        raise InputError(f"cannot write {folder / FILE_NAME}: {error.strerror}") from error
