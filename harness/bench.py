@@ -3,17 +3,26 @@
 import hashlib
 from collections.abc import Callable
 from functools import lru_cache
+from typing import Protocol, runtime_checkable
 
 from specparity.engine.scenario import Scenario
 from specparity.engine.settings import Settings
 from specparity.harness.checks.inquiry import Inquiry
 from specparity.harness.checks.judging import judge
 from specparity.harness.evidence import Evidence
+from specparity.harness.exploring.narrowing import explain
+from specparity.harness.exploring.trials import Trial
+from specparity.harness.options import Options
 from specparity.harness.requirements import check_offered, evidence_implied, features_needed
 from specparity.harness.subject import Subject
-from specparity.harness.verdicts import Ledger
+from specparity.harness.verdicts import EngineError, Failure, Ledger
 
 _BASELINES_KEPT = 24
+
+
+@runtime_checkable
+class _HasOptions(Protocol):
+    options: Options
 
 
 class Bench:
@@ -24,6 +33,16 @@ class Bench:
         self.baseline: Callable[[Settings, Scenario], Inquiry] = lru_cache(_BASELINES_KEPT)(self.judged)
 
     def judged(self, settings: Settings, scenario: Scenario) -> Inquiry:
+        if not (isinstance(self.subject, _HasOptions) and self.subject.options.narrows):
+            return self._judged(settings, scenario)
+        trial = Trial(settings, scenario)
+        try:
+            return trial.examine(self._judged)
+        except (Failure, EngineError) as error:
+            explain(trial, error, self._judged, self.subject.options)
+            raise
+
+    def _judged(self, settings: Settings, scenario: Scenario) -> Inquiry:
         check_offered(self.subject.adapter.describe(), features_needed(settings, scenario))
         return judge(self.subject, self.subject.adapter.run(settings, scenario))
 

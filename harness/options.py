@@ -39,10 +39,17 @@ class Options:
     timeout: float = field(default=120.0, metadata=_flag("when a silent engine counts as hung", "SECONDS", type=float))
     logs: Path | None = field(default=None, metadata=_flag("where started servers' logs are kept", "DIR", type=Path))
     faults: tuple[str, ...] = field(default=(), metadata=_flag("plant a fault in the engine; repeats", "NAME"))
+    narrow: bool = field(default=False, metadata=_flag("find the fewest features and requests that still fail"))
+    narrow_to: Path | None = field(default=None, metadata=_flag("narrow, and save a replay file", "DIR", type=Path))
 
     def __post_init__(self) -> None:
         insist(0 < self.timeout < math.inf, f"--timeout {self.timeout} is not a positive number of seconds")
         insist(0 <= self.seed < 1 << 32, f"--seed {self.seed} is not a whole number from 0 to {(1 << 32) - 1}")
+        insist(not (self.narrows and self.outside), "--narrow switches features of the reference engine only")
+
+    @property
+    def narrows(self) -> bool:
+        return self.narrow or self.narrow_to is not None
 
     @property
     def outside(self) -> bool:

@@ -1,0 +1,90 @@
+"""Judge the reference engine on generated settings and scenarios, and save what fails."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import sys
+import textwrap
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from specparity.engine.errors import insist
+from specparity.harness.exploring.flags import ENGINE, add_some_flags, some_options
+from specparity.harness.reports import terminal
+from specparity.harness.reports.plain import counted, one_line
+from specparity.harness.reports.records import Case, Report
+from specparity.harness.status import Status
+
+if TYPE_CHECKING:
+    from specparity.harness.exploring.explorer import Tally
+
+_LOG_INTERVAL = 30.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--minutes", type=float, default=1.0, metavar="N", help="how long to explore (default: 1)")
+    add("--scenarios", type=int, metavar="N", help="stop after this many, if there is time left")
+    add("--out", type=Path, default=Path("reports/replays"), metavar="DIR", help="for failures (default: %(default)s)")
+    add("--shrink", type=float, default=60.0, metavar="SECONDS", help="further time to shrink a failure (default: 60)")
+    add("--keep-going", action="store_true", help="go on after a failure, and save one for each cause")
+    add_some_flags(parser, ("seed", *ENGINE))
+
+
+def _summary(tally: Tally, seconds: float) -> str:
+    lines = [
+        f"{name}: " + ", ".join(f"{value} {count}" for value, count in counts.most_common())
+        for name, counts in tally.axes.items()
+        if counts
+    ]
+    if tally.exercised:
+        lines += ["scenarios with:", *(f"{count:>8,}  {name}" for name, count in tally.exercised.most_common())]
+    if tally.exercised and tally.not_exercised:
+        lines.append(textwrap.fill("never exercised: " + "; ".join(tally.not_exercised), 120, subsequent_indent="  "))
+    lines += [one_line(f"failed in {counted(count, 'scenario')}: {cause}") for cause, count in tally.causes.items()]
+    return "\n".join([*lines, _headline(tally, seconds)])
+
+
+def _headline(tally: Tally, seconds: float) -> str:
+    return (
+        f"{counted(tally.scenarios, 'scenario')} in {seconds:.0f} s ({time.process_time():.0f} s of CPU): "
+        f"{tally.causes.total():,} failed; {counted(tally.tokens, 'token')} compared"
+    )
+
+
+def _show(case: Case) -> None:
+    print(terminal.render_causes(Report((case,))), end="\n\n", flush=True)
+
+
+def main(args: argparse.Namespace) -> int:
+    started = logged = time.monotonic()
+    options = some_options(args)
+    insist(0 < args.minutes < math.inf, f"--minutes {args.minutes} is not a positive number")
+    insist(0 <= args.shrink < math.inf, f"--shrink {args.shrink} is not a number of seconds")
+    insist(args.scenarios is None or args.scenarios > 0, f"--scenarios {args.scenarios} is not a positive number")
+
+    from specparity.harness.exploring import files, session
+    from specparity.harness.exploring.explorer import Explorer, Plan
+
+    def log(tally: Tally) -> None:
+        nonlocal logged
+        if time.monotonic() - logged >= _LOG_INTERVAL:
+            logged = time.monotonic()
+            print(_headline(tally, logged - started), flush=True)
+
+    files.check_writable(args.out)
+    if not session.has_device(options.device):
+        print(f"specparity: --device {options.device}: torch sees no GPU", file=sys.stderr)
+        return Status.UNDECIDED
+    with session.opened(options) as subject:
+        explorer = Explorer(subject, Plan(args.scenarios, args.shrink, args.keep_going, args.out), _show)
+        status = Status.OK
+        try:
+            explorer.explore(started + 60 * args.minutes, log)
+        except KeyboardInterrupt:
+            print("specparity: interrupted", file=sys.stderr)
+            status = Status.UNDECIDED
+    print(_summary(explorer.tally, time.monotonic() - started))
+    return Status.FAILED if explorer.tally.causes else status

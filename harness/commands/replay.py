@@ -1,0 +1,82 @@
+"""Run saved failures again, as regression cases."""
+
+import argparse
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from specparity.engine.errors import InputError
+from specparity.harness.exploring.flags import ENGINE, MODELS, add_some_flags, some_options
+from specparity.harness.flags import as_public_flags
+from specparity.harness.reports import store, terminal
+from specparity.harness.reports.plain import one_line
+from specparity.harness.reports.records import Report
+from specparity.harness.status import Status
+
+_NUMERICS = ("device", "dtype", "backend")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("paths", nargs="+", type=Path, metavar="FILE_OR_FOLDER", help="replay files, or folders of them")
+    add("--report", type=Path, metavar="DIR", help="write JSON, JUnit XML, Markdown and HTML there")
+    add("-v", "--verbose", action="store_true", help="print every case's verdict")
+    add_some_flags(parser, ("narrow", "narrow_to", *ENGINE, *MODELS))
+
+
+def main(args: argparse.Namespace) -> int:
+    from specparity.harness.exploring import files
+    from specparity.harness.reports.provenance import provenance
+
+    started, options = time.monotonic(), some_options(args)
+    report = Report(environment=provenance(options) if args.report else {}, flags=as_public_flags(options))
+
+    def save(complete: bool) -> Report:
+        whole = replace(report, complete=complete, seconds=round(time.monotonic() - started, 2))
+        if args.report:
+            store.write(whole, args.report)
+        return whole
+
+    def refuse(error: InputError) -> None:
+        """One bad file does not keep the others from being judged."""
+        nonlocal report
+        report = replace(report, problems=(*report.problems, str(error)))
+        print(f"specparity: {one_line(str(error))}", file=sys.stderr)
+
+    save(complete=False)  # A run that is killed must not leave an earlier, green report in place.
+    trials = {}
+    for path in files.find(args.paths):
+        try:
+            trials[path] = files.load(path)
+        except InputError as error:
+            refuse(error)
+    if not trials:
+        return save(complete=True).status
+
+    from specparity.harness.exploring import session
+    from specparity.harness.exploring.replaying import Replayer
+
+    if not session.has_device(options.device):
+        print(f"specparity: --device {options.device}: torch sees no GPU", file=sys.stderr)
+        return Status.UNDECIDED
+    progress = terminal.Progress(sys.stdout, len(trials), args.verbose)
+    # The replayer narrows a whole trial, so the engine's bench is not asked to narrow each run of it.
+    with session.opened(replace(options, narrow=False, narrow_to=None)) as subject:
+        given = [name for name in _NUMERICS if args.device or getattr(args, name)]
+        replayer = Replayer(subject, options, {name: getattr(subject.settings, name) for name in (*given, "attention")})
+        try:
+            for path, trial in trials.items():
+                try:
+                    report = replace(report, cases=(*report.cases, replayer.case(path, trial)))
+                    progress(report.cases[-1])
+                except InputError as error:
+                    refuse(error)
+        except KeyboardInterrupt:
+            save(complete=False)
+            raise
+    progress.close()
+    report = save(complete=True)
+    if report.cases:
+        print(terminal.render(report))
+    return report.status

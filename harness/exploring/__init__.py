@@ -1,0 +1,1 @@
+"""Generated scenarios, replay files, and narrowing a failure to what it needs."""

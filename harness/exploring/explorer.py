@@ -1,0 +1,112 @@
+"""One exploration: generated trials are judged until the time is up, and failures are shrunk and saved."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from specparity.engine.errors import InputError
+from specparity.engine.requests import Request
+from specparity.engine.scenario import Scenario
+from specparity.harness.bench import Bench
+from specparity.harness.evidence import Evidence
+from specparity.harness.exploring import files, session
+from specparity.harness.exploring.narrowing import narrow
+from specparity.harness.exploring.scenarios import trials
+from specparity.harness.exploring.search import search
+from specparity.harness.exploring.trials import Trial
+from specparity.harness.inside import ReferenceSubject
+from specparity.harness.reports.records import Case
+from specparity.harness.verdicts import EngineError, Failure
+
+_NEVER_GENERATED = (Evidence.GOLDEN_TOKENS, Evidence.OPTION_CHANGED_TOKEN)
+_AXES_SHOWN = ("target", "drafter", "topk", "page_size", "commit_policy", "backend")
+
+
+@dataclass(frozen=True)
+class Plan:
+    scenarios: int | None
+    shrink_seconds: float
+    keep_going: bool
+    out: Path
+
+
+@dataclass
+class Tally:
+    scenarios: int = 0
+    tokens: int = 0
+    exercised: Counter[str] = field(default_factory=Counter)
+    """For each kind of evidence, the scenarios that passed and showed it."""
+    axes: dict[str, Counter[str]] = field(default_factory=lambda: {name: Counter() for name in _AXES_SHOWN})
+    causes: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def not_exercised(self) -> list[Evidence]:
+        return [one for one in Evidence if not self.exercised[one] and one not in _NEVER_GENERATED]
+
+
+def _cause(error: Exception) -> str:
+    """Crashes are told apart by their kind, since their messages hold steps and sizes."""
+    if isinstance(error, Failure):
+        return f"{error.finding.phase}: {error.finding.claim}"
+    return type(error.__cause__ or error).__name__
+
+
+def _likeness(trial: Trial) -> tuple[object, ...]:
+    return trial.settings.target, trial.settings.drafter, trial.settings.page_size, trial.settings.chunk_size
+
+
+class Explorer:
+    def __init__(self, subject: ReferenceSubject, plan: Plan, on_failure: Callable[[Case], None]) -> None:
+        self.subject, self.plan, self.on_failure = subject, plan, on_failure
+        self.play, self.tally = Bench(subject).judged, Tally()
+        self._last: Trial | None = None
+
+    def explore(self, deadline: float, on_scenario: Callable[[Tally], None]) -> None:
+        def visit(trial: Trial) -> bool:
+            # Hypothesis follows each example with several that differ in a value or two, which find little here.
+            if self._last is None or _likeness(trial) != _likeness(self._last):
+                self._last = trial
+                self.judge(trial)
+                on_scenario(self.tally)
+            stopped = self.tally.causes and not self.plan.keep_going
+            return not stopped and self.tally.scenarios != self.plan.scenarios and time.monotonic() < deadline
+
+        self.check_flags()
+        search(trials(self.subject), self.subject.options.seed, visit)
+
+    def check_flags(self) -> None:
+        """What the engine refuses here is the user's input. Whatever it refuses later, we generated."""
+        with suppress(EngineError):
+            self.subject.adapter.run(self.subject.settings, Scenario.together(Request("first", (3,), 1)))
+
+    def judge(self, trial: Trial) -> None:
+        tally = self.tally
+        tally.scenarios += 1
+        try:
+            run = trial.examine(self.play)
+        except Exception as error:
+            tally.causes[_cause(error)] += 1
+            if tally.causes[_cause(error)] == 1:
+                self.on_failure(self.saved(trial, error))
+            return
+        tally.tokens += sum(len(output.tokens) for output in run.outputs.values())
+        tally.exercised.update((+run.evidence).keys())
+        for name, counts in tally.axes.items():
+            counts[str(getattr(trial.settings, name))] += 1
+
+    def saved(self, trial: Trial, error: Exception) -> Case:
+        """The trial is saved before it is shrunk, so an interruption loses nothing."""
+        refused = isinstance(error, InputError)
+        error = EngineError(f"the engine refused a valid scenario: {error}") if refused else error
+        path = files.save(trial, str(error).partition("\n")[0], self.plan.out)
+        if self.plan.shrink_seconds and not refused:
+            narrowed, whole = narrow(trial, error, self.play, self.plan.shrink_seconds), path
+            error = narrowed.error
+            error.add_note(narrowed.summary)
+            path = files.save(narrowed.trial, narrowed.note, self.plan.out)
+            if path != whole:
+                whole.unlink(missing_ok=True)
+        return session.failed(path, error, self.subject.options)

@@ -1,0 +1,68 @@
+"""Generated settings: first the features, and then, once there is a scenario, capacities that barely hold it."""
+
+import math
+from dataclasses import replace
+
+from specparity.engine.scenario import Scenario
+from specparity.engine.settings import COMMIT_POLICIES, DRAFTERS, TARGETS, TREE_DRAFTERS, Settings, TreeShape
+from specparity.harness.exploring.choices import Choices
+
+_MOST_NODES = 20
+
+
+def _speculation(choose: Choices, base: Settings) -> Settings:
+    drafter = choose.among(("eagle", *DRAFTERS, None))
+    if drafter is None:
+        return replace(base, drafter=None)
+    steps = choose.among((3, 2, 1, 2, 3, 4, 5))
+    topk = choose.among((1, 2, 2, 3, 4, 4, 8)) if drafter in TREE_DRAFTERS else 1
+    most = min(TreeShape.most_nodes(steps, topk), _MOST_NODES)
+    nodes = choose.between(steps + 1, most) if topk > 1 and choose.one_in(2) else None
+    return replace(base, drafter=drafter, num_steps=steps, topk=topk, num_draft_tokens=nodes)
+
+
+def features(choose: Choices, base: Settings, backends: tuple[str, ...]) -> Settings:
+    """Capture and warm-up take longer than a small scenario, so graphs are few and warm-up is rare."""
+    graphs = choose.one_in(3)
+    sizes = choose.among(((2,), (3,), (4,), (5,), (1,), (1, 3), (2, 4), None)) if graphs else None
+    return replace(
+        _speculation(choose, base),
+        target=choose.among(TARGETS),
+        page_size=choose.among((1, 2, 3, 4, 4, 8, 16)),
+        graphs=graphs,
+        graph_sizes=sizes,
+        lora_specialization=not (graphs and choose.one_in(3)),
+        overlap=choose.one_in(2),
+        chunk_size=choose.among((None, None, None, None, None, 4, 5, 8, 13, 16, 3, 1)),
+        commit_policy=choose.among(COMMIT_POLICIES),
+        prefix_cache=not choose.one_in(6),
+        strict=not choose.one_in(3),
+        warmup=choose.one_in(12),
+        max_num_seqs=choose.among((4, 3, 2, 8, 1, 3, 5)),
+        max_loras=choose.among((None, None, None, None, 1, 2)),
+        max_lora_rank=choose.among((8, 8, 11)),
+        backend=choose.among(backends),
+    )
+
+
+def _least_pool(settings: Settings, longest: int) -> int:
+    """An engine owes an answer when its pool holds the longest request and the steps in flight, in whole blocks."""
+    shape = settings.shape
+    step = max(shape.num_draft_tokens + max(shape.num_steps, 1), 1 + (shape.num_steps - 1) * shape.topk)
+    block = settings.state_interval if settings.target == "hybrid" else settings.page_size
+    return math.ceil((longest + step + (shape.num_steps + 1) * settings.overlap) / block) * block
+
+
+def capacities(choose: Choices, settings: Settings, scenario: Scenario) -> Settings:
+    longest = max(len(request.prompt) + request.max_new_tokens for request in scenario.requests)
+    if choose.one_in(4):
+        longest = choose.between(max(len(request.prompt) for request in scenario.requests) + 1, longest + 1)
+        settings = replace(settings, max_model_len=longest)
+    if choose.one_in(2):
+        spare = choose.among((0, 1, settings.page_size, 8, 16, 24))
+        settings = replace(settings, max_total_tokens=_least_pool(settings, longest) + spare)
+    if choose.one_in(3) or settings.warmup:
+        decode_rows = settings.max_num_seqs * max(settings.shape.num_draft_tokens, settings.shape.topk)
+        least = decode_rows if settings.chunk_size else max(decode_rows, longest)
+        settings = replace(settings, max_num_batched_tokens=least + choose.among((0, 0, 1, 2, 5)))
+    return settings
