@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from specparity.engine.errors import InputError
-from specparity.harness.flags import add_flags
+from specparity.harness.flags import add_flags, options_from
 from specparity.harness.reports import store
 from specparity.harness.reports.records import RED, Report, Shard
 from specparity.harness.selection.changed import changed_cases
@@ -15,6 +15,12 @@ from specparity.harness.selection.groups import named_groups
 from specparity.harness.selection.ids import BUNDLED_SUITES
 from specparity.harness.selection.selectors import Catalogue, Selection
 from specparity.harness.selection.shards import digest, parse_shard, take_shard
+
+_FOR_REAL_CHECKPOINTS = (
+    "test_tree_parity.py::test_speculation_matches_plain",
+    "test_tree_parity.py::test_tree_matches_chain",
+)
+"""What runs by default with `--model` on the reference engine, where a case takes a hundred times as long."""
 
 
 @dataclass(frozen=True)
@@ -51,10 +57,17 @@ def _red_cases(report: Report | None, catalogue: Sequence[str]) -> set[str]:
     return found
 
 
+def _on_real_checkpoints(args: argparse.Namespace) -> bool:
+    options = options_from(args)
+    return bool(options.model) and not (options.outside or options.full) and args.suites == BUNDLED_SUITES
+
+
 def choose(args: argparse.Namespace, ids: Sequence[str]) -> Choice:
     previous = store.load(args.previous) if args.previous else None
     failed = store.load(args.failed) if args.failed else previous
     selectors = [*args.selectors, *[CHANGED] * args.changed, *[FAILED] * bool(args.failed)]
+    if not selectors and _on_real_checkpoints(args):
+        selectors = list(_FOR_REAL_CHECKPOINTS[: 2 if args.draft else 1])
     groups = {
         **(named_groups(ids, args.groups) if selectors or getattr(args, "require", None) else {}),
         CHANGED: lambda: changed_cases(ids, args.suites.resolve(), args.since),

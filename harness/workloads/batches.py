@@ -12,7 +12,9 @@ def short(make: Builder) -> Scenario:
 
 
 def long(make: Builder) -> Scenario:
-    return make.scenario(make.requests("long", (*make.prompts.long, make.prompts.repetitive[0]), 0.6))
+    """A chat model would end most of these documents at once."""
+    prompts = (*make.prompts.long, make.prompts.repetitive[0])
+    return make.scenario(make.requests("long", prompts, 0.8, ignore_eos=True))
 
 
 def odd(make: Builder) -> Scenario:

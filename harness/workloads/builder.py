@@ -68,5 +68,8 @@ class Builder:
         """
         tokens = range(min(self.info.vocab_size or 256, 4096))
         free = [tuple((t, state + (t % 3 == 0)) for t in tokens) for state in range(free_tokens)]
-        bound = [tuple((t, free_tokens + (state + 1 + t // 3 % 2) % 3) for t in tokens if t % 3 != state) for state in range(3)]
+        bound = [
+            tuple((t, free_tokens + (state + 1 + t // 3 % 2) % 3) for t in tokens if t % 3 != state)
+            for state in range(3)
+        ]
         return Automaton((*free, *bound))

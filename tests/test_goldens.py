@@ -1,0 +1,80 @@
+"""A golden that is missing, stale or different fails the cases that rest on it."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from specparity.harness import assert_matches_golden
+from specparity.harness.bench import Bench
+from specparity.harness.goldens import store
+from specparity.harness.inside import ReferenceSubject
+from specparity.harness.options import Options
+from specparity.harness.verdicts import Failure
+from specparity.harness.workloads import Workloads
+
+DRAFTS = "eagle 3 steps, topk 4, 8 nodes"
+
+
+@pytest.fixture(scope="module")
+def run():
+    subject = ReferenceSubject(Options())
+    workloads = Workloads(subject.prompts, subject.adapter.describe(), subject.decode, "eagle")
+    return Bench(subject).judged(replace(subject.settings, topk=4), workloads["fork"])
+
+
+@pytest.fixture
+def file(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "SNAPSHOTS", shutil.copytree(store.SNAPSHOTS, tmp_path / "snapshots"))
+    return store.SNAPSHOTS / "fork-dense.json"
+
+
+def bump(values, index=0):
+    values[index] += 1
+
+
+EDITS = {
+    "output is not the golden's": lambda golden: bump(golden["tokens"], 5),
+    "target cache's KV": lambda golden: bump(golden["kv"]),
+    "draft cache's KV": lambda golden: bump(golden["drafts"][DRAFTS]["kv"]),
+    "accepted path": lambda golden: golden["drafts"][DRAFTS].update(paths="1 2 3"),
+    "cache hit": lambda golden: golden["reusable"].update({"shifted draft": 5}),
+    "another request": lambda golden: golden.update(request="0"),
+}
+
+
+def test_the_untouched_golden_matches(run, file):
+    assert_matches_golden(run, "fork")
+    assert run.ledger.evidence["tokens held to a golden"] >= 60
+
+
+@pytest.mark.parametrize("claim", EDITS)
+def test_each_part_of_a_golden_is_compared(run, file, claim):
+    golden = json.loads(file.read_text())
+    EDITS[claim](golden["requests"]["fork0"])
+    file.write_text(json.dumps(golden))
+    with pytest.raises(Failure, match=claim):
+        assert_matches_golden(run, "fork")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "is missing"),
+        ("{", "cannot be read"),
+        ('{"schema": 2}', "schema 1"),
+        ('{"schema": 1, "models": ""}', "other models"),
+    ],
+)
+def test_an_unusable_golden_fails_in_one_line(run, file, content, cause):
+    file.unlink() if content is None else file.write_text(content)
+    with pytest.raises(Failure, match=f"fork-dense.json.*{cause}") as caught:
+        assert_matches_golden(run, "fork")
+    assert "\n" not in str(caught.value)
+
+
+def test_only_the_last_digit_may_differ():
+    assert store.close({"kv": [0.5]}, {"kv": [0.501]})
+    assert not store.close({"kv": [0.5]}, {"kv": [0.502]})
+    assert not store.close({"tokens": [5]}, {"tokens": [6]})
