@@ -5,11 +5,11 @@ import argparse
 import torch
 import triton
 
-from benchmarks import attention, linear
+from benchmarks import attention, engine, linear
 
 
 def main() -> int:
-    groups = {"attention": attention.rows, "linear": linear.rows}
+    groups = {"attention": attention.rows, "linear": linear.rows, "engine": engine.rows}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", choices=groups, help="run one group")
     only = parser.parse_args().only

@@ -70,7 +70,9 @@ def _tally(ledger: Ledger, run: Inquiry) -> None:
         if output.acceptance and story.repeatable:
             ledger.accepted += output.acceptance.accepted
             ledger.drafted += output.acceptance.drafted or 0
-            ledger.accept_lengths.update(output.acceptance.per_step or dict(enumerate(output.acceptance.histogram or ())))
+            ledger.accept_lengths.update(
+                output.acceptance.per_step or dict(enumerate(output.acceptance.histogram or ()))
+            )
         if story.request.sampling.greedy and output.finish_reason != "abort":
             greedy.append((story.request.id, output.tokens))
     ledger.outputs.append(hashlib.sha256(repr(greedy).encode()).hexdigest()[:16])

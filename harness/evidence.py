@@ -50,3 +50,6 @@ class Evidence(StrEnum):
     PENALTY_CHANGED_TOKEN = "tokens that a penalty changed"
     OPTION_CHANGED_TOKEN = "tokens that an option changed"
     CONSTRAINT_CHANGED_TOKEN = "tokens that a constraint changed"
+
+    ATTENTION_ROWS = "attention rows compared"
+    IDENTICAL_ROWS = "attention rows identical to the same token decoded alone"

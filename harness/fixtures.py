@@ -113,6 +113,16 @@ def stored_golden(snapshot: SnapshotAssertion) -> Callable[[str], SnapshotAssert
 
 
 @pytest.fixture
+def assert_attention(ledger: Ledger) -> Callable[..., None]:
+    def check(*problem: Any) -> None:
+        from specparity.harness.adapters import reference_attention
+
+        reference_attention.assert_attention(ledger, *problem)
+
+    return check
+
+
+@pytest.fixture
 def require(ledger: Ledger) -> Callable[..., None]:
     """`require(*evidence)` names what must have happened by the end of the case."""
     return lambda *evidence: ledger.required.extend(evidence)

@@ -11,6 +11,7 @@ from specparity.engine.errors import insist
 from specparity.engine.requests import Tokens
 from specparity.engine.settings import Settings
 from specparity.harness.adapters.reference import ReferenceAdapter
+from specparity.harness.adapters.reference_attention import claims_bit_identity
 from specparity.harness.checkpoints import MODELS, locate
 from specparity.harness.faults.planting import planted
 from specparity.harness.options import Options
@@ -72,7 +73,9 @@ class ReferenceSubject:
 
     def oracle(self, settings: Settings) -> Oracle:
         dtype = "float64" if self.bundled or settings.dtype == "float64" else "float32"
-        return self._oracle(self.adapter.target_folder(settings), dtype, MODELS, "cpu" if self.bundled else settings.device)
+        return self._oracle(
+            self.adapter.target_folder(settings), dtype, MODELS, "cpu" if self.bundled else settings.device
+        )
 
     def draft_oracle(self, settings: Settings) -> DraftOracle | None:
         if settings.drafter is None:
@@ -87,7 +90,8 @@ class ReferenceSubject:
         if settings.dtype == "float64":
             return Tolerance(logit, regret=0, kv=kv, between_settings=logit)
         noisy = Tolerance(logit, regret=2 * logit, kv=kv)
-        return replace(noisy, between_settings=0) if settings.backend == "triton" and not settings.attention else noisy
+        bit_identical = settings.backend == "triton" and claims_bit_identity(settings)
+        return replace(noisy, between_settings=0) if bit_identical else noisy
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:

@@ -6,7 +6,11 @@ from specparity.harness import DRAFTERS, Evidence, Feature, each
 
 
 @each(
-    drafter=[*DRAFTERS, None], max_num_seqs=[2], max_num_batched_tokens=[16, 21], graphs=[False, True], target=["dense", "hybrid", "moe"]
+    drafter=[*DRAFTERS, None],
+    max_num_seqs=[2],
+    max_num_batched_tokens=[16, 21],
+    graphs=[False, True],
+    target=["dense", "hybrid", "moe"],
 )
 def test_warm_up_covers_the_largest_batch(run, needs, require, settings, workloads):
     """Both prompts arrive at once and fill the budget between them, so the drafter adds its rows to a full batch."""

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from specparity.harness.evidence import Evidence
 from specparity.harness.reports.plain import counted
 from specparity.harness.reports.records import HELD, RED, Case, Report
 from specparity.harness.selection.ids import CaseId
@@ -76,6 +77,11 @@ def figures(report: Report) -> list[str]:
         lines.append(f"acceptance: {accepted:,} of {drafted:,} drafted tokens ({accepted / drafted:.1%})")
     if shares := acceptance_by_depth(report.cases):
         lines.append("acceptance by depth: " + ", ".join(f"{d}: {share:.0%}" for d, share in enumerate(shares, 1)))
+    kernel = (Evidence.IDENTICAL_ROWS, Evidence.ATTENTION_ROWS)
+    identical, rows = (sum(case.evidence.get(name, 0) for case in report.cases) for name in kernel)
+    if rows:
+        word = "bit-identical" if identical == rows else "not bit-identical"
+        lines.append(f"attention: {word} ({identical:,} of {rows:,} rows equal the same token decoded alone)")
     if report.outside:
         suites = Counter(case.suite for case in report.cases if case.verdict is not Verdict.UNSUPPORTED)
         lines += ["judged: " + ", ".join(f"{suite} ({count})" for suite, count in suites.items())] if suites else []

@@ -1,0 +1,49 @@
+"""Time and memory of a judged run at ten times the requests and ten times the context: `python -m benchmarks.scaling`."""
+
+import resource
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from multiprocessing import get_context
+
+import torch
+
+from specparity.engine.requests import Request
+from specparity.engine.scenario import Scenario
+from specparity.harness.bench import Bench
+from specparity.harness.inside import ReferenceSubject
+from specparity.harness.options import Options
+from specparity.harness.tiny_prompts import random_prompt
+
+REQUESTS, CONTEXT, NEW_TOKENS = 8, 80, 40
+SIZES = {
+    "usual": (REQUESTS, CONTEXT),
+    "10 x requests": (10 * REQUESTS, CONTEXT),
+    "10 x context": (REQUESTS, 10 * CONTEXT),
+}
+
+
+def measure(requests: int, context: int) -> tuple[float, float]:
+    """Processor seconds, and the megabytes by which the process grew, for the engine, the oracle and the checks."""
+    torch.set_num_threads(1)
+    bench = Bench(ReferenceSubject(Options()))
+    settings = replace(bench.subject.settings, topk=4, page_size=4)
+    bench.judged(settings, Scenario.together(Request("warm", (5,), 4)))
+    prompts = (random_prompt(seed, context - NEW_TOKENS) for seed in range(requests))
+    scenario = Scenario.together(*(Request(str(n), one, NEW_TOKENS, ignore_eos=True) for n, one in enumerate(prompts)))
+    seconds, kilobytes = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    bench.judged(settings, scenario)
+    return time.process_time() - seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - kilobytes) / 1024
+
+
+def main() -> None:
+    print("| Size | Seconds | MB | Time / usual | Memory / usual |\n" + "| --- " * 5 + "|")
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        results = {name: pool.submit(measure, *size).result() for name, size in SIZES.items()}
+    for name, (seconds, megabytes) in results.items():
+        ratios = seconds / results["usual"][0], megabytes / results["usual"][1]
+        print(f"| {name} | {seconds:.1f} | {megabytes:.0f} | {ratios[0]:.1f} | {ratios[1]:.1f} |")
+
+
+if __name__ == "__main__":
+    main()

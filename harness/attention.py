@@ -1,0 +1,101 @@
+"""Attention problems for a kernel under test, with the answer that each must give."""
+
+from dataclasses import dataclass
+from random import Random
+
+import torch
+from torch import Tensor
+
+from specparity.kernels.interface import Layout
+
+HEADS, KV_HEADS, HEAD_DIM = 4, 2, 64
+_PREFIXES = (1, 5, 15, 16, 17, 61, 64, 130, 255, 300)
+"""Short, and on both sides of the usual block sizes."""
+_TABLE = 336
+
+Row = tuple[int, tuple[int, ...]]
+"""A row's prefix length and its tail."""
+
+
+def _tree(generator: Random, prefix: int, nodes: int) -> list[Row]:
+    tails: list[tuple[int, ...]] = [(prefix,)]
+    for node in range(1, nodes):
+        tails.append((*generator.choice([tail for tail in tails if len(tail) < 6]), prefix + node))
+    return [(prefix, tail) for tail in tails]
+
+
+def _rows(kind: str, generator: Random, prefix: int) -> list[Row]:
+    match kind:
+        case "decode":
+            return [(prefix, ())]
+        case "chain":
+            return [(prefix, tuple(range(prefix, prefix + depth + 1))) for depth in range(4)]
+        case "tree":
+            return _tree(generator, prefix, 16)
+        case "prefill":
+            return [(prefix + offset, ()) for offset in range(generator.randint(1, 24))]
+        case "block":
+            return [(prefix + 4, ())] * 4
+    return [(0, tuple(sorted(generator.sample(range(prefix), min(prefix, 8))))) for _ in range(8)]
+
+
+@dataclass(frozen=True)
+class Problem:
+    q: Tensor
+    keys: Tensor
+    values: Tensor
+    layout: Layout
+    lists: list[list[int]]
+    """The slots that each live row sees, in order. Padding rows follow those, and then one that no request owns."""
+
+    def answer(self) -> Tensor:
+        """One row at a time, in float64."""
+        q, keys, values = (x.cpu().double() for x in (self.q, self.keys, self.values))
+        rows = []
+        for query, slots in zip(q, self.lists, strict=False):
+            k, v = (x[slots].repeat_interleave(HEADS // KV_HEADS, 1) for x in (keys, values))
+            weights = (torch.einsum("hd,khd->hk", query, k) / HEAD_DIM**0.5).softmax(-1)
+            rows.append(torch.einsum("hk,khd->hd", weights, v))
+        return torch.stack(rows)
+
+    def decoded_alone(self) -> Layout:
+        """Each live row as a request of its own, which decodes one token after the same keys."""
+        longest, device = max(map(len, self.lists)), self.q.device
+        slots = torch.tensor([slots + [0] * (longest - len(slots)) for slots in self.lists], device=device)
+        lengths = torch.tensor([len(slots) for slots in self.lists], device=device)
+        return Layout(slots, torch.arange(len(slots) + 1, device=device), 1, lengths)
+
+
+def problem(kind: str, page_size: int, window: int | None, padding: int, like: Tensor, seed: int) -> Problem:
+    """Pages are scattered, and every slot that no live row sees holds NaN. The shapes do not depend on the seed."""
+    shapes, placing = Random(kind), Random(seed)
+    requests = [_rows(kind, shapes, prefix) for prefix in _PREFIXES]
+    pages_each = -(-_TABLE // page_size)
+    pages = placing.sample(range(1, len(requests) * pages_each + 1), len(requests) * pages_each)
+    table = (torch.tensor(pages).view(len(requests), -1, 1) * page_size + torch.arange(page_size)).flatten(1)
+    lists = [
+        table[request, [*range(prefix), *tail][-(window or _TABLE) :]].tolist()
+        for request, rows in enumerate(requests)
+        for prefix, tail in rows
+    ]
+    requests += [[(1, ())] * len(requests[0])] * padding
+    rows = [*(row for request in requests for row in request), (1, ())]
+    width = max(len(tail) for _, tail in rows)
+
+    noise = torch.Generator().manual_seed(seed)
+    q = torch.randn(len(rows), HEADS, HEAD_DIM, generator=noise)
+    q[len(lists) :] = torch.nan
+    kv = torch.full((2, (len(pages) + 1) * page_size, KV_HEADS, HEAD_DIM), torch.nan)
+    seen = sorted({slot for slots in lists for slot in slots})
+    kv[:, seen] = torch.randn(2, len(seen), KV_HEADS, HEAD_DIM, generator=noise)
+    layout = Layout(
+        slots=torch.cat([table, table.new_zeros(padding, table.shape[1])]).to(like.device),
+        qo_indptr=torch.tensor([0, *map(len, requests)], device=like.device).cumsum(0),
+        max_query_len=max(map(len, requests)),
+        prefix_lens=torch.tensor([prefix for prefix, _ in rows], device=like.device),
+        tail=torch.tensor([tail + (-1,) * (width - len(tail)) for _, tail in rows], device=like.device)
+        if width
+        else None,
+        window=window,
+    )
+    return Problem(q.to(like), kv[0].to(like), kv[1].to(like), layout, lists)
