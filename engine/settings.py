@@ -132,8 +132,10 @@ class Settings:
 
     @property
     def capture_sizes(self) -> tuple[int, ...]:
+        """A padded batch keeps to the token budget too."""
         if self.graph_sizes is not None:
-            return tuple(sorted(set(self.graph_sizes)))
+            most = (self.max_num_batched_tokens or 0) // self.shape.num_draft_tokens or max(self.graph_sizes)
+            return tuple(sorted({min(size, most) for size in self.graph_sizes}))
         return (*(1 << n for n in range((self.max_num_seqs - 1).bit_length())), self.max_num_seqs)
 
     @property
