@@ -41,7 +41,7 @@ def _summary(tally: Tally, seconds: float) -> str:
     ]
     if tally.exercised:
         lines += ["scenarios with:", *(f"{count:>8,}  {name}" for name, count in tally.exercised.most_common())]
-    if tally.exercised and tally.not_exercised:
+    if tally.not_exercised and not tally.causes:
         lines.append(textwrap.fill("never exercised: " + "; ".join(tally.not_exercised), 120, subsequent_indent="  "))
     lines += [one_line(f"failed in {counted(count, 'scenario')}: {cause}") for cause, count in tally.causes.items()]
     return "\n".join([*lines, _headline(tally, seconds)])
