@@ -18,7 +18,7 @@ class Evidence(StrEnum):
     PADDED_DRAFT_EXTEND = "padded draft-extend replays"
     BATCH_GREW = "batches that grew"
     BATCH_SHRANK = "batches that shrank"
-    EVERY_GRAPH_REPLAYED = "runs that replayed every graph"
+    EVERY_GRAPH_REPLAYED = "runs that replayed every kind of graph under every LoRA key"
 
     ADAPTER_CHANGED_OUTPUT = "outputs that an adapter changed"
     REPLAYS_WITH_ADAPTERS = "replays with adapters"

@@ -34,6 +34,17 @@ def _origin(stay: Stay, position: int, cache: str) -> tuple[Phase, int]:
     return Phase.CACHE_REUSE, stay.admitted.step
 
 
+def _read_rightly(inquiry: Inquiry, story: Story, stay: Stay, cache: str, position: int) -> bool:
+    """The first pass that attended to the position was right, so its KV was spoiled only later."""
+    reader = next((event.step for event in stay.decodes if event.root > position), None)
+    if reader is None or not inquiry.tolerance.exact:
+        return False
+    phase = Phase.DRAFT if cache == "draft" else Phase.VERIFY
+    return not any(
+        one.request == story.request.id and one.phase is phase and (one.step or 0) <= reader for one in inquiry.findings
+    )
+
+
 def _kv(inquiry: Inquiry, story: Story, stay: Stay, cache: str, expected: Array) -> Iterator[Finding]:
     assert stay.released is not None
     actual, length = stay.released.kv.get(cache), settled(story, stay)
@@ -44,8 +55,10 @@ def _kv(inquiry: Inquiry, story: Story, stay: Stay, cache: str, expected: Array)
     known = min(length, expected.shape[2])
     by_position = (np.moveaxis(kv[:, :, :known], 2, 0) for kv in (expected, actual))
     if wrong := difference(*by_position, limit=inquiry.tolerance.kv):
-        phase, step = _origin(stay, wrong[0], cache)
-        yield story.finding(phase, f"the {cache} cache's KV is not the oracle's", step, position=wrong[0], **wrong[1])
+        (phase, step), claim = _origin(stay, wrong[0], cache), f"the {cache} cache's KV is not the oracle's"
+        if _read_rightly(inquiry, story, stay, cache, wrong[0]):
+            step, claim = stay.released.step, f"{claim}, although the next pass was right"
+        yield story.finding(phase, claim, step, position=wrong[0], **wrong[1])
 
 
 def _routing(

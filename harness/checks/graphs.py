@@ -69,4 +69,6 @@ def graphs_fit_their_batches(inquiry: Inquiry) -> Iterator[Finding]:
                     yield Finding(Phase.GRAPH_DISPATCH, wrong, step=event.step, expected=expected, actual=actual)
                 replayed.add(event.key)
                 _count(inquiry, event)
-    inquiry.evidence[Evidence.EVERY_GRAPH_REPLAYED] += bool(captured) and captured <= replayed
+    # An engine may pad more than it must, so a larger graph can stand in for one that differs only in size.
+    used = {(key.kind, key.lora) for key in replayed if key}
+    inquiry.evidence[Evidence.EVERY_GRAPH_REPLAYED] += bool(used) and {(key.kind, key.lora) for key in captured} <= used

@@ -107,6 +107,8 @@ class Inquiry:
         if run.trace:
             _tell(self.stories, run.trace)
         self.evidence: Counter[str] = Counter()
+        self.findings: list[Finding] = []
+        """What the checks on the trace have found so far."""
         self.within_noise = False
         self.ledger = Ledger()
         """That of the case which made the run, where later comparisons count their evidence."""

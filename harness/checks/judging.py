@@ -1,7 +1,6 @@
 """Holding a run to every check, and naming the first place where it went wrong."""
 
 import math
-from collections.abc import Iterator
 
 from specparity.harness.adapters.protocol import Run
 from specparity.harness.checks import batches, caches, drafts, endings, graphs, logprobs, pages, passes, reuse, tokens
@@ -34,8 +33,12 @@ ON_THE_OUTPUTS = (
 )
 
 
+def _step(finding: Finding) -> float:
+    return math.inf if finding.step is None else finding.step
+
+
 def _order(finding: Finding) -> tuple[float, int]:
-    return math.inf if finding.step is None else finding.step, list(Phase).index(finding.phase)
+    return _step(finding), list(Phase).index(finding.phase)
 
 
 def _refuse_nonsense(subject: Subject, run: Run) -> None:
@@ -47,9 +50,12 @@ def _refuse_nonsense(subject: Subject, run: Run) -> None:
             raise EngineError(f"request {request.id} got token {stray[0]}, which is outside the vocabulary")
 
 
-def _findings(inquiry: Inquiry) -> Iterator[Finding]:
-    for check in (*(ON_THE_TRACE if inquiry.trace and inquiry.oracle else ()), *ON_THE_OUTPUTS):
-        yield from check(inquiry)
+def _earliest(inquiry: Inquiry) -> Finding | None:
+    """Within a step the trace's finding goes first: a wrong output is only the symptom of what it shows."""
+    for check in ON_THE_TRACE if inquiry.trace and inquiry.oracle else ():
+        inquiry.findings += list(check(inquiry))
+    symptoms = [finding for check in ON_THE_OUTPUTS for finding in check(inquiry)]
+    return min((*sorted(inquiry.findings, key=_order), *sorted(symptoms, key=_order)), key=_step, default=None)
 
 
 def _count_outputs(inquiry: Inquiry) -> None:
@@ -78,7 +84,7 @@ def judge(subject: Subject, run: Run) -> Inquiry:
     """Raises `Failure` with the earliest finding: by step, then by phase within the step."""
     _refuse_nonsense(subject, run)
     inquiry = Inquiry(subject, run)
-    if finding := min(_findings(inquiry), key=_order, default=None):
+    if finding := _earliest(inquiry):
         raise Failure(finding)
     _count_outputs(inquiry)
     _count_adapter_effects(inquiry)
