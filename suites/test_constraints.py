@@ -6,12 +6,12 @@ from specparity.harness import Evidence, Sampling, assert_same_tokens, each, pai
 
 
 def constrained(workloads, share):
-    """Grammars that bind at once and after some free tokens, beside a free request and a sampled one."""
+    """Grammars that bind at once, after some free tokens and on and off, beside a free request and a sampled one."""
     prompts = workloads.some(6)
     return workloads.scenario(
         *(
-            workloads.request(f"r{n}", prompts[n], share, constraint=workloads.grammar(n), ignore_eos=True)
-            for n in range(4)
+            workloads.request(f"r{n}", prompts[n], share, constraint=workloads.grammar(*kind), ignore_eos=True)
+            for n, kind in enumerate([(0, False), (1, True), (2, False), (1, True)])
         ),
         workloads.request("free", prompts[4], share),
         workloads.request("sampled", prompts[5], share, constraint=workloads.grammar(), sampling=Sampling(1.0, seed=3)),

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from specparity.harness import DRAFTERS, Evidence, assert_matches_golden, assert_same_speculation, each, matrix
+from specparity.harness import DRAFTERS, Evidence, Wait, assert_matches_golden, assert_same_speculation, each, matrix
 
 
 def padded_replays(settings):
@@ -28,3 +28,14 @@ def test_batches_grow_and_shrink(run, baseline, require, settings, workloads):
     if not workloads.default_adapter:
         assert_matches_golden(replayed, "tide")
     require(Evidence.BATCH_GREW, Evidence.BATCH_SHRANK, *padded_replays(settings))
+
+
+@each(target=["hybrid"], topk=[1, 4])
+def test_prompts_shaped_like_a_step(run, settings, workloads):
+    """A prefill with as many rows to a request as a graph has is still a prefill, alone and in a batch."""
+    document, rows = workloads.prompts.long[0], settings.shape.num_draft_tokens
+    alone, *together, single = workloads.requests(
+        "r", (document[n:][:length] for n, length in enumerate((rows, rows, rows, 1))), 0.2
+    )
+    scenario = workloads.scenario(alone, Wait(), together, Wait(), single)
+    run(replace(settings, graphs=True, graph_sizes=(2,)), scenario)

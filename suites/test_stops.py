@@ -21,6 +21,18 @@ def test_stop_inside_an_accepted_run(run, baseline, require, settings, workloads
     require(Evidence.STOPS_INSIDE_RUNS)
 
 
+@each(target=["hybrid"], topk=[4, 1], overlap=[False, True], page_size=[16])
+def test_blocks_end_at_the_stop(run, needs, require, settings, workloads):
+    """Each output ends just after a block boundary, and no other request can publish that block in its place."""
+    needs(Feature.TRACE)
+    prompts = dict.fromkeys(prompt[:12] for prompt in workloads.prompts.repetitive)
+    scenario = workloads.scenario(
+        workloads.request(f"r{n}", prompt, max_new_tokens=17 - len(prompt)) for n, prompt in enumerate(prompts)
+    )
+    run(settings, workloads.extended(scenario, run(settings, scenario).outputs))
+    require(Evidence.STOPS_INSIDE_RUNS, Evidence.CACHE_HITS)
+
+
 @each(
     drafter=["mtp", "eagle3", "pard", "dflash"],
     target=["hybrid", "dense"],

@@ -99,7 +99,7 @@ def overlap_bonus_token_stride() -> Wrappers:
 
 @fault("NVIDIA/TensorRT-LLM#10343", Basis.ANALOGUE, Phase.DRAFT_EXTEND)
 def draft_keeps_rejected_sibling() -> Wrappers:
-    """The drafter's cache continues from the first nodes of a tree, so a rejected sibling displaces an accepted node."""
+    """The drafter's cache continues from a tree's first nodes, so a rejected sibling displaces an accepted node."""
 
     def compact(call: Call, worker: Worker, batch: Batch, nodes: PerToken, accepted: Accepted) -> Any:
         from specparity.engine.ranking import take

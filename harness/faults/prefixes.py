@@ -60,7 +60,7 @@ def _other_stream(*drafters: str) -> Wrappers:
 
 @fault(DRAFT_REUSE, Basis.REVIEW, Phase.CACHE_REUSE)
 def pard_keys_shifted() -> Wrappers:
-    """PARD's blocks are keyed by the shifted stream, so a fork at a block boundary loses a block that it could reuse."""
+    """PARD's blocks are keyed by the shifted stream, so a fork at a block boundary loses a reusable block."""
     return _other_stream("pard")
 
 

@@ -60,11 +60,11 @@ class Builder:
         named = {event.request.adapter for event in events if isinstance(event, Submit)}
         return Scenario((*(LoadAdapter(name, name) for name in self.info.adapters if name in named), *events))
 
-    def grammar(self, free_tokens: int = 0) -> Automaton:
+    def grammar(self, free_tokens: int = 0, recurring: bool = False) -> Automaton:
         """Each token's residue picks the next state, and each state forbids another third of the vocabulary.
 
         With `free_tokens`, anything goes until that many multiples of 3 have come, as when a grammar starts after
-        a model's reasoning.
+        a model's reasoning. A `recurring` grammar goes back to that start after each token of its first state.
         """
         tokens = range(min(self.info.vocab_size or 256, 4096))
         free = [tuple((t, state + (t % 3 == 0)) for t in tokens) for state in range(free_tokens)]
@@ -72,4 +72,6 @@ class Builder:
             tuple((t, free_tokens + (state + 1 + t // 3 % 2) % 3) for t in tokens if t % 3 != state)
             for state in range(3)
         ]
+        if recurring:
+            bound[0] = tuple((t, 0) for t, _ in bound[0])
         return Automaton((*free, *bound))

@@ -26,11 +26,11 @@ def _stop_token(make: Builder, request: Request, tokens: Tokens) -> Iterator[Req
 
 
 def _stop_string(make: Builder, request: Request, tokens: Tokens) -> Iterator[Request]:
-    """Short strings, which straddle two tokens or lie within one."""
+    """Short strings, which straddle two tokens or lie within one. A long one would widen an engine's search."""
     for count in OFFSETS[: len(tokens) - 1]:
         start = len(make.decode(tokens[:count]))
         if stop := make.decode(tokens[: count + 1])[max(0, start - count % 2) :][: 2 + count % 3 // 2].strip("\ufffd"):
-            yield replace(request, stop_strings=("\0never", stop))
+            yield replace(request, stop_strings=("\0", stop))
 
 
 def _eos(make: Builder, request: Request, tokens: Tokens) -> Iterator[Request]:
