@@ -53,3 +53,7 @@ class Evidence(StrEnum):
 
     ATTENTION_ROWS = "attention rows compared"
     IDENTICAL_ROWS = "attention rows identical to the same token decoded alone"
+
+
+OF_DRAFTING = (Evidence.STOPS_INSIDE_RUNS, Evidence.SAMPLED_DRAFTS_ACCEPTED)
+"""What an engine that reports no acceptance cannot show, and `--assume-speculation` takes on trust."""

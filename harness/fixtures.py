@@ -14,6 +14,7 @@ from specparity.engine.settings import Settings
 from specparity.harness.adapters.protocol import Feature
 from specparity.harness.covering import Cell
 from specparity.harness.cells import DEFAULTS, MARK, cell_id, settable_axes
+from specparity.harness.evidence import OF_DRAFTING
 from specparity.harness.requirements import check_offered
 from specparity.harness.stash import ENVIRONMENT, LEDGER, NEXT_TURN, OPTIONS
 from specparity.harness.verdicts import Ledger
@@ -123,9 +124,10 @@ def assert_attention(ledger: Ledger) -> Callable[..., None]:
 
 
 @pytest.fixture
-def require(ledger: Ledger) -> Callable[..., None]:
+def require(pytestconfig: pytest.Config, ledger: Ledger) -> Callable[..., None]:
     """`require(*evidence)` names what must have happened by the end of the case."""
-    return lambda *evidence: ledger.required.extend(evidence)
+    assumed = OF_DRAFTING if pytestconfig.stash[OPTIONS].assume_speculation else ()
+    return lambda *evidence: ledger.required.extend(name for name in evidence if name not in assumed)
 
 
 @pytest.fixture
