@@ -1,6 +1,7 @@
 """The engine: its parts, its step loop, and what a client may ask of it."""
 
 import secrets
+from dataclasses import replace
 
 import torch
 
@@ -12,6 +13,7 @@ from specparity.engine.limits import Limits
 from specparity.engine.model.checkpoint import Checkpoint
 from specparity.engine.model.llama import Llama
 from specparity.engine.model.lora import LoraAdapter
+from specparity.engine.ranks.single import Ranks
 from specparity.engine.recorder import Recorder
 from specparity.engine.requests import Acceptance, Output, Request
 from specparity.engine.rows import Batch, Span
@@ -32,13 +34,23 @@ from specparity.engine.worker import Result, Worker
 
 class Engine:
     @torch.inference_mode()
-    def __init__(self, settings: Settings, target: Checkpoint, draft: Checkpoint | None, trace: bool = False) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        target: Checkpoint,
+        draft: Checkpoint | None,
+        trace: bool = False,
+        ranks: Ranks | None = None,
+    ) -> None:
         self.settings, self.recorder = settings, Recorder(trace)
-        runtime = self.runtime = Runtime.of(settings)
+        ranks = self.ranks = ranks or Ranks()
+        insist(ranks.count == settings.num_ranks, f"the settings need {settings.num_ranks} ranks, not {ranks.count}")
+        runtime = self.runtime = replace(Runtime.of(settings), ranks=ranks)
         limits = self.limits = Limits.of(settings, target.size("max_position_embeddings"))
-        model = Llama(target, runtime, limits.positions)
-        context = DraftContext(runtime, limits, settings.shape, model, draft)
-        drafter = self.drafter = load_drafter(settings.drafter, context) if settings.drafter else None
+        model = Llama(ranks.share(target), runtime, limits.positions, ranks.stage)
+        context = DraftContext(runtime, limits, settings.shape, model, draft and ranks.share(draft))
+        drafter = ranks.seat_drafter(load_drafter(settings.drafter, context), context) if settings.drafter else None
+        self.drafter = drafter
         self.target = Target(model, settings, limits, drafter.taps if drafter else ())
         self.caches = build_caches(settings, limits, self.target, drafter, self.recorder)
         self.seats = Seats(runtime, limits, self.caches)
@@ -53,21 +65,22 @@ class Engine:
         self.in_flight: InFlight | None = None
         self.steps = 0
 
-        warm_up = WarmUp(self.worker, limits)
+        warm_up = self.warm_up = WarmUp(self.worker, limits)
         if settings.warmup:
             warm_up.run_every_size()
         warm_up.capture_graphs()
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.waiting or self.scheduler.running or self.in_flight)
+        return self.ranks.any_busy(bool(self.scheduler.waiting or self.scheduler.running or self.in_flight))
 
     @torch.inference_mode()
     def step(self) -> None:
         """With overlap, a step is settled only after the next one has been launched."""
         self.steps = self.recorder.step = self.steps + 1
         plan = self.scheduler.schedule()
-        launched = self.launch(plan) if plan else None
+        with self.ranks.in_step(plan, self.warm_up):
+            launched = self.launch(plan) if plan else None
         if self.settings.overlap:
             launched, self.in_flight = self.in_flight, launched
         if launched:
@@ -130,7 +143,8 @@ class Engine:
     def submit(self, request: Request) -> None:
         limit = min(len(request.prompt) + request.max_new_tokens, self.limits.max_len)
         self.check(request, limit)
-        seed = secrets.randbits(63) if request.sampling.seed is None else request.sampling.seed % (1 << 63)
+        given = request.sampling.seed
+        seed = self.ranks.leaders_seed(secrets.randbits(63)) if given is None else given % (1 << 63)
         adapter = self.adapters[request.adapter] if request.adapter else None
         self.sequences[request.id] = sequence = Sequence(request, adapter, seed, limit, list(request.prompt))
         self.scheduler.waiting.append(sequence)
@@ -175,7 +189,8 @@ class Engine:
     def load_adapter(self, name: str, checkpoint: Checkpoint) -> None:
         """Requests that were submitted under this name before keep the adapter that they had."""
         insist(self.settings.max_loras, f"adapter {name!r} cannot be loaded without max_loras")
-        self.adapters[name] = LoraAdapter(checkpoint, self.target.model.adaptable, self.settings.max_lora_rank)
+        share = self.ranks.share_of_adapter(checkpoint)
+        self.adapters[name] = LoraAdapter(share, self.target.model.adaptable, self.settings.max_lora_rank)
 
     def unload_adapter(self, name: str) -> None:
         insist(self.adapters.pop(name, None), f"adapter {name!r} is not loaded")

@@ -3,7 +3,7 @@
 import math
 import pkgutil
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from specparity.engine.errors import InputError, insist
+from specparity.engine.ranks.single import Ranks
 from specparity.engine.settings import Settings
 from specparity.kernels.interface import Backend
 from specparity.kernels.torch_backend import FUSED, TORCH, wide
@@ -40,6 +41,7 @@ class Runtime:
     device: torch.device
     dtype: torch.dtype
     strict: bool
+    ranks: Ranks = field(default_factory=Ranks)
 
     @classmethod
     def of(cls, settings: Settings) -> "Runtime":

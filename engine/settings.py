@@ -13,6 +13,7 @@ COMMIT_POLICIES = ("all_reusable", "per_request", "per_conversation")
 BACKENDS = ("torch", "triton", "fused")
 DTYPES = ("float64", "float32", "bfloat16", "float16")
 DEVICES = ("cpu", "cuda")
+MOST_RANKS = 16
 
 _CHOICES = {
     "target": TARGETS,
@@ -34,6 +35,9 @@ _LIMITS = {
     "max_total_tokens": 1 << 26,
     "max_loras": 64,
     "max_lora_rank": 512,
+    "tp": MOST_RANKS,
+    "pp": MOST_RANKS,
+    "dp": MOST_RANKS,
 }
 
 
@@ -94,6 +98,12 @@ class Settings:
     max_loras: int | None = None
     """Adapters in one batch. None lets an adapter fit it to the scenario, and is no LoRA to the engine itself."""
     max_lora_rank: int = 8
+    tp: int = 1
+    """Ranks that share each layer."""
+    pp: int = 1
+    """Stages that the target's layers are divided into."""
+    dp: int = 1
+    """Replicas, each with requests of its own."""
     device: str = "cpu"
     dtype: str = "float64"
     backend: str = "torch"
@@ -117,6 +127,7 @@ class Settings:
             self.graph_sizes is None or (min(self.graph_sizes, default=0) >= 1),
             f"graph_sizes={self.graph_sizes} must hold positive batch sizes",
         )
+        insist(self.num_ranks <= MOST_RANKS, f"tp x pp x dp = {self.num_ranks} is more than {MOST_RANKS} ranks")
         decode_rows = self.max_num_seqs * max(self.shape.num_draft_tokens, self.shape.topk)
         insist(
             (self.max_num_batched_tokens or decode_rows) >= decode_rows,
@@ -129,6 +140,10 @@ class Settings:
         if self.drafter is None:
             return TreeShape(0, 1, 1)
         return TreeShape.of(self.num_steps, self.topk, self.num_draft_tokens)
+
+    @property
+    def num_ranks(self) -> int:
+        return self.tp * self.pp * self.dp
 
     @property
     def capture_sizes(self) -> tuple[int, ...]:

@@ -166,6 +166,31 @@ class Forward(Event):
     warmup: bool
 
 
+@dataclass(frozen=True)
+class DummyPass(Event):
+    """A replica ran a pass over one padding request, because another replica had work."""
+
+    kind: Literal["prefill", "decode"]
+
+
+@dataclass(frozen=True)
+class Collective(Event):
+    """A rank went to meet the ranks of `group`."""
+
+    group: tuple[int, ...]
+    name: str
+    replayed: bool
+
+
+@dataclass(frozen=True)
+class Advanced(Event):
+    """What one of several ranks holds on its device after verifying a request."""
+
+    request: str
+    accept_length: int
+    length: int
+
+
 E = TypeVar("E", bound=Event)
 
 

@@ -45,18 +45,19 @@ class Worker:
         self, target: Target, drafter: Drafter | None, seats: Seats, sampler: Sampler, graphs: GraphRunner
     ) -> None:
         self.target, self.drafter, self.seats, self.sampler, self.graphs = target, drafter, seats, sampler, graphs
-        self.runtime = target.runtime
+        self.runtime, self.ranks = target.runtime, target.runtime.ranks
         self.recorder: Recorder = graphs.recorder
 
     def decode(self, sequences: list[Sequence], batch: Batch, lora: bool) -> Result:
-        tree = self.draft(batch, lora)
+        tree = self.ranks.leaders_tree(self.draft(batch, lora))
         logits, nodes = self.verify(batch, tree, lora)
-        choices = self.sampler.choose(sequences, batch, tree, logits)
+        choices = self.ranks.leaders_choices(self.sampler.choose(sequences, batch, tree, logits))
         accepted = accept(tree, choices)
         tokens, counts = committed_tokens(tree, choices, accepted), accepted.accept_length + 1
         committed = self.compact(batch, nodes, accepted)
         self.sampler.advance(sequences, batch, tokens, counts)
         batch = batch._replace(tokens=self.seats.append(batch, tokens, batch.lengths + counts))
+        self.ranks.advanced(sequences, counts, self.seats.lengths[batch.seats])
         extended = self.extend(batch, committed.features, accepted.accept_length, lora)
 
         result = self.result(sequences, compact(logits, accepted), tokens, counts, tree)
@@ -111,7 +112,8 @@ class Worker:
         ends = batch._replace(lengths=batch.lengths + last)
         tree, logits = Tree.root(ends.roots), self.target.model.head(computed.hidden[span.row(last)])[:, None]
         known = ends.tokens.gather(1, ends.lengths[:, None] + 1)
-        tokens = self.sampler.choose(sequences, ends, tree, logits).where(counts[:, None] > 0, known)
+        choices = self.ranks.leaders_choices(self.sampler.choose(sequences, ends, tree, logits))
+        tokens = choices.where(counts[:, None] > 0, known)
         self.sampler.advance(sequences, batch, tokens, counts)
         batch = batch._replace(tokens=self.seats.append(ends, tokens, ends.lengths + 1))
         self.draft_chunks(batch, span, computed.features, last)

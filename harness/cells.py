@@ -41,6 +41,21 @@ class Matrix:
         return cover(axes, strength, _possibility(axes))
 
 
+@dataclass(frozen=True)
+class Listed:
+    default: Sequence[Cell]
+    full: Sequence[Cell]
+
+    @property
+    def axes(self) -> list[str]:
+        return list(dict.fromkeys(name for cell in (*self.default, *self.full) for name in cell))
+
+    def cells(self, options: Options, settable: frozenset[str]) -> list[Cell]:
+        cells = (*self.default, *(self.full if options.full else ()))
+        possible = ({name: value for name, value in cell.items() if name in settable} for cell in cells)
+        return list({cell_id(cell): cell for cell in possible}.values())
+
+
 def _possibility(axes: Mapping[str, Sequence[Any]]) -> Callable[[Cell], bool]:
     """Whether a partial cell can be completed. A value that fits into no cell is the suite's mistake."""
     entangled = [name for name in axes if name in _ENTANGLED]
@@ -84,6 +99,12 @@ def pairs(**axes: Sequence[Any]) -> pytest.MarkDecorator:
 def each(**axes: Sequence[Any]) -> pytest.MarkDecorator:
     """Runs a test so that every value occurs; under `--full`, every pair."""
     return _mark(axes, 1)
+
+
+def listed(*cells: Cell, full: Sequence[Cell] = ()) -> pytest.MarkDecorator:
+    """Runs a costly test in just these cells of settings; under `--full`, in those too."""
+    mark: pytest.MarkDecorator = getattr(pytest.mark, MARK)
+    return mark(Listed(cells, full))
 
 
 def cell_id(cell: Cell) -> str:

@@ -41,6 +41,11 @@ class Evidence(StrEnum):
     WARMED_UP = "warm-up passes"
     FULL_BATCHES = "steps that used the whole token budget"
 
+    COLLECTIVES = "collectives compared between ranks"
+    REPLAYED_COLLECTIVES = "collectives replayed by a graph"
+    IDLE_STEPS = "steps in which a replica had nothing to do"
+    UNEQUAL_PHASES = "steps in which replicas had different passes to run"
+
     STOPS_INSIDE_RUNS = "stops inside an accepted run"
     LOGPROBS = "logprobs compared"
     PROMPT_LOGPROBS = "prompt logprobs compared"

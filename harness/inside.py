@@ -10,8 +10,8 @@ from tokenizers import Tokenizer
 from specparity.engine.errors import insist
 from specparity.engine.requests import Tokens
 from specparity.engine.settings import Settings
-from specparity.harness.adapters.reference import ReferenceAdapter
 from specparity.harness.adapters.reference_attention import claims_bit_identity
+from specparity.harness.adapters.reference_ranks import RanksAdapter
 from specparity.harness.checkpoints import MODELS, locate
 from specparity.harness.faults.planting import planted
 from specparity.harness.options import Options
@@ -50,7 +50,8 @@ class ReferenceSubject:
         self.options, self.bundled = options, options.model is None
         model, draft = (locate(name) if name else None for name in (options.model, options.draft))
         drafter = drafter_kind(draft) if draft else "ngram" if model else "eagle"
-        self.settings, self.adapter = _base_settings(options, drafter), ReferenceAdapter(model, draft)
+        self.settings = _base_settings(options, drafter)
+        self.adapter = RanksAdapter(model, draft, options.faults, options.timeout)
         self._oracle: Callable[..., Oracle] = cache(Oracle)
         self._faults = ExitStack()
         self._faults.enter_context(planted(options.faults))
@@ -90,7 +91,8 @@ class ReferenceSubject:
         if settings.dtype == "float64":
             return Tolerance(logit, regret=0, kv=kv, between_settings=logit)
         noisy = Tolerance(logit, regret=2 * logit, kv=kv)
-        bit_identical = settings.backend == "triton" and claims_bit_identity(settings)
+        # Tensor parallelism changes the order of sums.
+        bit_identical = settings.backend == "triton" and claims_bit_identity(settings) and settings.tp == 1
         return replace(noisy, between_settings=0) if bit_identical else noisy
 
     @cached_property
@@ -106,4 +108,5 @@ class ReferenceSubject:
         return facts | {"model": self.options.model or "bundled", "draft": self.options.draft or settings.drafter or ""}
 
     def close(self) -> None:
+        self.adapter.close()
         self._faults.close()

@@ -8,7 +8,7 @@ from specparity.harness.adapters.calls import Call, Refused, Row
 from specparity.harness.adapters.client import Client, Connection
 from specparity.harness.adapters.conformance import ClientTests
 from specparity.harness.adapters.protocol import EngineInfo, Feature
-from specparity.harness.cells import each, matrix, pairs
+from specparity.harness.cells import each, listed, matrix, pairs
 from specparity.harness.checks.distribution import assert_follows_distribution
 from specparity.harness.checks.enumeration import assert_exact_distribution
 from specparity.harness.checks.sameness import assert_same_speculation, assert_same_tokens
@@ -55,6 +55,7 @@ __all__ = [
     "assert_same_speculation",
     "assert_same_tokens",
     "each",
+    "listed",
     "matrix",
     "pairs",
 ]

@@ -44,6 +44,7 @@ def evidence_implied(settings: Settings) -> list[Evidence]:
         Evidence.OVERLAPPED: settings.overlap,
         Evidence.CHUNKED: settings.chunk_size,
         Evidence.WARMED_UP: settings.warmup,
+        Evidence.COLLECTIVES: settings.num_ranks > 1,
         Evidence.ROUTING: settings.target == "moe",
     }
     return [evidence for evidence, configured in implied.items() if configured]

@@ -23,7 +23,7 @@ class DFlash:
         self.extra_rows = context.shape.num_steps
         self.mask_token = int(checkpoint.setting("mask_token_id"))
         self.taps = tuple(number + 1 for number in checkpoint.setting("target_layer_ids"))
-        insist(max(self.taps) <= len(self.target.layers), f"{checkpoint.folder} reads a layer that the target lacks")
+        insist(max(self.taps) <= self.target.depth, f"{checkpoint.folder} reads a layer that the target lacks")
         self.fc = loader.linear("fc", config.hidden, len(self.taps) * self.target.config.hidden)
         self.context_norm, self.norm = loader.norm("hidden_norm"), loader.norm("norm")
         numbers = range(config.kv_layers)

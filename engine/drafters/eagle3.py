@@ -28,7 +28,7 @@ class Eagle3(Head):
         checkpoint, hidden = loader.checkpoint, loader.config.hidden
         checkpoint.refuse("norm_output", "norm_before_fc", "fc_norm")
         self.norm_before_residual = checkpoint.setting("norm_before_residual", False)
-        self.taps = tapped_layers(checkpoint, len(target.layers))
+        self.taps = tapped_layers(checkpoint, target.depth)
         self.fc = loader.linear("fc", hidden, len(self.taps) * target.config.hidden)
         self.embedding = target.embedding
         if loader.has("embed_tokens"):

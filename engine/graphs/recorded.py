@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 _READERS = ("item", "_local_scalar_dense", "is_nonzero", "equal", "tolist", "numpy", "__array__")
 _DYNAMIC_SHAPES = ("nonzero", "masked_select", "unique")
@@ -77,6 +77,18 @@ class _Recording(TorchDispatchMode):
             call.results.append(number)
         self.calls.append(call)
         return result
+
+    def call_on_replay(self, function: Callable[[Tensor], Tensor], x: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """Records `function(x)` as one operation, without running it. Until a replay its result is zeros."""
+        result = x.new_zeros(shape)
+        call = self.calls[-1]
+        call.op, call.args, call.kwargs = function, call.args[:1], {}
+        return result
+
+
+def open_recording() -> _Recording | None:
+    mode = _get_current_dispatch_mode()
+    return mode if isinstance(mode, _Recording) else None
 
 
 def _bind(args: list[Any], made: dict[int, Any]) -> list[Any]:

@@ -110,5 +110,6 @@ class GraphRunner:
         self.graphs[key].replay()
 
     def seal(self) -> None:
+        self.runtime.ranks.register_buffers()
         self.sealed = True
         self.recorder.emit(Sealed)

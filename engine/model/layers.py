@@ -44,14 +44,14 @@ class Linear:
 
     def __init__(self, loader: "Loader", parts: dict[str, int], inputs: int) -> None:
         checkpoint, runtime = loader.checkpoint, loader.runtime
-        self.kernels, self.parts = runtime.kernels, parts
+        self.kernels, self.parts, self.product = runtime.kernels, parts, runtime.kernels.linear
         self.weight = checkpoint.joined(runtime, {f"{name}.weight": (size, inputs) for name, size in parts.items()})
         biases: dict[str, tuple[int, ...]] = {f"{name}.bias": (size,) for name, size in parts.items()}
         self.bias = checkpoint.joined(runtime, biases) if biases.keys() & checkpoint.tensors.keys() else None
         self.lora: tuple[Tensor, Tensor] | None = None
 
     def __call__(self, x: Tensor, adapters: Tensor | None = None) -> Tensor:
-        y = self.kernels.linear(x, self.weight)
+        y = self.product(x, self.weight)
         if self.bias is not None:
             y = y + self.bias
         if adapters is None or self.lora is None:
@@ -129,18 +129,20 @@ class Attention:
         mixed = queries.new_empty(queries.shape)
         self.runtime.poison(mixed)
         self.runtime.kernels.attention(queries, *current.cache.layers[self.index], self.visible(x, current), mixed)
-        return self.out(mixed.flatten(1), current.adapters)
+        return self.runtime.ranks.sum("attention", self.out(mixed.flatten(1), current.adapters))
 
 
 class MLP:
     def __init__(self, loader: Loader, prefix: str) -> None:
         hidden, inner = loader.config.hidden, loader.config.intermediate
-        self.kernels = loader.runtime.kernels
+        self.kernels, self.ranks = loader.runtime.kernels, loader.runtime.ranks
         self.gate_up = loader.projection(prefix, hidden, gate_proj=inner, up_proj=inner)
         self.down = loader.projection(prefix, inner, down_proj=hidden)
+        self.down.product = self.ranks.pooled(self.down.product)
 
     def __call__(self, x: Tensor, current: Pass) -> Tensor:
-        return self.down(self.kernels.swiglu(self.gate_up(x, current.adapters)), current.adapters)
+        inner = self.kernels.swiglu(self.gate_up(x, current.adapters))
+        return self.ranks.sum("an MLP", self.down(inner, current.adapters))
 
 
 class Layer:

@@ -24,13 +24,13 @@ class Experts:
         self.down = checkpoint.joined(self.runtime, {f"{e}.down_proj.weight": (hidden, inner) for e in experts}, dim=1)
 
     def __call__(self, x: Tensor, current: Pass) -> Tensor:
-        kernels, logits = self.runtime.kernels, self.router(x)
+        kernels, ranks, logits = self.runtime.kernels, self.runtime.ranks, self.router(x)
         top, experts = best(logits, self.chosen)
         current.routing.append(experts.sort().values)
         shares = kernels.log_softmax(top.contiguous()).exp().to(x.dtype)
         weights = torch.zeros_like(logits).scatter(1, experts, shares)
         inner = kernels.swiglu(self.gate_up(x)).unflatten(1, (weights.shape[1], -1)) * weights[..., None]
-        return kernels.linear(inner.flatten(1), self.down)
+        return ranks.sum("experts", ranks.pooled(kernels.linear)(inner.flatten(1), self.down))
 
 
 class IndexedAttention(Attention):
@@ -48,7 +48,8 @@ class IndexedAttention(Attention):
         keys = current.cache.layers[self.index][0][:, 0, -self.dim :][slots]
         # Added one channel at a time: a reduction's order could change with the shape.
         first, *rest = (keys.to(self.runtime.wide) * self.indexer(x)[:, None]).unbind(-1)
-        scores = sum(rest, first).where(stored >= 0, -torch.inf)
+        # The indexer reads the first KV head, which only the first shard is sure to have.
+        scores = self.runtime.ranks.first_shards("index scores", sum(rest, first)).where(stored >= 0, -torch.inf)
         positions = scores.sort(dim=1, descending=True, stable=True).indices[:, : self.chosen].sort().values
         tail = stored.gather(1, positions)
         current.routing.append(positions.where(tail >= 0, -1))

@@ -62,6 +62,8 @@ class Run:
     outputs: Mapping[str, Output]
     """By request id."""
     trace: Trace | None = None
+    replicas: tuple["Run", ...] = ()
+    """On several ranks, each replica's part of the run. `trace` then holds their traces one after another."""
 
 
 class Adapter(Protocol):

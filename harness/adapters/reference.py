@@ -9,6 +9,7 @@ from pathlib import Path
 from specparity.engine.engine import Engine
 from specparity.engine.errors import InputError
 from specparity.engine.model.checkpoint import Checkpoint
+from specparity.engine.ranks.single import Ranks
 from specparity.engine.scenario import Abort, Event, Evict, LoadAdapter, Scenario, Submit, UnloadAdapter, Wait
 from specparity.engine.settings import Settings
 from specparity.harness.adapters.protocol import EngineInfo, Feature, Run
@@ -32,6 +33,10 @@ def fitted(settings: Settings, scenario: Scenario, model_limit: int) -> Settings
         max_model_len=settings.max_model_len or min(longest, model_limit),
         max_loras=settings.max_loras or (2 if has_adapters else None),
     )
+
+
+def most_steps(scenario: Scenario) -> int:
+    return _STEPS_PER_TOKEN * sum(len(one.prompt) + one.max_new_tokens for one in scenario.requests)
 
 
 class ReferenceAdapter:
@@ -65,13 +70,18 @@ class ReferenceAdapter:
             context=target.size("max_position_embeddings"),
         )
 
+    def models(self, settings: Settings) -> tuple[Checkpoint, Checkpoint | None]:
+        draft = self.draft_folder(settings)
+        return self.checkpoint(self.target_folder(settings)), self.checkpoint(draft) if draft else None
+
     def run(self, settings: Settings, scenario: Scenario) -> Run:
-        target, draft = self.checkpoint(self.target_folder(settings)), self.draft_folder(settings)
-        settings = fitted(settings, scenario, target.size("max_position_embeddings"))
-        patience = _STEPS_PER_TOKEN * sum(len(one.prompt) + one.max_new_tokens for one in scenario.requests)
+        settings = fitted(settings, scenario, self.models(settings)[0].size("max_position_embeddings"))
+        return self.run_rank(settings, scenario, most_steps(scenario), Ranks())
+
+    def run_rank(self, settings: Settings, scenario: Scenario, patience: int, ranks: Ranks) -> Run:
         engine = None
         try:
-            engine = Engine(settings, target, self.checkpoint(draft) if draft else None, trace=True)
+            engine = Engine(settings, *self.models(settings), trace=True, ranks=ranks)
             for event in (*scenario.events, Wait()):
                 self.play(engine, event, patience)
             outputs = {request.id: engine.output(request.id) for request in scenario.requests}
@@ -96,8 +106,9 @@ class ReferenceAdapter:
                 engine.unload_adapter(name)
             case Wait(steps):
                 for _ in range(patience if steps is None else steps):
-                    if engine.busy:
-                        engine.step()
+                    if not engine.busy:
+                        return
+                    engine.step()
                 if steps is None and engine.busy:
                     raise EngineError(f"the engine hung: its requests are not done after {engine.steps} steps")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from specparity.engine.trace import Captured, Dispatched, GraphKey, Launched, Sealed
+from specparity.engine.trace import Captured, Dispatched, DummyPass, GraphKey, Launched, Sealed
 from specparity.harness.checks.inquiry import Inquiry
 from specparity.harness.evidence import Evidence
 from specparity.harness.verdicts import Finding, Phase
@@ -58,6 +58,8 @@ def graphs_fit_their_batches(inquiry: Inquiry) -> Iterator[Finding]:
             case Launched():
                 size = len(event.decodes)
                 lora = any(inquiry.stories[request].adapter for request in event.decodes)
+            case DummyPass(kind="decode"):
+                size, lora = 1, False
             case Dispatched() if not sealed:
                 if event.key:
                     claim = "a graph was replayed before capture was sealed"

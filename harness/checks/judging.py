@@ -6,6 +6,7 @@ from specparity.harness.adapters.protocol import Run
 from specparity.harness.checks import batches, caches, drafts, endings, graphs, logprobs, pages, passes, reuse, tokens
 from specparity.harness.checks.inquiry import Inquiry
 from specparity.harness.checks.numbers import first_difference
+from specparity.harness.checks.ranks import count_meetings, each_replica
 from specparity.harness.evidence import Evidence
 from specparity.harness.subject import Subject
 from specparity.harness.verdicts import EngineError, Failure, Finding, Phase
@@ -52,8 +53,10 @@ def _refuse_nonsense(subject: Subject, run: Run) -> None:
 
 def _earliest(inquiry: Inquiry) -> Finding | None:
     """Within a step the trace's finding goes first: a wrong output is only the symptom of what it shows."""
-    for check in ON_THE_TRACE if inquiry.trace and inquiry.oracle else ():
-        inquiry.findings += list(check(inquiry))
+    for replica in each_replica(inquiry) if inquiry.trace and inquiry.oracle else ():
+        count_meetings(replica)
+        for check in ON_THE_TRACE:
+            replica.findings += list(check(replica))
     symptoms = [finding for check in ON_THE_OUTPUTS for finding in check(inquiry)]
     return min((*sorted(inquiry.findings, key=_order), *sorted(symptoms, key=_order)), key=_step, default=None)
 

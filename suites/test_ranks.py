@@ -1,0 +1,72 @@
+"""The number of ranks changes nothing, all ranks agree at every step, and all issue the same collectives."""
+
+from dataclasses import replace
+
+from specparity.harness import (
+    Evidence,
+    Feature,
+    Sampling,
+    assert_matches_golden,
+    assert_same_speculation,
+    assert_same_tokens,
+    listed,
+)
+
+
+@listed(
+    {"tp": 2, "topk": 4, "overlap": True},
+    {"pp": 2, "topk": 4, "overlap": True, "drafter": "eagle3", "target": "hybrid", "chunk_size": 13},
+    {"dp": 2, "topk": 4, "overlap": True, "page_size": 4, "chunk_size": 13},
+    full=[
+        {"tp": 2, "drafter": "dflash", "target": "hybrid", "strict": False},
+        {"tp": 4, "topk": 4, "drafter": "draft_model", "target": "moe"},
+        {"pp": 2, "drafter": "ngram", "target": "window"},
+        {"pp": 4, "topk": 4, "drafter": "mtp", "target": "moe"},
+        {"dp": 2, "drafter": "pard", "target": "hybrid"},
+        {"dp": 4, "topk": 4, "target": "moe"},
+        {"tp": 2, "pp": 2, "topk": 4, "overlap": True},
+        {"tp": 2, "dp": 2, "topk": 4, "overlap": True},
+        {"pp": 2, "dp": 2, "drafter": "dflash", "overlap": True},
+        {"tp": 2, "pp": 2, "dp": 2, "topk": 4},
+    ],
+)
+def test_ranks_equal_one(run, baseline, needs, require, settings, workloads):
+    """With adapters, sampling and reused prefixes in each batch, and with graphs where ranks have them: on a CPU."""
+    needs(Feature.TRACE)
+    graphs = settings.device == "cpu"
+    spread = run(replace(settings, graphs=graphs, graph_sizes=(4,), max_num_seqs=4), workloads["mixed"])
+    assert_same_speculation(spread, baseline(settings.as_bare(), workloads["mixed"]))
+    assert_matches_golden(spread, "mixed")
+    require(Evidence.CACHE_HITS, Evidence.REJECTED_DRAFTS, *[Evidence.REPLAYED_COLLECTIVES] * graphs)
+
+
+@listed({"tp": 2, "target": "moe", "drafter": "mtp"}, full=[{"pp": 2}, {"tp": 2, "pp": 2}])
+def test_ranks_share_unseeded_draws(run, needs, require, settings, workloads):
+    needs(Feature.TRACE)
+    prompt = workloads.prompts.repetitive[0]
+    sampled = workloads.request("sampled", prompt, 0.3, sampling=Sampling(3.0, top_k=20), ignore_eos=True)
+    run(settings, workloads.scenario(sampled, workloads.request("greedy", prompt, 0.3)))
+    require(Evidence.SAMPLED)
+
+
+@listed(
+    {"pp": 2, "commit_policy": "per_conversation", "drafter": "mtp", "page_size": 4},
+    full=[
+        {"pp": 2, "commit_policy": "per_request", "drafter": "pard", "overlap": True},
+        {"pp": 4, "commit_policy": "all_reusable", "page_size": 4, "overlap": True},
+    ],
+)
+def test_stages_commit_by_policy(run, needs, require, settings, workloads):
+    needs(Feature.TRACE)
+    run(replace(settings, chunk_size=8), workloads["racing"])
+    require(Evidence.CACHE_HITS, Evidence.MIXED_STEPS)
+
+
+@listed({"dp": 2, "drafter": "mtp"}, full=[{"dp": 4, "overlap": True}, {"tp": 2, "dp": 2, "drafter": "draft_model"}])
+def test_replicas_keep_in_step(run, baseline, needs, require, settings, workloads):
+    """One is idle, reads a prompt or reaches the length limit while another decodes."""
+    needs(Feature.TRACE)
+    settings = replace(settings, max_model_len=48)
+    spread = run(replace(settings, max_num_seqs=1), workloads["at_the_limit"])
+    assert_same_tokens(spread, baseline(settings.as_plain(), workloads["at_the_limit"]))
+    require(Evidence.AT_LENGTH_LIMIT, Evidence.IDLE_STEPS, Evidence.UNEQUAL_PHASES)
