@@ -42,7 +42,8 @@ def expected_trees(inquiry: Inquiry, story: Story, stay: Stay) -> list[tuple[Dec
 
 def drawing(story: Story, event: Decoded, expected: DraftTree) -> str:
     taken = tuple(event.tree.tokens[node] for node in event.path[1:] if 0 <= node < len(event.tree.tokens))
-    return draw(event.tree, expected, taken, accepted_path(expected, story.tokens[event.root + 1 :]))
+    following = max(story.tokens[event.root + 1 :], event.tokens, key=len)  # A stop cuts the output, not the path.
+    return draw(event.tree, expected, taken, accepted_path(expected, following))
 
 
 def _judge(inquiry: Inquiry, story: Story, event: Decoded, expected: DraftTree) -> Finding | None:
