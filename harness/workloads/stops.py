@@ -36,7 +36,7 @@ def _stop_string(make: Builder, request: Request, tokens: Tokens) -> Iterator[Re
 def _eos(make: Builder, request: Request, tokens: Tokens) -> Iterator[Request]:
     """The output's start joins the prompt, which brings the EOS closer."""
     if tokens and tokens[-1] in make.info.eos_tokens:
-        yield from (replace(request, prompt=request.prompt + tokens[:-count]) for count in OFFSETS[: len(tokens)])
+        yield from (replace(request, prompt=request.prompt + tokens[:-count]) for count in OFFSETS[:5][: len(tokens)])
 
 
 KINDS: dict[str, Callable[[Builder, Request, Tokens], Iterator[Request]]] = {
@@ -50,7 +50,9 @@ KINDS: dict[str, Callable[[Builder, Request, Tokens], Iterator[Request]]] = {
 def stopping(make: Builder, kind: str, outputs: Mapping[str, Output]) -> Scenario:
     """`outputs` are those of `unstopped`."""
     groups = (list(KINDS[kind](make, request, outputs[request.id].tokens)) for request in unstopped(make).requests)
-    longest = sorted(groups, key=len, reverse=True)[: max(1, len(make.prompts.repetitive) // 3)]
+    # All of a group's requests stop at the same EOS, which the drafter may miss, so that kind needs more groups.
+    wanted = len(make.prompts.repetitive) // (1 if kind == "eos" else 3)
+    longest = sorted(groups, key=len, reverse=True)[: max(1, wanted)]
     if not any(longest) and Feature.TRACE not in make.info.features:
         raise Unsupported(f"no output of the baseline has a place for a stop of the kind {kind!r}")
     requests = (request for group in longest for request in group)
