@@ -9,7 +9,6 @@ from specparity.harness.checks.drawing import draw
 from specparity.harness.checks.inquiry import Inquiry, Stay, Story
 from specparity.harness.checks.numbers import difference
 from specparity.harness.evidence import Evidence
-from specparity.harness.oracle import accepted_path
 from specparity.harness.verdicts import Finding, Phase
 
 
@@ -41,6 +40,8 @@ def expected_trees(inquiry: Inquiry, story: Story, stay: Stay) -> list[tuple[Dec
 
 
 def drawing(story: Story, event: Decoded, expected: DraftTree) -> str:
+    from specparity.harness.oracle import accepted_path  # torch comes with it, which an outside engine does without
+
     taken = tuple(event.tree.tokens[node] for node in event.path[1:] if 0 <= node < len(event.tree.tokens))
     following = max(story.tokens[event.root + 1 :], event.tokens, key=len)  # A stop cuts the output, not the path.
     return draw(event.tree, expected, taken, accepted_path(expected, following))

@@ -52,8 +52,10 @@ def stopping(make: Builder, kind: str, outputs: Mapping[str, Output]) -> Scenari
     groups = (list(KINDS[kind](make, request, outputs[request.id].tokens)) for request in unstopped(make).requests)
     # All of a group's requests stop at the same EOS, which the drafter may miss, so that kind needs more groups.
     wanted = len(make.prompts.repetitive) // (1 if kind == "eos" else 3)
-    longest = sorted(groups, key=len, reverse=True)[: max(1, wanted)]
-    if not any(longest) and Feature.TRACE not in make.info.features:
+    # Without a trace the drafter is unknown, and only the repetitive prompts, which come first, are sure to suit it.
+    traced = Feature.TRACE in make.info.features
+    longest = sorted(groups, key=len if traced else bool, reverse=True)[: max(1, wanted)]
+    if not any(longest) and not traced:
         raise Unsupported(f"no output of the baseline has a place for a stop of the kind {kind!r}")
     requests = (request for group in longest for request in group)
     return make.scenario(
