@@ -67,11 +67,10 @@ class RanksAdapter(ReferenceAdapter):
             raise Unsupported(str(refusal)) from None  # the user chose the model, and a suite the ranks
 
     def _play(self, settings: Settings, scenario: Scenario) -> list[Reply]:
-        pool = self.pool = self.pool or RankPool(self.timeout)
+        pool = self.pool = self.pool or RankPool()
         parts, patience = dealt(scenario, settings.dp), most_steps(scenario)
-        replies = pool.play(
-            [Order(self.model, self.draft, self.faults, settings, parts[p.replica], patience) for p in places(settings)]
-        )
+        orders = [Order(self.model, self.draft, self.faults, settings, part, patience) for part in parts]
+        replies = pool.play([orders[place.replica] for place in places(settings)], self.timeout)
         rank, worst = min(enumerate(replies), key=lambda pair: pair[1].ending)
         if worst.ending is Ending.BAD_INPUT:
             raise InputError(worst.reason)

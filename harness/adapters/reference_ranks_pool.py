@@ -18,10 +18,8 @@ _GRACE_SECONDS = 2
 
 
 class RankPool:
-    """A run ends within `timeout` seconds. A rank waits half of that for another, so that it can still answer."""
-
-    def __init__(self, timeout: float) -> None:
-        self.timeout, self.runs = timeout, 0
+    def __init__(self) -> None:
+        self.runs = 0
         self.processes: list[BaseProcess] = []
         self._pipes: list[Connection] = []
         self._directory = TemporaryDirectory(prefix="specparity-ranks-")
@@ -33,23 +31,24 @@ class RankPool:
         # One server imports torch and forks every rank, also those that replace the dead.
         multiprocessing.set_forkserver_preload([serve.__module__])
         ours, theirs = zip(*(multiprocessing.Pipe() for _ in range(missing)), strict=True)
-        args = len(self.processes), theirs, self._folder, timedelta(seconds=self.timeout / 2)
+        args = len(self.processes), theirs, self._folder
         context = start_processes(serve, args, missing, join=False, daemon=True, start_method="forkserver")  # type: ignore[no-untyped-call]
         self.processes += context.processes
         self._pipes += ours
         for pipe in theirs:
             pipe.close()
 
-    def play(self, orders: list[Order]) -> list[Reply]:
-        """One order and one reply for each rank."""
+    def play(self, orders: list[Order], timeout: float) -> list[Reply]:
+        """A reply for each rank, within `timeout` seconds. Ranks wait half of that for each other, and then answer."""
         try:
             self._grow(len(orders))
             self.runs += 1
+            store, patience = self._folder / f"store{self.runs}", timedelta(seconds=timeout / 2)
             for rank, order in enumerate(orders):
                 log_file(self._folder, rank).write_bytes(b"")
                 with contextlib.suppress(BrokenPipeError):
-                    self._pipes[rank].send((self._folder / f"store{self.runs}", order))
-            replies = self._collect(len(orders))
+                    self._pipes[rank].send((store, patience, order))
+            replies = self._collect(len(orders), timeout)
         except BaseException:
             self.stop()
             raise
@@ -57,10 +56,10 @@ class RankPool:
             self.stop()
         return replies
 
-    def _collect(self, count: int) -> list[Reply]:
+    def _collect(self, count: int, timeout: float) -> list[Reply]:
         replies: dict[int, Reply] = {}
         started = time.monotonic()
-        deadline = started + self.timeout
+        deadline = started + timeout
         while (silent := set(range(count)) - replies.keys()) and (left := deadline - time.monotonic()) > 0:
             wait([end for rank in silent for end in (self._pipes[rank], self.processes[rank].sentinel)], left)
             for rank in silent:

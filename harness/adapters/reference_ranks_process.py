@@ -5,7 +5,6 @@ import faulthandler
 import multiprocessing
 import os
 import signal
-import socket
 import sys
 import threading
 import traceback
@@ -82,7 +81,7 @@ def _move_in(folder: Path, rank: int) -> None:
     faulthandler.enable(2)
     faulthandler.register(signal.SIGTERM, 2, chain=True)  # so that a hung rank's last output says where it hung
     threading.Thread(target=_end_with_the_harness, daemon=True).start()
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = socket.if_indextoname(1)  # loopback
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
     if sys.platform == "linux":
         # On a busy core, gloo's polling thread would otherwise preempt the holder of a lock and spin on it.
@@ -118,11 +117,11 @@ def _play(adapter: ReferenceAdapter, order: Order, wait: timedelta) -> Reply:
         ranks.world.handles.clear()  # with the last reference go the sockets, which frees any rank that still waits
 
 
-def serve(index: int, first_rank: int, pipes: list[Connection], folder: Path, wait: timedelta) -> None:
+def serve(index: int, first_rank: int, pipes: list[Connection], folder: Path) -> None:
     rank, adapter = first_rank + index, cache(ReferenceAdapter)
     _move_in(folder, rank)
     while True:
-        store, order = pipes[index].recv()
+        store, wait, order = pipes[index].recv()
         print(f"rank {rank} of {order.settings.num_ranks} starts a run", flush=True)
         _connect(store, rank, order.settings, wait)
         with planted(order.faults):
