@@ -1,4 +1,4 @@
-"""How far the reference engine strays from the oracle in each dtype: `python -m benchmarks.noise [DEVICE [DTYPE...]]`."""
+"""How far the engine strays from the oracle in each dtype: `python -m benchmarks.noise [DEVICE [DTYPE...]]`."""
 
 import sys
 from collections.abc import Iterator
@@ -40,7 +40,7 @@ def main(device: str = "cpu", *dtypes: str) -> None:
         for dtype in dtypes or ("float32", "float16", "bfloat16"):
             subject = ReferenceSubject(Options(device=device, dtype=dtype, backend=backend))
             make = Workloads(subject.prompts, subject.adapter.describe(), subject.decode, "eagle")
-            worst = []
+            worst: list[tuple[float, float, float]] = []
             for target, drafter in zip(TARGETS, TREE_DRAFTERS, strict=True):
                 settings = replace(subject.settings, target=target, drafter=drafter, topk=4)
                 for workload in ("long", "concurrent", "toggle"):

@@ -1,4 +1,4 @@
-"""Time and memory of a judged run at ten times the requests and ten times the context: `python -m benchmarks.scaling`."""
+"""Time and memory of a judged run at ten times the requests and the context: `python -m benchmarks.scaling`."""
 
 import resource
 import time

@@ -103,7 +103,8 @@ class Worker:
     def extend_rows(self, lora: bool, batch: Batch, features: Tensor, last: Tensor) -> Tensor:
         assert self.drafter is not None
         span = Span.uniform(self.runtime, batch, features.shape[1])
-        return self.drafter.extend(batch, span, features.flatten(0, 1), last).unflatten(0, (len(last), -1))
+        states = self.drafter.extend(batch, span, features.flatten(0, 1), last)
+        return states.reshape(len(last), -1, states.shape[1])
 
     def prefill(self, sequences: list[Sequence], batch: Batch, span: Span, emits: list[bool], lora: bool) -> Result:
         last, counts = self.runtime.upload([[width - 1 for width in span.widths], emits])

@@ -59,7 +59,8 @@ class Listed:
 def _possibility(axes: Mapping[str, Sequence[Any]]) -> Callable[[Cell], bool]:
     """Whether a partial cell can be completed. A value that fits into no cell is the suite's mistake."""
     entangled = [name for name in axes if name in _ENTANGLED]
-    valid, refusals = [], {}
+    valid: list[Cell] = []
+    refusals: dict[tuple[str, Any], InputError] = {}
     for values in product(*(axes[name] for name in entangled)):
         cell = dict(zip(entangled, values, strict=True))
         try:

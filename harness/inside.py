@@ -22,7 +22,7 @@ from specparity.harness.subject import Prompts
 from specparity.harness.tiny_prompts import tiny_prompts
 from specparity.harness.tolerance import Tolerance
 
-_ERRORS = {"float64": (1e-9, 1e-9), "float32": (1e-3, 1e-3), "float16": (0.5, 0.25), "bfloat16": (4.0, 2.0)}
+_ERRORS = {"float64": (1e-9, 1e-9), "float32": (3e-4, 1e-4), "float16": (0.45, 0.1), "bfloat16": (3.0, 0.8)}
 """The errors allowed in a logit and in a cached value of the bundled models. docs/suites.md gives the measurements."""
 _REAL_ERRORS = {"float64": (1e-8, 1e-8), "float32": (5e-3, 5e-3), "float16": (0.5, 0.5), "bfloat16": (4.0, 4.0)}
 _REAL_NEW_TOKENS, _REAL_PROMPTS = 16, 2

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from specparity.kernels.interface import Backend, Layout
 
@@ -137,7 +138,9 @@ def _mix(q: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
 
 
 def _mix_fused(q: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
-    return F.scaled_dot_product_attention(q[None], keys[None], values[None], _as(bias, q.dtype)[None])
+    # cuDNN's kernel is left out, because it compiles a plan for every new shape.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return F.scaled_dot_product_attention(q[None], keys[None], values[None], _as(bias, q.dtype)[None])
 
 
 attention = partial(_attend, _mix)

@@ -43,7 +43,8 @@ def follow(lanes: Lanes, parents: Tensor) -> Lanes:
 def prune(levels: list[Level], nodes: int) -> Tree:
     """Keeps the best paths. A child never outscores its parent, and the stable order breaks their tie."""
     tokens, scores, parents = (torch.cat(fields, 1) for fields in zip(*levels, strict=True))
-    kept = best(scores, nodes)[1].sort().values
+    # A NaN would outrank the root, and no draft may change the output.
+    kept = best(scores.nan_to_num(torch.finfo(scores.dtype).min), nodes)[1].sort().values
     places = torch.zeros_like(tokens).scatter(1, kept, torch.arange(nodes, device=kept.device).expand_as(kept))
     parents = places.gather(1, parents.gather(1, kept))
     return Tree.of(tokens.gather(1, kept), parents, scores.gather(1, kept), len(levels) - 1)

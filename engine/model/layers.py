@@ -112,12 +112,12 @@ class Attention:
     def store(self, x: Tensor, current: Pass) -> Tensor:
         """Caches the keys and values of x [T, hidden], and returns its queries [T, heads, head_dim]."""
         heads, kv_heads, dim = self.config.heads, self.config.kv_heads, self.config.head_dim
-        turned, values = self.qkv(x, current.adapters).unflatten(1, (-1, dim)).split([heads + kv_heads, kv_heads], 1)
+        turned, values = self.qkv(x, current.adapters).view(len(x), -1, dim).tensor_split([heads + kv_heads], 1)
         for norm, part in zip(self.norms, (slice(heads), slice(heads, None)), strict=False):
             turned[:, part] = norm(turned[:, part].reshape(-1, dim)).view(len(x), -1, dim)
         if self.interleaved:
             turned = split_halves(turned)
-        queries, keys = self.runtime.kernels.rotary(turned, *current.angles).split([heads, kv_heads], 1)
+        queries, keys = self.runtime.kernels.rotary(turned, *current.angles).tensor_split([heads], 1)
         current.cache.write(self.index, current.rows.write_slots, keys, values)
         return queries
 

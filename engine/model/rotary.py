@@ -42,4 +42,4 @@ def is_interleaved(checkpoint: Checkpoint) -> bool:
 
 def split_halves(heads: Tensor) -> Tensor:
     """Reorders interleaved pairs as evens, then odds. Done to queries and keys alike, it changes no score."""
-    return heads.unflatten(-1, (-1, 2)).mT.flatten(-2)
+    return torch.cat([heads[..., 0::2], heads[..., 1::2]], -1)

@@ -37,7 +37,7 @@ class Masks:
         self.states[lease.seat].fill_(state)
 
     def _after(self, seats: Tensor, states: Tensor, tokens: Tensor, counted: Tensor) -> Tensor:
-        """Follows `tokens` [B, n, length] where `counted`. A forbidden draft leads to state 0, and is never accepted."""
+        """Follows `tokens` [B, n, length] where `counted`. A forbidden draft, never accepted, leads to state 0."""
         for token, real in zip(tokens.unbind(2), counted.unbind(2), strict=True):
             states = self.transitions[seats[:, None], states, token].long().clamp(min=0).where(real, states)
         return states

@@ -33,4 +33,4 @@ def penalize(runtime: Runtime, sequences: list[Sequence], batch: Batch, tree: Tr
     anywhere = committed_counts(batch, torch.zeros_like(starts), logits.shape[-1]) + drafted
     in_output = committed_counts(batch, starts, logits.shape[-1]) + drafted
     logits = logits.where(anywhere == 0, torch.where(logits > 0, logits / repetition, logits * repetition))
-    return logits - frequency * in_output - presence * (in_output > 0)
+    return logits.sub(frequency * in_output).sub(presence * (in_output > 0))

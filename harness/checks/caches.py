@@ -53,8 +53,8 @@ def _kv(inquiry: Inquiry, story: Story, stay: Stay, cache: str, expected: Array)
         yield story.finding(Phase.ACCOUNTING, claim, stay.released.step, expected=str(length), actual=str(held))
         return
     known = min(length, expected.shape[2])
-    by_position = (np.moveaxis(kv[:, :, :known], 2, 0) for kv in (expected, actual))
-    if wrong := difference(*by_position, limit=inquiry.tolerance.kv):
+    expected, actual = (np.moveaxis(kv[:, :, :known], 2, 0) for kv in (expected, actual))
+    if wrong := difference(expected, actual, inquiry.tolerance.kv):
         (phase, step), claim = _origin(stay, wrong[0], cache), f"the {cache} cache's KV is not the oracle's"
         if _read_rightly(inquiry, story, stay, cache, wrong[0]):
             step, claim = stay.released.step, f"{claim}, although the next pass was right"

@@ -1,6 +1,6 @@
 """Two runs of one engine, in settings that must change nothing.
 
-Each has been held to the reference already. Where only noise bounds how far they may differ, that is all there is to say.
+Each has been held to the reference already. Where only noise bounds their difference, nothing more can be said.
 """
 
 from __future__ import annotations

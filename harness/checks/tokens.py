@@ -12,8 +12,8 @@ import numpy as np
 
 from specparity.harness.checks.inquiry import Inquiry, Story
 from specparity.harness.checks.numbers import at_ranks, first, ranks
-from specparity.harness.evidence import Evidence
 from specparity.harness.distribution import sampling_distribution
+from specparity.harness.evidence import Evidence
 from specparity.harness.reference import Scores
 from specparity.harness.tolerance import TEST_ALPHA
 from specparity.harness.verdicts import Finding, Phase

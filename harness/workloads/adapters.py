@@ -1,5 +1,6 @@
 """Workloads that switch LoRA adapters."""
 
+from specparity.engine.requests import Request
 from specparity.engine.scenario import LoadAdapter, Scenario, UnloadAdapter, Wait
 from specparity.harness.adapters.protocol import Feature
 from specparity.harness.requirements import check_offered
@@ -14,19 +15,20 @@ def _two_adapters(make: Builder) -> tuple[str, str]:
 def toggle(make: Builder) -> Scenario:
     """Base, A, base, B and a mixed batch, on the same prompts. Each batch shrinks to one request."""
     a, b = _two_adapters(make)
-    turns = {"base": [None] * 3, "a": [a] * 3, "again": [None] * 2, "b": [b] * 2, "mixed": [None, b, a]}
+    turns: dict[str, list[str | None]] = {
+        "base": [None] * 3,
+        "a": [a] * 3,
+        "again": [None] * 2,
+        "b": [b] * 2,
+        "mixed": [None, b, a],
+    }
     prompts, shares = make.some(4)[::-1], (0.45, 0.2, 0.15)
-    return make.scenario(
-        event
-        for turn, adapters in turns.items()
-        for event in (
-            *(
-                make.request(f"{turn}{n}", prompts[n], shares[n], adapter=name, ignore_eos=True)
-                for n, name in enumerate(adapters)
-            ),
-            Wait(),
-        )
-    )
+    events: list[Request | Wait] = []
+    for turn, adapters in turns.items():
+        for n, name in enumerate(adapters):
+            events.append(make.request(f"{turn}{n}", prompts[n], shares[n], adapter=name, ignore_eos=True))
+        events.append(Wait())
+    return make.scenario(events)
 
 
 def swap(make: Builder) -> Scenario:

@@ -48,8 +48,7 @@ def tide(make: Builder) -> Scenario:
 def mixed(make: Builder) -> Scenario:
     """Every kind of request in one batch, with prefixes to reuse."""
     document, brief, ask = make.prompts.long[0], make.some(4), make.request
-    adapters = [name for name in ("lora_a", REPEATING_ADAPTER) if name in make.info.adapters] or [None]
-    adapted, repeating = adapters[0], adapters[-1]
+    adapted, repeating = (name if name in make.info.adapters else None for name in ("lora_a", REPEATING_ADAPTER))
     penalties = Sampling(repetition_penalty=1.3, frequency_penalty=0.4)
     return make.scenario(
         ask("document", document, 0.5, adapter=None, logprobs=2),
