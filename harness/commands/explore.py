@@ -7,6 +7,7 @@ import math
 import sys
 import textwrap
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -33,18 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_some_flags(parser, ("seed", *ENGINE))
 
 
-def _summary(tally: Tally, seconds: float) -> str:
-    lines = [
-        f"{name}: " + ", ".join(f"{value} {count}" for value, count in counts.most_common())
-        for name, counts in tally.axes.items()
-        if counts
-    ]
-    if tally.exercised:
-        lines += ["scenarios with:", *(f"{count:>8,}  {name}" for name, count in tally.exercised.most_common())]
-    if tally.not_exercised and not tally.causes:
-        lines.append(textwrap.fill("never exercised: " + "; ".join(tally.not_exercised), 120, subsequent_indent="  "))
-    lines += [one_line(f"failed in {counted(count, 'scenario')}: {cause}") for cause, count in tally.causes.items()]
-    return "\n".join([*lines, _headline(tally, seconds)])
+def _coverage(tally: Tally) -> Iterator[str]:
+    for name, counts in tally.axes.items():
+        yield f"{name}: " + ", ".join(f"{value} ({count:,})" for value, count in counts.most_common())
+    yield "scenarios with:"
+    yield from (f"{count:>8,}  {name}" for name, count in tally.exercised.most_common())
+    if tally.not_exercised:
+        yield textwrap.fill("never exercised: " + "; ".join(tally.not_exercised), 120, subsequent_indent="  ")
 
 
 def _headline(tally: Tally, seconds: float) -> str:
@@ -70,7 +66,7 @@ def main(args: argparse.Namespace) -> int:
 
     def log(tally: Tally) -> None:
         nonlocal logged
-        if time.monotonic() - logged >= _LOG_INTERVAL:
+        if time.monotonic() - logged >= _LOG_INTERVAL and (args.keep_going or not tally.causes):
             logged = time.monotonic()
             print(_headline(tally, logged - started), flush=True)
 
@@ -86,5 +82,10 @@ def main(args: argparse.Namespace) -> int:
         except KeyboardInterrupt:
             print("specparity: interrupted", file=sys.stderr)
             status = Status.UNDECIDED
-    print(_summary(explorer.tally, time.monotonic() - started))
-    return Status.FAILED if explorer.tally.causes else status
+    tally = explorer.tally
+    if tally.tokens and (args.keep_going or not tally.causes):
+        print(*_coverage(tally), sep="\n")
+    for cause, count in tally.causes.items():
+        print(one_line(f"failed in {counted(count, 'scenario')}: {cause}"))
+    print(_headline(tally, time.monotonic() - started))
+    return Status.FAILED if tally.causes else status

@@ -21,7 +21,16 @@ from specparity.harness.inside import ReferenceSubject
 from specparity.harness.reports.records import Case
 from specparity.harness.verdicts import EngineError, Failure
 
-_NEVER_GENERATED = (Evidence.GOLDEN_TOKENS, Evidence.OPTION_CHANGED_TOKEN)
+_NEVER_GENERATED = (
+    Evidence.GOLDEN_TOKENS,
+    Evidence.OPTION_CHANGED_TOKEN,
+    Evidence.COLLECTIVES,
+    Evidence.REPLAYED_COLLECTIVES,
+    Evidence.IDLE_STEPS,
+    Evidence.UNEQUAL_PHASES,
+    Evidence.ATTENTION_ROWS,
+    Evidence.IDENTICAL_ROWS,
+)
 _AXES_SHOWN = ("target", "drafter", "topk", "page_size", "commit_policy", "backend")
 
 

@@ -91,8 +91,8 @@ def _check_size(trial: Trial) -> None:
 
 def _trial(stored: Any) -> Trial:
     insist(isinstance(stored, dict) and stored.get("kind") == KIND, f'it is no replay file: its "kind" is not "{KIND}"')
-    schema = stored.get("schema")
-    insist(schema == SCHEMA, f"it has schema {schema!r:.40}, and this release reads schema {SCHEMA}")
+    schema = from_json(int, stored.get("schema"), "schema")
+    insist(schema == SCHEMA, f"it has schema {schema}, and this release reads schema {SCHEMA}")
     for name in stored:
         known(name, ["kind", "schema", "note", "settings", "events"], "the file")
     settings, events = from_json(Settings, stored.get("settings", {}), "settings"), stored.get("events")

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from specparity.engine.constraints import Automaton
 from specparity.engine.requests import Request, Sampling, Tokens
 from specparity.engine.settings import Settings
 from specparity.harness.exploring.choices import Choices
+from specparity.harness.exploring.settings import block_size
 from specparity.harness.tiny_prompts import random_prompt
 from specparity.harness.workloads.builder import Builder
 
@@ -32,8 +34,10 @@ class Requests:
     def near_a_boundary(self, most: int) -> int:
         """A length from 1 to `most`: mostly at a multiple of a page, chunk, saved state or tree, or one off."""
         settings, choose = self.settings, self.choose
-        units = (settings.page_size, settings.chunk_size or 1, settings.state_interval, settings.shape.num_draft_tokens)
-        unit = choose.among(units)
+        block = block_size(settings)
+        unit = choose.among(
+            (block, block, settings.page_size, settings.chunk_size or 1, settings.shape.num_draft_tokens)
+        )
         length = unit * choose.between(1, max(1, most // unit)) + choose.among((0, 0, 1, -1))
         return max(1, min(length, most))
 
@@ -44,12 +48,15 @@ class Requests:
         prompts = self.make.prompts
         if self.choose.one_in(4):
             return self.choose.among((*prompts.repetitive, *prompts.odd))
-        return self.tokens(self.near_a_boundary(min(self.choose.among((10, 18, 34)), self.longest_prompt)))
+        length = self.near_a_boundary(min(self.choose.among((10, 18, 34)), self.longest_prompt))
+        # Only a prompt that is longer than a block leaves something to reuse.
+        too_short = length <= block_size(self.settings) < self.longest_prompt and not self.choose.one_in(4)
+        return self.tokens(length + too_short * block_size(self.settings))
 
     def related_prompt(self, earlier: Submission) -> Tokens:
         """The same prompt, a fork of it, or a turn that goes on from its output."""
         prompt, tail = earlier[0].prompt, self.tokens(self.choose.among((2, 0, 1, 5)))
-        match self.choose.among(("same", "fork", "turn")):
+        match self.choose.among(("same", "fork", "fork", "turn", "turn")):
             case "fork":
                 prompt = prompt[: self.near_a_boundary(len(prompt))] + tail
             case "turn":
@@ -96,7 +103,7 @@ class Requests:
 
     def request(self, id: str, prompt: Tokens, adapter: str | None, source: str | None, rarity: int) -> Request:
         """Each extra comes once in `rarity` requests."""
-        choose, sometimes = self.choose, lambda: self.choose.one_in(rarity)
+        choose, sometimes = self.choose, partial(self.choose.one_in, rarity)
         sampling = self.penalties() if sometimes() else Sampling()
         to_a_boundary = self.near_a_boundary(len(prompt) + _LONGEST_OUTPUT) - len(prompt)
         request = Request(
@@ -107,7 +114,7 @@ class Requests:
             self.sampled(sampling) if choose.one_in(2 * rarity) else sampling,
             ignore_eos=choose.one_in(2),
             logprobs=choose.among((0, 1, 5)) if sometimes() else None,
-            prompt_logprobs=choose.one_in(2 * rarity),
+            prompt_logprobs=choose.one_in(3 * rarity),
             constraint=self.constraint() if sometimes() else None,
             conversation=choose.among((None, "a", "a", "b")),
         )

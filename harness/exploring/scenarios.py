@@ -28,7 +28,7 @@ _ADAPTER_NAMES = ("x", "y", "z")
 class _Script:
     def __init__(self, requests: Requests) -> None:
         self.requests, self.choose, self.make = requests, requests.choose, requests.make
-        self.with_adapters = self.choose.one_in(3) or bool(self.make.default_adapter)
+        self.with_adapters = self.choose.one_in(2 if requests.settings.graphs else 3) or bool(self.make.default_adapter)
         self.rarity = self.choose.among((8, 4, 2))
         self.loaded: dict[str, str] = {}
         self.earlier: list[Submission] = []
@@ -44,9 +44,15 @@ class _Script:
     def arrival(self) -> Iterator[Event]:
         choose, requests = self.choose, self.requests
         yield from self.adapter()
-        related = self.earlier and not choose.one_in(3)
-        prompt = requests.related_prompt(choose.among(self.earlier)) if related else requests.fresh_prompt()
         name = choose.among((*self.loaded, *self.loaded, None))
+        if self.earlier and not choose.one_in(3):
+            relative = choose.among(self.earlier)
+            prompt = requests.related_prompt(relative)
+            name = relative[0].adapter if relative[0].adapter in (*self.loaded, None) and choose.one_in(2) else name
+            # Some steps let the relative publish its blocks while it still runs.
+            yield from [Wait(choose.between(1, 3))] * choose.one_in(2)
+        else:
+            prompt = requests.fresh_prompt()
         source = self.loaded[name] if name else None
         request = requests.request(f"r{len(self.earlier)}", prompt, name, source, self.rarity)
         self.earlier.append((request, source))

@@ -28,16 +28,16 @@ def features(choose: Choices, base: Settings, backends: tuple[str, ...]) -> Sett
     return replace(
         _speculation(choose, base),
         target=choose.among(TARGETS),
-        page_size=choose.among((1, 2, 3, 4, 4, 8, 16)),
+        page_size=choose.among((1, 1, 2, 3, 4, 4, 8, 16)),
         graphs=graphs,
         graph_sizes=sizes,
         lora_specialization=not (graphs and choose.one_in(3)),
         overlap=choose.one_in(2),
         chunk_size=choose.among((None, None, None, None, None, 4, 5, 8, 13, 16, 3, 1)),
         commit_policy=choose.among(COMMIT_POLICIES),
-        prefix_cache=not choose.one_in(6),
+        prefix_cache=not choose.one_in(8),
         strict=not choose.one_in(3),
-        warmup=choose.one_in(12),
+        warmup=choose.one_in(8),
         max_num_seqs=choose.among((4, 3, 2, 8, 1, 3, 5)),
         max_loras=choose.among((None, None, None, None, 1, 2)),
         max_lora_rank=choose.among((8, 8, 11)),
@@ -45,11 +45,16 @@ def features(choose: Choices, base: Settings, backends: tuple[str, ...]) -> Sett
     )
 
 
+def block_size(settings: Settings) -> int:
+    """The unit in which a prefix is reused."""
+    return settings.state_interval if settings.target == "hybrid" else settings.page_size
+
+
 def _least_pool(settings: Settings, longest: int) -> int:
     """An engine owes an answer when its pool holds the longest request and the steps in flight, in whole blocks."""
     shape = settings.shape
     step = max(shape.num_draft_tokens + max(shape.num_steps, 1), 1 + (shape.num_steps - 1) * shape.topk)
-    block = settings.state_interval if settings.target == "hybrid" else settings.page_size
+    block = block_size(settings)
     return math.ceil((longest + step + (shape.num_steps + 1) * settings.overlap) / block) * block
 
 
@@ -62,6 +67,7 @@ def capacities(choose: Choices, settings: Settings, scenario: Scenario) -> Setti
         spare = choose.among((0, 1, settings.page_size, 8, 16, 24))
         settings = replace(settings, max_total_tokens=_least_pool(settings, longest) + spare)
     if choose.one_in(3) or settings.warmup:
+        settings = replace(settings, max_num_seqs=min(settings.max_num_seqs, len(scenario.requests)))
         decode_rows = settings.max_num_seqs * max(settings.shape.num_draft_tokens, settings.shape.topk)
         least = decode_rows if settings.chunk_size else max(decode_rows, longest)
         settings = replace(settings, max_num_batched_tokens=least + choose.among((0, 0, 1, 2, 5)))

@@ -101,9 +101,9 @@ def _shorter_prompt(request: Request, share: float) -> Request:
 def requests_shortened(trial: Trial) -> Iterator[Step]:
     """All requests together first, which keeps the prefixes that they share."""
     shorter = [partial(cut, share=share) for cut in (_shorter_output, _shorter_prompt) for share in (0.25, 0.5, 0.8)]
+    edits: list[Callable[[Request], Request]] = [*shorter, *_WITHOUT.values(), partial(replace, adapter=None)]
     for only in (None, *(request.id for request in trial.scenario.requests)):
-        for edit in (*shorter, *_WITHOUT.values(), partial(replace, adapter=None)):
-            yield partial(_edit, edit=edit, only=only)
+        yield from (partial(_edit, edit=edit, only=only) for edit in edits)
 
 
 def _settings_left(settings: Settings) -> Iterator[str]:
