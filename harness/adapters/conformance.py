@@ -5,8 +5,11 @@ class TestMyClient(ClientTests):
         return MyClient(Connection(role="baseline", url="http://127.0.0.1:8000"))
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -14,8 +17,10 @@ from specparity.engine.requests import Output, Request, Sampling
 from specparity.harness.adapters.calls import Call, fresh_cache
 from specparity.harness.adapters.client import Client
 from specparity.harness.adapters.protocol import Feature
-from specparity.harness.outside.guard import Guard
 from specparity.harness.outside.precision import FLOORS
+
+if TYPE_CHECKING:
+    from specparity.harness.outside.guard import Guard
 
 TEXT = "one two three four five six seven eight one two three four five six seven eight one two"
 LENGTH = 8
@@ -30,6 +35,8 @@ class ClientTests:
     @pytest.fixture(scope="class")
     @classmethod
     def engine(cls) -> Iterator[Guard]:
+        from specparity.harness.outside.guard import Guard  # Late: collecting cases does without httpx.
+
         client = cls().make_client()
         try:
             yield Guard(client)

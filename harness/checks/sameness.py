@@ -41,9 +41,10 @@ def assert_same_tokens(run: Inquiry, other: Inquiry) -> None:
     limit = run.tolerance.between_settings
     for story, twin in _comparable(run, other):
         ours, theirs = story.output, twin.output
+        same_text = None in (ours.text, theirs.text) or ours.text == theirs.text
         if ours.tokens != theirs.tokens and limit is None and not run.tolerance.exact:
             run.ledger.within_noise = True
-        elif (ours.tokens, ours.text, ours.finish_reason) != (theirs.tokens, theirs.text, theirs.finish_reason):
+        elif (ours.tokens, ours.finish_reason) != (theirs.tokens, theirs.finish_reason) or not same_text:
             index = first_difference(theirs.tokens, ours.tokens)
             expected, actual = (
                 f"{one.tokens[index : index + 4]}, ending by {one.finish_reason}" for one in (theirs, ours)

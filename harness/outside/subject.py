@@ -15,6 +15,7 @@ from specparity.harness.prompts import read_prompts, text_prompts
 from specparity.harness.subject import Prompts
 from specparity.harness.tolerance import Tolerance
 from specparity.harness.verdicts import Unsupported
+from specparity.harness.workloads.builder import LONGEST_SHARE
 
 NEW_TOKENS, FULL_NEW_TOKENS = 16, 64
 PROMPT_COUNTS = {(False, False): 2, (False, True): 12, (True, False): 8, (True, True): 256}
@@ -105,15 +106,16 @@ class OutsideSubject:
         options, tokenizer = self._config.options, self.stage.either()
         info = tokenizer.info
         count = PROMPT_COUNTS[options.prompts is not None, options.full]
+        new_tokens = self._config.new_tokens or max(FULL_NEW_TOKENS if options.full else NEW_TOKENS, least_new_tokens)
         return text_prompts(
             tokenizer,
             options.prompts,
-            self._config.new_tokens or max(FULL_NEW_TOKENS if options.full else NEW_TOKENS, least_new_tokens),
+            new_tokens,
             count=self._config.prompt_count or max(count, least_count),
             seed=options.seed,
             eos_tokens=info.eos_tokens,
             vocab_size=info.vocab_size,
-            context=None if self._context is None else self._context - 1,
+            context=None if self._context is None else self._context - 1 - (LONGEST_SHARE - 1) * new_tokens,
             ascii_only=not tokenizer.client.real_tokens,
         )
 

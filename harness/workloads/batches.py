@@ -8,13 +8,13 @@ from specparity.harness.workloads.builder import REPEATING_ADAPTER, Builder
 
 
 def short(make: Builder) -> Scenario:
-    return make.scenario(make.requests("short", (*make.prompts.short, make.prompts.repetitive[0])[-8:], 0.6))
+    return make.scenario(make.requests("short", (*make.prompts.short, make.prompts.repetitive[0])[-8:], make.ample(0.6)))
 
 
 def long(make: Builder) -> Scenario:
     """A chat model would end most of these documents at once."""
     prompts = (*make.prompts.long, make.prompts.repetitive[0])
-    return make.scenario(make.requests("long", prompts, 0.8, ignore_eos=True))
+    return make.scenario(make.requests("long", prompts, make.ample(0.8), ignore_eos=True))
 
 
 def odd(make: Builder) -> Scenario:

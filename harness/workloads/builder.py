@@ -12,6 +12,7 @@ from specparity.harness.adapters.protocol import EngineInfo, Feature
 from specparity.harness.subject import Prompts
 
 REPEATING_ADAPTER = "lora_repeat"
+LONGEST_SHARE = 2
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Builder:
 
     def requests(self, name: str, prompts: Iterable[Tokens], share: float = 1.0, **fields: Any) -> list[Request]:
         return [self.request(f"{name}{n}", prompt, share, **fields) for n, prompt in enumerate(prompts)]
+
+    def ample(self, share: float) -> float:
+        """Without a trace a wrong step shows only where it changes a token, so the main outputs run longer."""
+        return share if Feature.TRACE in self.info.features else LONGEST_SHARE
 
     def witness(self, name: str, share: float) -> list[Request]:
         """A request that any drafter gets right. An engine that shows no trace may have one that knows only lookups."""

@@ -138,11 +138,14 @@ class OpenAIClient(Client):
         choice, usage = reply["choices"][0], reply["usage"]
         finish = replies.FINISH_REASONS[choice["finish_reason"]]
         if finish == "stop" and request.ignore_eos and not (request.stop_tokens or request.stop_strings):
+            if "ignore_eos" not in body:
+                raise Unsupported(f"an output ended at an EOS, and to ignore that it needs {NEEDS_IDS}")
             raise Refused(f"the server stopped at an EOS that it was to ignore\n  request:  {reproduce}")
         rows = replies.listings(choice) if "logprobs" in body else []
         tokens = tuple(choice["token_ids"]) if self.real_tokens else self._numbered(choice, usage, rows)
-        text = None if "detokenize" in body else replies.text_of(choice)
-        cut_by_string = any(stop in self._tokenizer.decode(tokens) for stop in request.stop_strings)
+        decoded = self._tokenizer.decode(tokens)
+        text = None if "detokenize" in body else _comparable(replies.text_of(choice), decoded)
+        cut_by_string = any(stop in decoded for stop in request.stop_strings)
         if finish == "stop" and not cut_by_string and not set(tokens[-1:]) & {*self._eos, *request.stop_tokens}:
             # Some servers leave out the token that ended the output.
             stop = choice.get("stop_reason")
@@ -188,6 +191,13 @@ def _features(dialect: Dialect, adapters: tuple[str, ...]) -> frozenset[Feature]
         Feature.SEED: samples,
     }
     return frozenset(feature for feature, present in has.items() if present)
+
+
+def _comparable(text: str, decoded: str) -> str | None:
+    """Tokenizers differ in how they print a broken character, and some drop the space before the first word."""
+    if "\ufffd" in decoded:
+        return None
+    return text[1:] if text.startswith(" " + decoded[: len(text) - 1]) and not decoded.startswith(text) else text
 
 
 def _name_of(card: dict[str, Any]) -> dict[str, str]:

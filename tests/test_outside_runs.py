@@ -1,0 +1,171 @@
+"""The real suites on toy servers, through the command line."""
+
+import json
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from test_clients import toy_tokenizer
+from test_outside import commands, pids
+from toy_server import Toy, serving
+
+PARITY = "test_speculation_matches_plain[workload=concurrent]"
+STOPS = "test_stop_inside_an_accepted_run"
+HITS = "test_a_hit_costs_neither_reuse_nor_acceptance"
+SCORES = "test_scores_stay_within_noise"
+
+
+@pytest.fixture
+def serve():
+    with ExitStack() as stack:
+        yield lambda **fields: stack.enter_context(serving(**fields)).url
+
+
+@pytest.fixture
+def judge(project, serve):
+    def run(*args, both=(), **candidate):
+        engine = "openai" if "dialect" in both else "llamacpp"
+        urls = serve(**dict(both)), serve(**{"drafts": 4} | dict(both) | candidate)
+        return project.cli(
+            "run", "--report=out", f"--engine={engine}", "--baseline", urls[0], "--candidate", urls[1], *args
+        )
+
+    return run
+
+
+def test_a_correct_pair_passes_every_case_that_it_can_be_asked(judge, project):
+    assert judge(both={"loras": 2}).status == 0
+    judged = {case["suite"] for case in project.report()["cases"] if case["verdict"] == "passed"}
+    suites = "logprobs lora_toggle options prefix_parity regression resources sampling stops tree_parity"
+    assert judged == set(suites.split())
+
+
+@pytest.mark.parametrize("dialect", ["ids", "trt", "logprobs", "text", "chat"])
+def test_each_openai_dialect_passes_when_right_and_fails_when_wrong(judge, tmp_path, dialect):
+    flags = (
+        f"--model={toy_tokenizer(tmp_path)}",
+        "--precision=f32",
+        *["--assume-speculation"] * (dialect in ("text", "chat")),
+    )
+    cases = (
+        PARITY,
+        "test_odd_prompts",
+        STOPS,
+        "test_aborts_leave_nothing_behind",
+        "test_penalties_count_accepted_drafts[penalty=frequency]",
+    )
+    assert judge(*flags, *cases, both={"dialect": dialect}).status == 0
+    assert judge(*flags, PARITY, both={"dialect": dialect}, noise=1.0).status == 1
+
+
+@pytest.mark.parametrize(
+    ("flaw", "case", "claim"),
+    [
+        ({"flaw": "accepts_second"}, "test_tree_parity.py", "a greedy token is not the reference's"),
+        ({"flaw": "overruns_limit"}, f"{STOPS}[stop=length]", "runs past its stop"),
+        ({"flaw": "passes_stop"}, f"{STOPS}[stop=string]", "runs past its stop"),
+        ({"flaw": "skips_penalty"}, "test_penalties_count_accepted_drafts", "a greedy token is not the reference's"),
+        ({"noise": 0.015}, SCORES, "by more than noise on average"),
+    ],
+)
+def test_a_flaw_fails_with_the_request_that_shows_it(judge, flaw, case, claim):
+    result = judge(case, **flaw)
+    assert result.status == 1 and claim in result.out
+    assert "noise" in flaw or "curl -s http://127.0.0.1" in result.out
+
+
+@pytest.mark.parametrize(
+    ("spoil", "claim"),
+    [(lambda hit: hit // 2, "shorter than without speculation"), (lambda hit: hit + 5, "longer than was cached")],
+)
+def test_a_wrong_hit_length_fails(judge, monkeypatch, spoil, claim):
+    hit = Toy._hit
+    monkeypatch.setattr(Toy, "_hit", lambda toy, *args: spoil(hit(toy, *args)) if toy.drafts else hit(toy, *args))
+    assert claim in judge(HITS).out
+
+
+def test_a_hit_that_lowers_acceptance_fails(judge, monkeypatch):
+    native = Toy._native
+
+    def forgetful(toy, body):
+        reply = native(toy, body)
+        reply["timings"]["draft_n_accepted"] = reply["timings"].get("draft_n_accepted", 0) * (not body["cache_prompt"])
+        return reply
+
+    monkeypatch.setattr(Toy, "_native", forgetful)
+    assert "a hit lowers acceptance" in judge(HITS).out
+
+
+@pytest.mark.parametrize("both", [{}, {"dialect": "text"}])
+def test_no_sign_of_speculation_is_never_a_pass(judge, project, both):
+    assert judge(PARITY, SCORES, both=both, drafts=0).status == 3
+    assert "passed" not in project.verdicts().values()
+
+
+def test_different_models_are_bad_input_and_a_broken_server_is_not(judge, project):
+    refused = judge(PARITY, parameters=5)
+    assert refused.status == 2 and "different models" in refused.err
+    assert judge(PARITY, SCORES, trouble="html").status == 1
+    assert set(project.verdicts().values()) == {"engine_error"}
+
+
+def test_servers_in_turn_give_the_same_verdicts_in_few_starts(project, tmp_path):
+    Path("pair.toml").write_text(
+        'engine = "llamacpp"\nin_turn = true\n' + commands(candidate="drafts=4 flaw='\\\"passes_stop\\\"'")
+    )
+    assert project.cli("run", "--config=pair.toml", "--report=.", PARITY, STOPS, HITS, SCORES).status == 1
+    verdicts = project.verdicts(".")
+    assert verdicts.pop(f"{STOPS}[stop=string]") == "failed" and verdicts.pop(f"{STOPS}[stop=token]")
+    assert list(verdicts.values()) == ["passed"] * 5
+    assert len(pids(tmp_path, "baseline")) <= 4
+
+
+def test_an_own_adapter_is_judged_by_the_same_suites(project):
+    Path("pair.toml").write_text(
+        "engine = 'test_clients:ToyClient'\nbaseline.args = {drafts = 0}\ncandidate.args = {drafts = 4}"
+    )
+    args = ("run", "--config=pair.toml", "--assume-speculation", f"{STOPS}[stop=length]")
+    assert project.cli(*args).status == 0
+    assert project.cli(*args, '--candidate-args={"flaw": "overruns_limit"}').status == 1
+
+
+class TestRecording:
+    @pytest.fixture
+    def against(self, project, serve):
+        recorded = project.cli("record", "--engine=llamacpp", f"--candidate={serve(drafts=4)}", "old.json")
+        assert recorded.status == 0 and "accepted drafts" in recorded.out
+
+        def run(*args, **fields):
+            flags = ("--engine=llamacpp", "--recording=old.json", f"--candidate={serve(**{'drafts': 4} | fields)}")
+            return project.cli("run", "--report=out", *flags, *args)
+
+        return run
+
+    def test_other_numerics_pass_without_the_old_engine(self, against, project):
+        assert against("test_regression.py", PARITY, STOPS, HITS, "test_options.py", noise=0.001).status == 0
+        assert project.cases()["test_acceptance_holds"]["evidence"]["recorded drafts compared"] > 50
+
+    def test_lower_acceptance_fails_alone(self, against, project):
+        assert against("test_regression.py", PARITY, drafts=1).status == 1
+        assert [name for name, verdict in project.verdicts().items() if verdict != "passed"] == [
+            "test_acceptance_holds"
+        ]
+
+    def test_other_scores_fail_and_another_model_is_refused(self, against):
+        assert "logprobs after given tokens" in against(SCORES, noise=0.2).out
+        assert "the recording and the candidate are different models" in against(SCORES, parameters=5).err
+
+    def test_a_damaged_recording_is_refused_with_the_cause(self, against):
+        whole = json.loads(Path("old.json").read_text())
+        take = whole["takes"][0]
+        damages = {
+            "did not write this file": [],
+            "it has schema 2": whole | {"schema": 2},
+            "damaged: KeyError": {key: value for key, value in whole.items() if key != "noise"},
+            "is not a number": whole | {"noise": whole["noise"] | {"worst": float("inf")}},
+            "rows of logprobs": whole | {"takes": [take | {"tokens": take["tokens"][1:]}]},
+        }
+        for message, damaged in damages.items():
+            Path("old.json").write_text(json.dumps(damaged))
+            result = against(SCORES)
+            assert result.status == 2 and message in result.err
