@@ -23,6 +23,6 @@ def words(text: str) -> list[str]:
     """The selectors in one argument. Only its first line counts, and a leading `/trigger` is dropped."""
     found = ["".join(word.split()).rstrip(".:") for word in _WORD.findall(first_line(text))]
     if found and _TRIGGER.fullmatch(found[0]):
-        found[0] = FAILED if "failed" in found[0] else ""
+        found[0] = FAILED if "failed" in found[0].lower() else ""
     # Phones turn two hyphens into a dash.
     return [re.sub("^[\u2013\u2014]", "--", word) for word in found if word]

@@ -15,6 +15,7 @@ from specparity.harness.selection.ids import CaseId
 MOST_PROBLEMS = 20
 """After this many bad selectors the rest are not read."""
 SHOWN_CHARACTERS = 200
+_DEFAULTS_ARE_UNNAMED = " (an id leaves out axes at their default)"
 
 Groups = Mapping[str, Callable[[], Iterable[str]]]
 """Names that stand for case ids."""
@@ -24,6 +25,10 @@ Groups = Mapping[str, Callable[[], Iterable[str]]]
 class Selection:
     ids: tuple[str, ...]
     problems: tuple[str, ...] = ()
+
+
+def _is_glob(selector: str) -> bool:
+    return "*" in selector or "?" in selector
 
 
 def _glob(pattern: str) -> Callable[[str], object]:
@@ -65,11 +70,11 @@ class Catalogue:
         return Selection(tuple(id for id in self._ids if id in chosen), tuple(problems))
 
     def _join_names(self, selectors: Sequence[str]) -> list[str]:
-        """`file.py Class test` means `file.py::Class file.py::test`."""
+        """`file.py Class test` means `file.py::Class file.py::test`. A glob stands alone: it may mean other files."""
         joined: list[str] = []
         file = None
         for selector in selectors:
-            if file and self._matches(f"{file}::{selector}"):
+            if file and not _is_glob(selector) and self._matches(f"{file}::{selector}"):
                 joined[-1:] = [f"{file}::{selector}"] if joined[-1] == file else [joined[-1], f"{file}::{selector}"]
             else:
                 joined.append(selector)
@@ -115,7 +120,7 @@ class Catalogue:
 
     def _matches(self, selector: str) -> list[str]:
         wanted, exact_cell = CaseId.parse(selector), "[" in selector
-        if "*" in selector or "?" in selector:
+        if _is_glob(selector):
             return self._globbed(selector)
         if files := self._files_named(wanted.file):
             return self._cases(files, wanted, exact_cell)
@@ -132,9 +137,8 @@ class Catalogue:
         ids = self._matches(selector)
         if not ids:
             nearest = self._nearest(selector[:SHOWN_CHARACTERS])
-            raise InputError(
-                f"{shown} selects no case; " + (f"nearest: {nearest}" if nearest else "see `specparity list`")
-            )
+            advice = f"nearest: {nearest}" if nearest else "see `specparity list`"
+            raise InputError(f"{shown} selects no case; {advice}" + _DEFAULTS_ARE_UNNAMED * ("=" in selector))
         files = list(dict.fromkeys(CaseId.parse(id).file for id in ids))
         names_many = re.search(r"[*?]|^\w+=", selector) or self._files_under(selector)
         test = "" if self._files_named(CaseId.parse(selector).file) else f"::{selector}"
@@ -154,5 +158,6 @@ class Catalogue:
                 else:
                     test = f"{file}::{case.test}"
                     spellings |= dict.fromkeys((test, f"{short}::{case.test}", *case.test.split("::")), test)
-        close = difflib.get_close_matches(selector, spellings, n=8, cutoff=0.5)
+        close = [name for name in spellings if name.startswith(selector)]
+        close += difflib.get_close_matches(selector, spellings, n=8, cutoff=0.5)
         return ", ".join(list(dict.fromkeys(spellings[name] for name in close))[:3])
