@@ -33,15 +33,25 @@ def _overview(names: Sequence[str]) -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
+    """Intermixed parsing would read the words after `--` as flags, and plain parsing takes one row of selectors."""
+    if "--" not in words:
+        return parser.parse_intermixed_args(words)
+    if parser.get_default("selectors") is None:
+        return parser.parse_args(words)
+    cut = words.index("--")
+    args = parser.parse_intermixed_args(words[:cut])
+    args.selectors = [*args.selectors, *words[cut + 1 :]]
+    return args
+
+
 def _dispatch(argv: Sequence[str]) -> int:
     names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
     if argv and argv[0] in names:
         command = importlib.import_module(f"{commands.__name__}.{argv[0]}")
         parser = _Parser(prog=f"specparity {argv[0]}", description=command.__doc__, allow_abbrev=False)
         command.add_arguments(parser)
-        # Intermixed parsing would read the words after `--` as flags.
-        parse = parser.parse_args if "--" in argv else parser.parse_intermixed_args
-        return int(command.main(parse(argv[1:])))
+        return int(command.main(_parse(parser, argv[1:])))
     overview = _overview(names)
     if overview.parse_args(argv).version:
         print("specparity", importlib.import_module("importlib.metadata").version("specparity"))

@@ -130,6 +130,12 @@ def test_impossible_flags_are_one_line(project, args):
     assert (result.status, result.out, len(result.err.splitlines())) == (2, "", 1)
 
 
+def test_a_bad_waiver_file_leaves_no_earlier_green_report(project):
+    project.suite("a", "def test_x(): pass")
+    assert (project.run().status, project.run("--waivers=lost.toml").status) == (0, 2)
+    assert project.report()["problems"] == ["lost.toml: No such file or directory"]
+
+
 def test_a_report_folder_that_cannot_be_written_is_refused_before_any_case(project):
     project.suite("a", 'def test_x(): Path("ran").touch()')
     (project.root / "out").write_text("")

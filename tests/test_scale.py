@@ -66,6 +66,22 @@ def test_merge_refuses_shards_that_do_not_make_one_run(shards, monkeypatch):
     assert "differ in commit" in refusal("s1", "s2", "later")
 
 
+def test_a_refused_merge_leaves_a_red_report_and_its_inputs(shards):
+    shards.cli("merge", "s1", "s2", "s3", "--report=all")
+    before = shards.report("s1")
+    assert [shards.cli("merge", "s1", "s2", f"--report={folder}").status for folder in ("all", "s1")] == [2, 2]
+    assert (shards.report("all")["problems"], shards.report("s1")) == (["shard 3/3 is missing"], before)
+
+
+def test_cases_left_to_other_shards_have_not_vanished(project):
+    project.suite("a", "def test_x(): pass\ndef test_y(): pass\ndef test_gone(): pass")
+    project.run(report="old")
+    project.suite("a", "def test_x(): pass\ndef test_y(): pass")
+    project.run("--shard=1/2", "--previous=old")
+    changes = (project.root / "out" / "report.md").read_text()
+    assert re.findall("vanished: .*::(.*)", changes) == ["test_gone"]
+
+
 def test_runs_with_different_flags_merge_as_cells(project):
     project.suite("a", "def test_x(): pass")
     for dtype in ("float16", "bfloat16"):

@@ -57,6 +57,7 @@ def select(*arguments):
         ("test_lora.py test_same test_tree_parity.py", [*TREE, 6]),
         ("test_lora.py tree_parity", [*TREE, *LORA]),
         ("test_lora.py test_tree*", [*TREE, *LORA]),
+        ("test_lora.py *topk=2*", [1, 2, *LORA]),
         ("test_lora.py quick", [0, *LORA]),
         ("test_chain", [0, 1, 2]),
         ("test_chain[default]", [0]),
@@ -90,6 +91,8 @@ def test_each_case_can_be_selected_alone():
         ("test_tree_parity.py::test_chain[topk=3]", "nearest: suites/test_tree_parity.py::test_chain[topk=2]"),
         ("test_graphs.py", "ambiguous: suites/cuda/test_graphs.py, suites/cpu/test_graphs.py"),
         ("test_same", "ambiguous: suites/test_tree_parity.py::test_same, suites/test_lora.py::test_same"),
+        ("test_c", "nearest: suites/test_tree_parity.py::test_chain"),
+        ("topk=1", "an id leaves out axes at their default"),
         ("quik", "nearest: quick"),
         *((text, "selects no case") for text in ("--report=/tmp/x", "../../etc/passwd", "$(id)", "/", "@args")),
     ],
@@ -134,6 +137,10 @@ def test_a_comment_is_never_an_option(two):
     assert (names(result), result.status, len(result.err.splitlines())) == (["test_x"], 2, 3)
 
 
+def test_selectors_before_flags_add_to_those_after_two_hyphens(two):
+    assert names(two.list("test_x", "--full", "--", "/rerun-test test_z")) == ["test_x", "test_z"]
+
+
 def test_groups_come_from_the_project(two):
     (two.root / "pyproject.toml").write_text('[tool.specparity.groups]\nsmoke = ["a", "b test_z"]\nold = "gone.py"')
     assert names(two.list("/rerun-group smoke")) == ["test_x", "test_z"]
@@ -142,7 +149,7 @@ def test_groups_come_from_the_project(two):
 
 def test_the_failures_of_a_report(two):
     two.run()
-    assert names(two.list("--failed=out")) == names(two.list("/rerun-failed-ci", "--previous=out")) == ["test_y"]
+    assert names(two.list("--failed=out")) == names(two.list("/Rerun-Failed-CI", "--previous=out")) == ["test_y"]
     assert two.list("/rerun-failed-ci").status == 2
     two.suite("b", "def test_renamed(): pass")
     assert "test_y is red in the report, but is not a case here" in two.list("--failed=out").err

@@ -56,13 +56,16 @@ def _workers(options: Options, args: argparse.Namespace, cases: int) -> int:
     return min(int(args.workers), cases)
 
 
-def _options(args: argparse.Namespace) -> Options:
-    options = options_from(args)
+def _check(args: argparse.Namespace, options: Options) -> None:
     for flag, value in (("--workers", args.workers or 0), ("--max-workers", args.max_workers)):
         insist(0 <= value <= MOST_WORKERS, f"{flag} {value} is not from 0 to {MOST_WORKERS}")
     insist(not (options.outside and (args.workers or args.tx)), "an outside engine is judged without workers")
     if args.waivers:
         read_waivers(args.waivers)
+
+
+def _options(args: argparse.Namespace) -> Options:
+    options = options_from(args)
     if args.report and options.outside and not options.logs:
         return replace(options, logs=args.report / "logs")
     return options
@@ -99,6 +102,7 @@ class _Writer:
 def _plan(args: argparse.Namespace, options: Options, write: _Writer) -> tuple["Job", _Writer]:
     from specparity.harness.runner import Job, collect
 
+    _check(args, options)
     collected, broken = collect(options, args.suites)
     choice = arguments.choose(args, collected)
     required = choice.catalogue.select(args.require) if args.require else Selection(())
@@ -128,7 +132,7 @@ def _run(job: "Job", write: _Writer, verbose: bool) -> Status:
 
 
 def main(args: argparse.Namespace) -> int:
-    """However the run ends, even killed outright, it leaves no earlier, green report in its folder."""
+    """A bad file, or a kill in the middle of the cases, leaves no earlier, green report in the folder."""
     options = _options(args)
     environment = provenance(options) if args.report else {}
     environment |= {} if args.shuffle is None else {"shuffle": str(args.shuffle)}

@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from specparity.engine.errors import InputError
@@ -29,12 +29,13 @@ class Choice:
     problems: tuple[str, ...]
     shard: Shard | None
     previous: Report | None
+    """Without the cases that were left out on purpose, which have not vanished."""
     catalogue: Catalogue
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("which cases").add_argument
-    add("selectors", nargs="*", metavar="SELECTOR", help="a file, test, case id, glob, group or whole comment")
+    add("selectors", nargs="*", default=[], metavar="SELECTOR", help="a file, test, case id, glob, group or comment")
     add("--changed", action="store_true", help="the cases that this branch's changes can affect")
     add("--since", metavar="REF", help="the base for --changed (default: the main branch)")
     add("--failed", type=Path, metavar="REPORT", help="the cases that were red or not run in a report")
@@ -80,4 +81,7 @@ def choose(args: argparse.Namespace, ids: Sequence[str]) -> Choice:
         shard = Shard(*parse_shard(args.shard), digest(chosen))
         seconds = {case.id: case.seconds for case in previous.cases} if previous else {}
         chosen = take_shard(chosen, shard.index, shard.count, seconds)
+    if previous:
+        left_out = set(ids) - set(chosen)
+        previous = replace(previous, cases=tuple(case for case in previous.cases if case.id not in left_out))
     return Choice(chosen, selection.problems, shard, previous, catalogue)
