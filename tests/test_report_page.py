@@ -64,3 +64,18 @@ def test_a_red_page_leads_from_a_cell_to_its_failure(browser, tmp_path):
     assert failure.is_visible()
     assert all(text in failure.inner_text() for text in (MARKUP, "└─ 9", f"run {old[3].id}"))
     assert failure.locator("mark").all_inner_texts() == ["6", "9"]
+
+
+def test_a_page_of_5000_failures_stays_small_and_leads_to_each(browser, tmp_path):
+    cases = (
+        Case(c.id, Verdict.FAILED, f"cause {n % 50}", "a line\n" * 500, None, "rerun")
+        for n, c in enumerate(passing(5000))
+    )
+    page = show(browser, tmp_path, Report(tuple(cases)))
+    assert (tmp_path / "report.html").stat().st_size < 4_000_000
+    assert page.locator(".cause > .failure").count() == 50
+    assert "report.json" in page.inner_text("#abridged")
+    assert not page.locator(".cause").last.is_visible()
+    page.locator(".matrix a.failed").last.click()
+    assert page.locator(":target").is_visible()
+    assert page.inner_text(":target").split("\n")[1:] == ["cause 49", "rerun"]

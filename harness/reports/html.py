@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from difflib import SequenceMatcher
+from itertools import accumulate
 from pathlib import Path
 
 from specparity.harness.reports import summary
@@ -22,6 +23,10 @@ MARKS = {
     Verdict.UNSUPPORTED: "/",
 }
 """So that no verdict is told by colour alone."""
+MOST_IN_FULL = 1000
+MOST_CHARACTERS = 2_000_000
+"""Past either limit a failure is shown by its reason and its command, so that the page opens quickly."""
+OPEN_CAUSES = 20
 
 
 def _matrix(report: Report) -> dict[str, dict[str, list[Case]]]:
@@ -29,6 +34,13 @@ def _matrix(report: Report) -> dict[str, dict[str, list[Case]]]:
     for case in report.cases:
         rows[case.suite][f"{CaseId.parse(case.id).test} {case.cell}"].append(case)
     return rows
+
+
+def _in_full(causes: list[summary.Cause]) -> set[str]:
+    """One case of every cause comes before the second of any."""
+    cases = [*(cause.example for cause in causes), *(case for cause in causes for case in cause.others)]
+    sizes = accumulate(len(case.detail or "") for case in cases)
+    return {case.label for case, size in zip(cases[:MOST_IN_FULL], sizes, strict=False) if size <= MOST_CHARACTERS}
 
 
 def _token_diff(finding: Finding) -> dict[str, list[tuple[bool, str]]]:
@@ -52,6 +64,8 @@ def render(report: Report, changes: list[Change] | None = None) -> str:
         title=TITLES[report.status],
         summary=summary,
         causes=causes,
+        open_causes=OPEN_CAUSES,
+        in_full=_in_full(causes),
         anchors={case.label: f"{n}-{m}" for n, cause in enumerate(causes) for m, case in enumerate(cause.cases)},
         matrix=_matrix(report),
         changes=changes,
