@@ -100,6 +100,12 @@ def test_the_trigger_and_the_allow_list_are_configurable(project, github):
     assert decide(project, "/spec a", *flags, login="reader")["selectors"] == "/rerun-test a"
 
 
+def test_a_trigger_that_the_workflow_would_never_pass_on_is_refused(project, github):
+    decide(project, "/rerun-test a")
+    result = project.cli("gate", "decide", "--triggers=/spec,@bot")
+    assert (result.status, result.err) == (2, "specparity: the trigger @bot does not start with /\n")
+
+
 def test_a_push_after_the_comment_is_not_run(project, github):
     github.pull["head"]["repo"]["pushed_at"] = "2026-01-01T11:00:00Z"
     assert decide(project, "/rerun-test a")["action"] == "refuse"

@@ -37,6 +37,8 @@ def _variable(name: str) -> str:
 
 
 def _decide(args: argparse.Namespace, event: dict[str, Any], repository: Repository) -> Status:
+    for trigger in args.triggers or ():
+        insist(trigger.startswith("/"), f"the trigger {trigger} does not start with /")
     decision = decide(event, repository, Policy(args.triggers or Policy.triggers, args.allow, args.workflow))
     with open(_variable("GITHUB_OUTPUT"), "a", encoding="utf-8") as outputs:
         print(f"decision={json.dumps(asdict(decision))}", file=outputs)
