@@ -83,7 +83,7 @@ def test_collecting_every_case_imports_no_torch(tmp_path):
     code = (
         f"import sys; import {', '.join(f'specparity.{name}' for name in RECORDS)}\n"
         "from specparity.harness.cli import main\n"
-        "assert main(['list', '--full']) == 0 and 'torch' not in sys.modules"
+        "assert main(['list', '--full']) == 0 and not {'torch', 'httpx', 'hypothesis'} & set(sys.modules)"
     )
     assert python(code, tmp_path).startswith("suites/test_")
 

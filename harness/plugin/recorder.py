@@ -90,11 +90,11 @@ class PytestRecorder(Recorder):
         self._complete = False
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        from specparity.harness.reports.provenance import provenance
-
         finished = session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
         self._complete = finished and not (session.shouldfail or session.shouldstop or self.problems)
         if folder := self._config.getoption("specparity_report"):
+            from specparity.harness.reports.provenance import provenance
+
             self.environment = provenance(self.options) | self.environment | self._config.stash[ENVIRONMENT]
             try:
                 store.write(self.report(self._complete), folder)
