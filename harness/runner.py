@@ -42,7 +42,7 @@ class Job:
     stop_at_first: bool = False
 
 
-def _pytest(options: Options, suites: Path, plugin: object, *extra: str) -> tuple[int, str]:
+def run_pytest(options: Options, suites: Path, plugin: object, *extra: str) -> tuple[int, str]:
     """pytest's exit code and what it would have printed."""
     suites = suites.resolve()
     args = [
@@ -92,7 +92,9 @@ def collect(options: Options, suites: Path = BUNDLED_SUITES, *, to_run: bool = T
     """
     insist(suites.is_dir(), f"--suites {suites} is not a folder")
     collector = _Collector(options)
-    code, output = _pytest(options, suites, collector, "--collect-only", "--quiet", *["--assert=plain"] * (not to_run))
+    code, output = run_pytest(
+        options, suites, collector, "--collect-only", "--quiet", *["--assert=plain"] * (not to_run)
+    )
     if collector.problems:
         raise InputError(collector.problems[0])
     if code == pytest.ExitCode.INTERRUPTED:
@@ -196,7 +198,7 @@ def execute(
         *([f"--specparity-waivers={job.waivers.absolute()}"] if job.waivers else []),
     ]
     with _termination_as_interrupt():
-        code, output = _pytest(job.options, job.suites, conductor, *extra)
+        code, output = run_pytest(job.options, job.suites, conductor, *extra)
     report = conductor.so_far()
     if reason := _breakdown(report, code, conductor.deaths_outside_cases):
         crash = Case(job.suites.resolve().name, Verdict.ENGINE_ERROR, reason, f"{reason}\n{output.strip()}")

@@ -121,8 +121,8 @@ def drafter_overwrites_hidden_states() -> Wrappers:
         settings, small = settings_of(worker), sum(span.widths) <= _LARGEST_CAPTURED_PREFILL
         return settings.graphs and settings.drafter in ("eagle", "eagle3", "mtp") and small
 
-    wrappers: Wrappers = {
-        "drafters.head:Head.extend": extend,
-        "worker:Worker.prompt_logprobs": lambda call, worker, batch, span, _: call(worker, batch, span, written[0]),
-    }
+    def prompt_logprobs(call: Call, worker: Worker, batch: Batch, span: Span, hidden: Tensor) -> Any:
+        return call(worker, batch, span, written[0])
+
+    wrappers: Wrappers = {"drafters.head:Head.extend": extend, "worker:Worker.prompt_logprobs": prompt_logprobs}
     return {"worker:Worker.prefill": inside(wrappers, shares_a_buffer)}

@@ -1,16 +1,18 @@
 """One case for each of many faults, in this process and after one collection."""
 
+import sys
 from collections.abc import Callable, Mapping
+from contextlib import redirect_stdout
 from dataclasses import replace
 
 import pytest
 
 from specparity.engine.errors import insist
-from specparity.harness import runner
 from specparity.harness.options import Options
 from specparity.harness.plugin import workers
 from specparity.harness.plugin.recorder import Recorder
 from specparity.harness.reports.records import Case
+from specparity.harness.runner import run_pytest
 from specparity.harness.selection.ids import BUNDLED_SUITES, case_id
 from specparity.harness.stash import OPTIONS
 
@@ -18,7 +20,7 @@ from specparity.harness.stash import OPTIONS
 class _Attempts(Recorder):
     def __init__(self, options: Options, plan: Mapping[str, str], on_case: Callable[[str, Case], None]) -> None:
         super().__init__(options)
-        self._plan, self._on_case = plan, on_case
+        self._plan, self._on_case, self._stdout = plan, on_case, sys.stdout
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: pytest.Config) -> None:
@@ -33,7 +35,8 @@ class _Attempts(Recorder):
             session.config.hook.pytest_runtest_protocol(item=items[id], nextitem=None)
             if self.problems:
                 break
-            self._on_case(name, self.cases.pop(id))
+            with redirect_stdout(self._stdout):
+                self._on_case(name, self.cases.pop(id))
         return True
 
 
@@ -41,7 +44,7 @@ def attempt(options: Options, plan: Mapping[str, str], on_case: Callable[[str, C
     """`plan` gives a case id for each fault's name."""
     if plan:
         attempts = _Attempts(options, plan, on_case)
-        code, _ = runner._pytest(options, BUNDLED_SUITES, attempts)
+        code, _ = run_pytest(options, BUNDLED_SUITES, attempts)
         insist(not attempts.problems, "; ".join(attempts.problems))
         if code == pytest.ExitCode.INTERRUPTED:
             raise KeyboardInterrupt

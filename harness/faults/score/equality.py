@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from functools import cache, partial
 from multiprocessing import get_context
@@ -10,30 +11,30 @@ from unittest.mock import patch
 from specparity.engine.requests import Tokens
 from specparity.engine.scenario import Scenario
 from specparity.engine.settings import Settings
-from specparity.harness.adapters.reference import ReferenceAdapter
+from specparity.harness.adapters.reference_ranks import RanksAdapter
 from specparity.harness.faults.definition import BrokenWrapper
 from specparity.harness.faults.planting import planted
 from specparity.harness.plugin.workers import use_one_thread
 from specparity.harness.runner import Job, execute
-from specparity.harness.verdicts import EngineError
+from specparity.harness.verdicts import EngineError, Failure
 
 Play = tuple[Settings, Scenario]
 
 
 def speculative_runs(job: Job) -> list[Play]:
     """They are taken from the clean engine, because a fault ends a case at its first finding."""
-    with patch.object(ReferenceAdapter, "run", autospec=True, side_effect=ReferenceAdapter.run) as run:
+    with patch.object(RanksAdapter, "run", autospec=True, side_effect=RanksAdapter.run) as run:
         execute(replace(job, workers=0))
     return list(dict.fromkeys(call.args[1:] for call in run.call_args_list if call.args[1].drafter))
 
 
-def _greedy_tokens(adapter: ReferenceAdapter, settings: Settings, scenario: Scenario) -> dict[str, Tokens] | None:
+def _greedy_tokens(adapter: RanksAdapter, settings: Settings, scenario: Scenario) -> dict[str, Tokens] | None:
     """None if the engine gave none. Where an abort falls depends on the speed of decoding, so those are left out."""
     try:
         outputs = adapter.run(settings, scenario).outputs
     except BrokenWrapper:
         raise
-    except EngineError:
+    except (EngineError, Failure):  # Ranks that disagree give no output either.
         return None
     greedy = (request.id for request in scenario.requests if request.sampling.greedy)
     return {id: outputs[id].tokens for id in greedy if outputs[id].finish_reason != "abort"}
@@ -47,8 +48,8 @@ def _differ(one: dict[str, Tokens] | None, other: dict[str, Tokens] | None) -> b
 
 def tokens_differ(runs: Sequence[Play], name: str) -> bool:
     """Both sides have the fault and the same serving features."""
-    tokens = cache(partial(_greedy_tokens, ReferenceAdapter()))
-    with planted([name]):
+    with closing(RanksAdapter(faults=(name,))) as adapter, planted([name]):
+        tokens = cache(partial(_greedy_tokens, adapter))
         return any(
             _differ(tokens(settings, scenario), tokens(replace(settings.as_chain(), drafter=None), scenario))
             for settings, scenario in runs

@@ -1,0 +1,42 @@
+"""Choosing mutants, and the order in which cases meet them."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+
+SOURCE = "def f(a: int | None, b: int) -> int | None:\n    return a + b\n"
+
+
+@pytest.fixture
+def tools(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1])
+    return importlib.import_module("tools.mutants")
+
+
+@pytest.fixture
+def tree(tmp_path):
+    (tmp_path / "tree" / "engine").mkdir(parents=True)
+    (tmp_path / "tree" / "engine" / "f.py").write_text(SOURCE + "x = 1 < 2\n")
+    return tmp_path / "tree"
+
+
+def test_each_place_is_mutated_once_and_no_annotation_is(tools, tree):
+    source, mutants = (tree / "engine" / "f.py").read_text(), tools.sample(tree, 99, 0)
+    assert sorted(mutant.line for mutant in mutants) == [2, 3, 3, 3]
+    for mutant in mutants:
+        pairs = enumerate(zip(source.splitlines(), mutant.apply(source).splitlines(), strict=True), 1)
+        assert [number for number, (old, new) in pairs if old != new] == [mutant.line]
+    assert tools.sample(tree, 2, 0) == mutants[:2] != tools.sample(tree, 2, 1)
+
+
+def test_cases_that_reach_the_line_come_first_and_tests_take_turns(tools):
+    survey = {"seconds": {"a[1]": 1, "a[2]": 2, "b": 3, "c": 0}, "reach": {"f.py:2": ["a[1]", "a[2]", "b"]}}
+    assert tools.case_order(tools.Mutant("f.py", 2, "", 0), survey) == ["a[1]", "b", "a[2]", "c"]
+
+
+def test_finished_work_is_kept_until_the_code_changes(tools, tree, tmp_path):
+    tools.Notes.of(tmp_path, tree, []).write("one", {"killed_by": None})
+    assert tools.Notes.of(tmp_path, tree, []).read("one")["killed_by"] is None
+    (tree / "engine" / "f.py").write_text(SOURCE)
+    assert tools.Notes.of(tmp_path, tree, []).read("one") is None

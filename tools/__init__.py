@@ -1,0 +1,1 @@
+"""Scripts that measure the project itself. They are not installed."""
