@@ -30,7 +30,7 @@ class Limits:
         insist(max_len <= model_limit, f"max_model_len={max_len} is above the model's limit of {model_limit}")
         nodes, steps = shape.num_draft_tokens, shape.num_steps
         # The nodes with a parallel drafter's masks or the bonus token; or all the lanes of a draft tree.
-        lookahead = max(nodes + steps, nodes + 1, 1 + (steps - 1) * shape.topk)
+        lookahead = max(nodes + steps, nodes + 1, 1 + max(steps - 1, 1) * shape.topk)
         overshoot = lookahead + (steps + 1) * settings.overlap
         positions = math.ceil((max_len + overshoot) / settings.state_interval) * settings.state_interval
         budget = settings.max_num_batched_tokens or max_len + sequences * max(nodes, shape.topk)

@@ -1,5 +1,6 @@
 """What an engine is asked for, and what it answers."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -29,6 +30,8 @@ class Sampling:
     """Scripted uniform draws for the first output tokens: one to accept a draft, one to sample a token."""
 
     def __post_init__(self) -> None:
+        for name in ("temperature", "repetition_penalty", "frequency_penalty", "presence_penalty"):
+            insist(math.isfinite(getattr(self, name)), f"{name}={getattr(self, name)} is not a finite number")
         insist(self.temperature >= 0, f"temperature={self.temperature} is negative")
         insist(self.top_k is None or self.top_k >= 1, f"top_k={self.top_k} keeps no token")
         insist(0 < self.top_p <= 1, f"top_p={self.top_p} is outside (0, 1]")

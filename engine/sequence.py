@@ -24,6 +24,8 @@ class Sequence:
     top_logprobs: list[tuple[tuple[int, float], ...]] = field(default_factory=list)
     prompt_logprobs: list[float] = field(default_factory=list)
     routing: tuple[Tokens, ...] | None = None
+    took_its_turn: bool = False
+    """It has once become its conversation's latest turn."""
 
     @property
     def output(self) -> list[int]:

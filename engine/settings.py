@@ -1,7 +1,7 @@
 """How an engine is set up. Every field can be an axis of a suite's matrix."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 from specparity.engine.errors import insist
 
@@ -114,6 +114,8 @@ class Settings:
         for name, choices in _CHOICES.items():
             value = getattr(self, name)
             insist(value in choices, f"{name}={value!r} is not one of {', '.join(map(str, choices))}")
+        for name in (field.name for field in fields(self) if field.type is bool):
+            insist(type(getattr(self, name)) is bool, f"{name}={getattr(self, name)!r} is not true or false")
         for name, limit in _LIMITS.items():
             value = getattr(self, name)
             fits = value is None or (type(value) is int and 1 <= value <= limit)

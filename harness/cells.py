@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-from specparity.engine.errors import InputError
+from specparity.engine.errors import InputError, insist
 from specparity.engine.settings import Settings
 from specparity.harness.covering import Cell, cover
 from specparity.harness.options import Options
@@ -64,7 +64,7 @@ def _possibility(axes: Mapping[str, Sequence[Any]]) -> Callable[[Cell], bool]:
     for values in product(*(axes[name] for name in entangled)):
         cell = dict(zip(entangled, values, strict=True))
         try:
-            Settings(**cell)
+            insist(Settings(**cell).drafter or cell.get("topk", 1) == 1, "a topk above 1 needs a drafter")
             valid.append(cell)
         except InputError as error:
             refusals |= dict.fromkeys(cell.items(), error)

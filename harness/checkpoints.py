@@ -1,5 +1,6 @@
 """Finding a checkpoint by name."""
 
+import hashlib
 from importlib.resources import files
 from pathlib import Path
 
@@ -7,6 +8,12 @@ from specparity.engine.errors import InputError
 
 GOLDEN = Path(str(files("specparity.golden")))
 MODELS = GOLDEN / "models"
+
+
+def contents_digest(folder: Path) -> bytes:
+    """What a small checkpoint holds, whatever it is called."""
+    files = sorted((*folder.glob("*config.json"), *folder.glob("*.safetensors")))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
 
 
 def locate(name: str) -> Path:

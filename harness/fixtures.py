@@ -73,6 +73,9 @@ def ledger(request: pytest.FixtureRequest) -> Ledger:
 def settings(specparity_bench: Bench, specparity_cell: Cell) -> Settings:
     """The engine's settings in this cell of the matrix."""
     axes = {name: value for name, value in specparity_cell.items() if name in DEFAULTS}
+    info = specparity_bench.subject.adapter.describe()
+    if axes.get("topk", 1) > 1 and Feature.TRACE in info.features:
+        check_offered(info, [Feature.TREES])
     return replace(specparity_bench.subject.settings, **axes)
 
 

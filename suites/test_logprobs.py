@@ -26,7 +26,14 @@ def test_logprobs_are_the_models_own(run, require, settings, workloads):
     require(Evidence.LOGPROBS)
 
 
-@pairs(drafter=["eagle", "mtp"], chunk_size=[None, 11], graphs=[False, True], overlap=[False, True])
+@pairs(
+    drafter=["eagle", "mtp"],
+    chunk_size=[None, 11],
+    graphs=[False, True],
+    overlap=[False, True],
+    topk=[1, 4],
+    target=["dense", "hybrid"],
+)
 def test_prompt_logprobs(run, require, settings, workloads):
     """Also of a prompt that is cached, and beside a request that asks for none."""
     document, brief = workloads.prompts.long[0], workloads.prompts.repetitive[0]

@@ -5,7 +5,13 @@ from dataclasses import replace
 from specparity.harness import Evidence, Feature, assert_matches_golden, each, pairs
 
 
-@pairs(drafter=["eagle", "draft_model", None], lora_specialization=[True, False], topk=[4, 1], strict=[True, False])
+@pairs(
+    drafter=["eagle", "draft_model", None],
+    lora_specialization=[True, False],
+    topk=[4, 1],
+    strict=[True, False],
+    overlap=[False, True],
+)
 def test_toggling_under_replay(run, require, settings, workloads):
     toggled = run(replace(settings, graphs=True, graph_sizes=(1, 4)), workloads["toggle"])
     assert_matches_golden(toggled, "toggle")

@@ -16,7 +16,7 @@ from specparity.harness import (
 )
 
 
-@each(topk=[1, 4], drafter=["eagle", "draft_model"])
+@each(topk=[4, 1], drafter=["eagle", "draft_model"])
 def test_verifier_is_exact(run, require, settings, workloads):
     """By enumerating the draws behind the second to the fourth token."""
     request = workloads.request("probe", workloads.prompts.short[0], sampling=Sampling(1.5, seed=0))
@@ -64,6 +64,17 @@ def test_seeded_requests_repeat(run, baseline, needs, require, settings, workloa
     ]
     staggered = run(settings, workloads.scenario(requests[:1:-1], Wait(2), requests[1::-1]))
     assert_same_tokens(staggered, baseline(settings.as_bare(), workloads.scenario(requests)))
+    require(Evidence.SAMPLED)
+
+
+@each(topk=[4])
+def test_a_seed_decides_the_sample(run, require, settings, workloads):
+    """The same run twice, one request at a time, which even an engine with noise must repeat."""
+    hot = [Sampling(2.0, top_k=20, seed=seed) for seed in range(4)]
+    requests = [workloads.request(f"r{one.seed}", workloads.prompts.short[0], 0.2, sampling=one) for one in hot]
+    greedy = workloads.request("greedy", workloads.prompts.repetitive[0], 0.4)
+    scenario = workloads.scenario(*((request, Wait()) for request in requests), greedy)
+    assert_same_tokens(run(settings, scenario), run(settings, scenario))
     require(Evidence.SAMPLED)
 
 

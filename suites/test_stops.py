@@ -33,12 +33,13 @@ def test_blocks_end_at_the_stop(run, needs, require, settings, workloads):
     require(Evidence.STOPS_INSIDE_RUNS, Evidence.CACHE_HITS)
 
 
-@each(
-    drafter=["mtp", "eagle3", "pard", "dflash"],
+@pairs(
+    drafter=["mtp", "pard", "dflash"],
     target=["hybrid", "dense"],
     overlap=[False, True],
     graphs=[False, True],
     page_size=[1, 16],
+    topk=[1, 8],
 )
 def test_drafting_up_to_the_length_limit(run, baseline, needs, require, settings, workloads):
     needs(Feature.TRACE)

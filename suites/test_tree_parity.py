@@ -51,14 +51,16 @@ def test_wide_batches(run, baseline, needs, settings, workloads):
 
 
 @each(drafter=DRAFTERS, num_steps=[1, 3, 5], strict=[True, False])
-def test_odd_prompts(run, settings, workloads):
-    run(settings, workloads["odd"])
+def test_odd_prompts(run, require, settings, workloads):
+    odd = run(settings, workloads["odd"])
+    if odd.trace and settings.drafter == "ngram":
+        require(Evidence.EMPTY_DRAFTS)
 
 
 @pairs(
-    drafter=DRAFTERS,
+    drafter=[*DRAFTERS, None],
     target=TARGETS,
-    topk=[1, 4],
+    topk=[1, 2, 4, 8],
     page_size=[1, 4, 16],
     graphs=[False, True],
     overlap=[False, True],

@@ -11,6 +11,8 @@ from specparity.harness import DRAFTERS, Evidence, Feature, each
     max_num_batched_tokens=[16, 21],
     graphs=[False, True],
     target=["dense", "hybrid", "moe"],
+    topk=[4, 1],
+    overlap=[False, True],
 )
 def test_warm_up_covers_the_largest_batch(run, needs, require, settings, workloads):
     """Both prompts arrive at once and fill the budget between them, so the drafter adds its rows to a full batch."""

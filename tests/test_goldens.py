@@ -11,7 +11,6 @@ from specparity.harness.bench import Bench
 from specparity.harness.goldens import store
 from specparity.harness.inside import ReferenceSubject
 from specparity.harness.options import Options
-from specparity.harness.verdicts import Failure
 from specparity.harness.workloads import Workloads
 
 DRAFTS = "eagle 3 steps, topk 4, 8 nodes"
@@ -54,7 +53,7 @@ def test_each_part_of_a_golden_is_compared(run, file, claim):
     golden = json.loads(file.read_text())
     EDITS[claim](golden["requests"]["fork0"])
     file.write_text(json.dumps(golden))
-    with pytest.raises(Failure, match=claim):
+    with pytest.raises(AssertionError, match=claim):
         assert_matches_golden(run, "fork")
 
 
@@ -69,7 +68,7 @@ def test_each_part_of_a_golden_is_compared(run, file, claim):
 )
 def test_an_unusable_golden_fails_in_one_line(run, file, content, cause):
     file.unlink() if content is None else file.write_text(content)
-    with pytest.raises(Failure, match=f"fork-dense.json.*{cause}") as caught:
+    with pytest.raises(AssertionError, match=f"fork-dense.json.*{cause}") as caught:
         assert_matches_golden(run, "fork")
     assert "\n" not in str(caught.value)
 

@@ -110,11 +110,11 @@ class Caches:
 
     def supersede(self, turn: Sequence) -> None:
         """Drops what only the conversation's previous turn used."""
-        if turn.request.conversation is None:
+        if turn.request.conversation is None or turn.took_its_turn:
             return
         previous = self.last_turns.get(turn.request.conversation, turn)
-        self.last_turns[turn.request.conversation] = turn
-        for stream in self.streams if previous is not turn else ():
+        self.last_turns[turn.request.conversation], turn.took_its_turn = turn, True
+        for stream in self.streams:
             kept = set(stream.prefix_keys(turn, len(turn.tokens) - 1))
             old = [key for key in stream.prefix_keys(previous, len(previous.tokens) - 1) if key not in kept]
             pages = [stream.pool.by_key.get(key, 0) for key in old]

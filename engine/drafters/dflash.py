@@ -21,7 +21,7 @@ class DFlash:
         loader, self.target, self.runtime = context.loader(), context.target, context.runtime
         checkpoint, config = loader.checkpoint, loader.config
         self.extra_rows = context.shape.num_steps
-        self.mask_token = int(checkpoint.setting("mask_token_id"))
+        self.mask_token = checkpoint.token("mask_token_id", self.target.vocab_size)
         self.taps = tuple(number + 1 for number in checkpoint.setting("target_layer_ids"))
         insist(max(self.taps) <= self.target.depth, f"{checkpoint.folder} reads a layer that the target lacks")
         self.fc = loader.linear("fc", config.hidden, len(self.taps) * self.target.config.hidden)

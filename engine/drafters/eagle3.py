@@ -44,6 +44,8 @@ class Eagle3(Head):
         self.ids = self.runtime.arange(vocab_size)
         if vocab_size != target.vocab_size:
             self.ids += checkpoint.stored("d2t", vocab_size).to(self.runtime.device)
+            inside = (self.ids >= 0) & (self.ids < target.vocab_size)
+            insist(inside.all(), f"d2t in {checkpoint.folder} leads outside the target's vocabulary")
 
     def project(self, features: Tensor) -> Tensor:
         return self.fc(features)

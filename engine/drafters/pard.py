@@ -16,7 +16,7 @@ class Pard:
     def __init__(self, context: DraftContext) -> None:
         self.runtime, self.model = context.runtime, load_model(context)
         self.extra_rows = context.shape.num_steps
-        self.mask_token = int(context.loader().checkpoint.setting("pard_token"))
+        self.mask_token = context.loader().checkpoint.token("pard_token", self.model.vocab_size)
         self.cache = KVCache(self.runtime, self.model.config, context.limits.pool_slots)
         self.seeds = self.runtime.unwritten(context.limits.seats, self.extra_rows, self.model.config.hidden)
 

@@ -83,6 +83,11 @@ class Checkpoint:
         insist(type(value) is int and value > 0, f"{name}={value!r} in {self.folder} is not a positive whole number")
         return int(value)
 
+    def token(self, name: str, vocab_size: int) -> int:
+        value = self.setting(name)
+        insist(value in range(vocab_size), f"{name}={value!r} in {self.folder} is outside the vocabulary")
+        return int(value)
+
     def refuse(self, *flags: str) -> None:
         for flag in flags:
             insist(not self.config.get(flag), f"{self.folder} sets {flag}, which the reference engine does not support")

@@ -18,6 +18,8 @@ def frequencies(checkpoint: Checkpoint, head_dim: int) -> Tensor:
     insist(kind in ("default", "llama3"), f"{checkpoint.folder} has rope_type={kind}, which is not supported")
     if kind == "default":
         return plain
+    missing = {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"} - rope.keys()
+    insist(not missing, f"the rotary scaling in {checkpoint.folder} lacks {', '.join(sorted(missing))}")
     turns = plain * rope["original_max_position_embeddings"] / (2 * math.pi)
     kept = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(0, 1)
     return torch.lerp(plain / rope["factor"], plain, kept)

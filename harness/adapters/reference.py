@@ -58,13 +58,18 @@ class ReferenceAdapter:
     @cached_property
     def _info(self) -> EngineInfo:
         bundled, target = self.model is None, self.checkpoint(self.target_folder(Settings()))
+        parallel = self.draft is None or {"pard_token", "target_layer_ids"} & self.checkpoint(self.draft).config.keys()
+        missing = set() if bundled else {Feature.LORA, Feature.TREES} if parallel else {Feature.LORA}
         return EngineInfo(
             name="reference",
             version=version("specparity"),
             model="bundled" if self.model is None else str(self.model),
-            features=frozenset(Feature) - (set() if bundled else {Feature.LORA}),
+            features=frozenset(Feature) - missing,
             eos_tokens=tuple(sorted(target.eos_tokens)),
-            hints={Feature.LORA: "the bundled models, which come with adapters"},
+            hints={
+                Feature.LORA: "the bundled models, which come with adapters",
+                Feature.TREES: "a --draft that grows trees",
+            },
             adapters=BUNDLED_ADAPTERS if bundled else (),
             vocab_size=target.size("vocab_size"),
             context=target.size("max_position_embeddings"),

@@ -73,7 +73,9 @@ def row_bound(settings: Settings) -> int | None:
     if settings.max_num_batched_tokens is None:
         return None
     extra = settings.num_steps if settings.drafter in PARALLEL_DRAFTERS else settings.drafter not in (None, "ngram")
-    return settings.max_num_batched_tokens + settings.max_num_seqs * extra
+    shape, budget = settings.shape, settings.max_num_batched_tokens
+    longest = max(settings.max_model_len or budget, shape.num_draft_tokens, shape.topk)
+    return min(budget, settings.max_num_seqs * longest) + settings.max_num_seqs * extra
 
 
 def warm_up_covers_every_batch(inquiry: Inquiry) -> Iterator[Finding]:

@@ -8,23 +8,24 @@ from collections.abc import Iterator
 
 from specparity.engine.requests import Tokens
 from specparity.engine.trace import Admitted, Decoded, Evicted, Pages, Prefilled, Published, Settled
+from specparity.harness.checkpoints import contents_digest, locate
 from specparity.harness.checks.inquiry import Inquiry, Story
 from specparity.harness.evidence import Evidence
 from specparity.harness.verdicts import Finding, Phase
 
-Block = tuple[str | None, Tokens]
-"""The adapter, and every token on which the block's contents depend."""
+Block = tuple[bytes, Tokens]
+"""The adapter's weights, and every token on which the block's contents depend."""
 
 
 class _Cache:
-    def __init__(self, size: int, shifted: bool, whole_chain: bool) -> None:
-        self.size, self.shifted, self.whole_chain = size, shifted, whole_chain
+    def __init__(self, size: int, shifted: bool, whole_chain: bool, adapters: dict[str | None, bytes]) -> None:
+        self.size, self.shifted, self.whole_chain, self.adapters = size, shifted, whole_chain, adapters
         self.pages: dict[int, Block] = {}
         self.blocks: set[Block] = set()
         self.superseded: set[Block] = set()
 
     def block(self, story: Story, end: int) -> Block:
-        return story.adapter, story.tokens[: end + self.shifted]
+        return self.adapters[story.adapter], story.tokens[: end + self.shifted]
 
     def match(self, story: Story, most: int) -> int:
         match = 0
@@ -40,16 +41,20 @@ class _Audit:
     def __init__(self, inquiry: Inquiry, names: set[str]) -> None:
         self.inquiry, self.settings = inquiry, inquiry.settings
         page_size, shifted = self.settings.page_size, bool(inquiry.drafter and inquiry.drafter.shifted)
+        sources = {story.adapter for story in inquiry.stories.values()}
+        adapters = {source: contents_digest(locate(source)) if source else b"" for source in sources}
         possible = {
-            "target": _Cache(page_size, False, True),
-            "draft": _Cache(page_size, shifted, True),
-            "state": _Cache(self.settings.state_interval, False, False),
+            "target": _Cache(page_size, False, True, adapters),
+            "draft": _Cache(page_size, shifted, True, adapters),
+            "state": _Cache(self.settings.state_interval, False, False, adapters),
         }
         self.caches = {name: cache for name, cache in possible.items() if name in names}
         self.prefill_ends: dict[str, int] = {}
         self.publishable: dict[str, int] = {}
         self.due: dict[str, int] = {}
         """For each request that advanced in this step, the position from which its blocks are now due."""
+        self.new_turn: Story | None = None
+        """The request whose result is being settled, if that ended its prompt."""
 
     def admitted(self, event: Admitted, story: Story) -> Iterator[Finding]:
         end = self.prefill_ends[event.request] = max(len(story.request.prompt), event.known - 1)
@@ -95,8 +100,17 @@ class _Audit:
             cache.superseded.update([block] if event.cause == "superseded" else [])
         self.inquiry.evidence[Evidence.EVICTIONS] += event.cause == "pressure"
         self.inquiry.evidence[Evidence.SUPERSEDED] += event.cause == "superseded"
-        if event.cause == "superseded" and self.settings.commit_policy != "per_conversation":
-            yield Finding(Phase.CACHE_REUSE, "a block was superseded under another commit policy", step=event.step)
+        if event.cause == "superseded" and not (block and self.is_outdated(cache, block)):
+            yield Finding(Phase.CACHE_REUSE, "a block was superseded that no new turn had outdated", step=event.step)
+
+    def is_outdated(self, cache: _Cache, block: Block) -> bool:
+        """It belongs to another turn of the new turn's conversation, and not to the new turn's prompt."""
+        turn, end = self.new_turn, len(block[1]) - cache.shifted
+        if self.settings.commit_policy != "per_conversation" or turn is None or turn.request.conversation is None:
+            return False
+        talk = (one for one in self.inquiry.stories.values() if one.request.conversation == turn.request.conversation)
+        in_prompt = end <= len(turn.request.prompt) and cache.block(turn, end) == block
+        return not in_prompt and any(cache.block(other, end) == block for other in talk if other is not turn)
 
     def settled(self, event: Settled) -> Iterator[Finding]:
         for name, cache in self.caches.items():
@@ -121,9 +135,12 @@ def reuse_is_exact(inquiry: Inquiry) -> Iterator[Finding]:
             case Published():
                 yield from audit.published(event, stories[event.request])
             case Decoded():
+                audit.new_turn = None
                 committed = len(stories[event.request].tokens) - 1
                 audit.advanced(event.request, min(event.root + len(event.tokens), committed))
             case Prefilled():
+                story = stories[event.request]
+                audit.new_turn = story if event.end == len(story.request.prompt) else None
                 audit.advanced(event.request, event.end)
             case Admitted():
                 yield from audit.admitted(event, stories[event.request])

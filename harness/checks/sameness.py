@@ -13,10 +13,12 @@ import numpy as np
 from specparity.harness.checks.drawing import draw
 from specparity.harness.checks.inquiry import Inquiry, Story
 from specparity.harness.checks.numbers import difference, first_difference
-from specparity.harness.verdicts import Failure, Phase
+from specparity.harness.verdicts import Failure, NotExercised, Phase
 
 if TYPE_CHECKING:
     from specparity.engine.trace import Array
+
+_SEEDS = 4
 
 
 def _comparable(run: Inquiry, other: Inquiry) -> Iterator[tuple[Story, Story]]:
@@ -24,8 +26,10 @@ def _comparable(run: Inquiry, other: Inquiry) -> Iterator[tuple[Story, Story]]:
     same_drafts = (run.settings.drafter, run.settings.shape) == (other.settings.drafter, other.settings.shape)
     for id, story in run.stories.items():
         twin = other.stories.get(id)
-        whole = twin and "abort" not in (story.output.finish_reason, twin.output.finish_reason)
-        if twin and whole and (story.request.sampling.greedy or (same_drafts and story.repeatable)):
+        if twin is None or twin.request.prompt != story.request.prompt:
+            continue
+        whole = "abort" not in (story.output.finish_reason, twin.output.finish_reason)
+        if whole and (story.request.sampling.greedy or (same_drafts and story.repeatable)):
             yield story, twin
 
 
@@ -36,10 +40,24 @@ def token_logits(story: Story) -> Array:
     return np.concatenate([firsts[0], *(event.logits for event in story.decodes)])[: len(story.output.tokens)]
 
 
+def _assert_seeds_decide(run: Inquiry, other: Inquiry, pairs: list[tuple[Story, Story]]) -> None:
+    """Noise can move a sample, but not every one of several when nothing at all has changed."""
+    seeded = [(story, twin) for story, twin in pairs if not story.request.sampling.greedy]
+    unchanged = (run.settings, run.run.scenario) == (other.settings, other.run.scenario)
+    if unchanged and len(seeded) >= _SEEDS and all(story.tokens != twin.tokens for story, twin in seeded):
+        story, twin = seeded[0]
+        index, claim = first_difference(twin.output.tokens, story.output.tokens), "seeded requests do not repeat"
+        details = {"expected_tokens": twin.output.tokens, "actual_tokens": story.output.tokens}
+        raise Failure(story.finding_at(Phase.ACCEPT, claim, index, **details))
+
+
 def assert_same_tokens(run: Inquiry, other: Inquiry) -> None:
     """Also the same text and finish reason, and the same logits: bit for bit on a backend that promises it."""
-    limit = run.tolerance.between_settings
-    for story, twin in _comparable(run, other):
+    limit, pairs = run.tolerance.between_settings, list(_comparable(run, other))
+    if not pairs:
+        raise NotExercised("the two runs have no comparable request: none with the same id and prompt")
+    _assert_seeds_decide(run, other, pairs)
+    for story, twin in pairs:
         ours, theirs = story.output, twin.output
         same_text = None in (ours.text, theirs.text) or ours.text == theirs.text
         if ours.tokens != theirs.tokens and limit is None and not run.tolerance.exact:

@@ -8,7 +8,6 @@ from typing import Any
 
 from specparity.engine.settings import TARGETS, Settings
 from specparity.harness.checkpoints import GOLDEN, MODELS
-from specparity.harness.verdicts import Failure, Finding, Phase
 
 SCHEMA = 1
 SNAPSHOTS = GOLDEN / "snapshots"
@@ -65,8 +64,9 @@ def close(one: Any, other: Any) -> bool:
     return bool(one == other)
 
 
-def unusable(name: str, cause: str) -> Failure:
-    return Failure(Finding(Phase.PREFILL, f"the golden {name}.json {cause}; `{UPDATE}` writes it from the oracle"))
+def unusable(name: str, cause: str) -> AssertionError:
+    """It fails the case, but is no finding about the engine."""
+    return AssertionError(f"the golden {name}.json {cause}; `{UPDATE}` writes it from the oracle")
 
 
 def load(name: str) -> dict[str, Any]:
@@ -78,6 +78,6 @@ def load(name: str) -> dict[str, Any]:
         raise unusable(name, f"cannot be read ({error})") from None
     if not isinstance(golden, dict) or golden.get("schema") != SCHEMA:
         raise unusable(name, f"is not of schema {SCHEMA}")
-    if golden["models"] != models_hash():
+    if golden.get("models") != models_hash():
         raise unusable(name, "was written for other models")
     return golden

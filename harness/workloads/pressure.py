@@ -33,6 +33,6 @@ def aborts(make: Builder) -> Scenario:
 
 
 def at_the_limit(make: Builder) -> Scenario:
-    """For a `max_model_len` of 48: prompts that end one to fourteen tokens short of it."""
-    prompt = make.prompts.long[-1]
-    return make.scenario(make.requests("r", (prompt[n:][: 48 - room] for n, room in enumerate((1, 2, 3, 5, 9, 14)))))
+    """For a `max_model_len` of 48: prompts that end one to nine tokens short of it."""
+    prompt, rooms = make.prompts.long[-1], (1, 2, 3, 5, 9, 2, 2, 3, 2, 2)
+    return make.scenario(make.requests("r", (prompt[n:][: 48 - room] for n, room in enumerate(rooms))))

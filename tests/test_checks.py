@@ -1,0 +1,84 @@
+"""Corners of the checks: what must not raise an alarm, and what must even under noise."""
+
+from dataclasses import replace
+
+import pytest
+
+from specparity.engine.cache.prefixes import Caches
+from specparity.engine.sampling import draws
+from specparity.harness import LoadAdapter, Request, Sampling, Scenario, Submit, Wait, assert_same_tokens, cli
+from specparity.harness.bench import Bench
+from specparity.harness.checkpoints import MODELS
+from specparity.harness.inside import ReferenceSubject
+from specparity.harness.options import Options
+from specparity.harness.tiny_prompts import random_prompt
+from specparity.harness.verdicts import Failure, NotExercised
+
+PROMPT = random_prompt(0, 14)
+
+
+@pytest.fixture(scope="module")
+def play():
+    bench = Bench(ReferenceSubject(Options()))
+
+    def judged(*events, **settings):
+        scenario = Scenario(tuple(Submit(one) if isinstance(one, Request) else one for one in events))
+        return bench.judged(replace(bench.subject.settings, **settings), scenario)
+
+    return judged
+
+
+@pytest.mark.parametrize(
+    "settings", [{"max_num_batched_tokens": 64}, {"num_steps": 1, "topk": 32, "num_draft_tokens": 3}]
+)
+def test_warm_up_with_a_budget_that_no_batch_can_fill(play, settings):
+    run = play(Request("r", PROMPT[:3], 4), warmup=True, max_num_seqs=1, **settings)
+    assert run.evidence["warm-up passes"]
+
+
+def test_one_adapter_under_two_spellings_shares_its_blocks(play):
+    loads = LoadAdapter("a", "lora_a"), LoadAdapter("b", str(MODELS / "lora_a"))
+    run = play(*loads, Request("first", PROMPT, 2, "a"), Wait(), Request("second", PROMPT, 2, "b"))
+    assert run.outputs["second"].cached_tokens == len(PROMPT) - 1
+
+
+def overtaken_turn(play):
+    slow = Request("slow", (*PROMPT[:3], 9, 9), 30, ignore_eos=True, conversation="talk")
+    later = Request("later", PROMPT, 2, conversation="talk")
+    return play(slow, Wait(2), later, Wait(), Request("last", PROMPT, 2), commit_policy="per_conversation")
+
+
+def test_an_older_turn_that_still_runs_evicts_nothing(play):
+    assert overtaken_turn(play).outputs["last"].cached_tokens == len(PROMPT) - 1
+
+
+def test_superseding_too_much_is_seen(play, monkeypatch):
+    def every_step(caches, turn, supersede=Caches.supersede):
+        turn.took_its_turn = False
+        supersede(caches, turn)
+
+    monkeypatch.setattr(Caches, "supersede", every_step)
+    with pytest.raises(Failure, match="no new turn had outdated"):
+        overtaken_turn(play)
+
+
+def test_an_ignored_seed_is_seen_under_noise(play, monkeypatch):
+    requests = [Request(f"r{n}", PROMPT, 8, sampling=Sampling(2.0, seed=n)) for n in range(4)]
+    first = play(*requests, dtype="float32")
+    assert_same_tokens(play(*requests, dtype="float32"), first)
+    monkeypatch.setattr(
+        draws, "keyed_draws", lambda seeds, positions, own=draws.keyed_draws: own(seeds + 99, positions)
+    )
+    with pytest.raises(Failure, match="do not repeat"):
+        assert_same_tokens(play(*requests, dtype="float32"), first)
+
+
+def test_comparing_nothing_is_no_pass(play):
+    with pytest.raises(NotExercised, match="no comparable request"):
+        assert_same_tokens(play(Request("r", PROMPT, 2)), play(Request("r", PROMPT[1:], 2)))
+
+
+def test_a_checkpoint_that_drafts_chains_is_not_asked_for_trees(capsys):
+    checkpoints = f"--model={MODELS / 'dense'}", f"--draft={MODELS / 'pard'}"
+    assert cli.main(["run", *checkpoints, "workload=short"]) == 0
+    assert "does not offer trees" in capsys.readouterr().out
