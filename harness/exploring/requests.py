@@ -38,7 +38,7 @@ class Requests:
         unit = choose.among(
             (block, block, settings.page_size, settings.chunk_size or 1, settings.shape.num_draft_tokens)
         )
-        length = unit * choose.between(1, max(1, most // unit)) + choose.among((0, 0, 1, -1))
+        length = unit * choose.between(1, max(1, most // unit)) + choose.among((0, 0, 0, 1, -1))
         return max(1, min(length, most))
 
     def tokens(self, count: int) -> Tokens:
@@ -58,7 +58,7 @@ class Requests:
         prompt, tail = earlier[0].prompt, self.tokens(self.choose.among((2, 0, 1, 5)))
         match self.choose.among(("same", "fork", "fork", "turn", "turn")):
             case "fork":
-                prompt = prompt[: self.near_a_boundary(len(prompt))] + tail
+                prompt = prompt[: self.near_a_boundary(max(1, len(prompt) - 1))] + (tail or self.tokens(1))
             case "turn":
                 output = self.greedy(*earlier)
                 prompt += output[: self.choose.among((len(output), self.choose.between(1, len(output))))] + tail

@@ -11,7 +11,7 @@ _MOST_NODES = 20
 
 
 def _speculation(choose: Choices, base: Settings) -> Settings:
-    drafter = choose.among(("eagle", *DRAFTERS, None))
+    drafter = choose.among((*DRAFTERS, None))
     if drafter is None:
         return replace(base, drafter=None)
     steps = choose.among((3, 2, 1, 2, 3, 4, 5))
@@ -64,7 +64,7 @@ def capacities(choose: Choices, settings: Settings, scenario: Scenario) -> Setti
         longest = choose.between(max(len(request.prompt) for request in scenario.requests) + 1, longest + 1)
         settings = replace(settings, max_model_len=longest)
     if choose.one_in(2):
-        spare = choose.among((0, 1, settings.page_size, 8, 16, 24))
+        spare = choose.among((0, 1, settings.page_size, 4, 8, 16))
         settings = replace(settings, max_total_tokens=_least_pool(settings, longest) + spare)
     if choose.one_in(3) or settings.warmup:
         settings = replace(settings, max_num_seqs=min(settings.max_num_seqs, len(scenario.requests)))
