@@ -85,7 +85,8 @@ def figures(report: Report) -> list[str]:
     if report.outside:
         suites = Counter(case.suite for case in report.cases if case.verdict is not Verdict.UNSUPPORTED)
         lines += ["judged: " + ", ".join(f"{suite} ({count})" for suite, count in suites.items())] if suites else []
-        lines += [f"{name}: {value}" for name, value in report.environment.items() if "noise" in name]
+        shown = ("precision", "sensitivity", "logs")
+        lines += [f"{name}: {value}" for name, value in report.environment.items() if "noise" in name or name in shown]
     return lines
 
 
