@@ -51,7 +51,8 @@ class Listed:
         return list(dict.fromkeys(name for cell in (*self.default, *self.full) for name in cell))
 
     def cells(self, options: Options, settable: frozenset[str]) -> list[Cell]:
-        cells = (*self.default, *(self.full if options.full else ()))
+        """By default, a real model meets the first cell alone."""
+        cells = [*self.default, *self.full] if options.full else self.default[: 1 if options.model else None]
         possible = ({name: value for name, value in cell.items() if name in settable} for cell in cells)
         return list({cell_id(cell): cell for cell in possible}.values())
 

@@ -6,6 +6,7 @@ from specparity.harness import (
     Evidence,
     Feature,
     Sampling,
+    Wait,
     assert_matches_golden,
     assert_same_speculation,
     assert_same_tokens,
@@ -67,6 +68,7 @@ def test_replicas_keep_in_step(run, baseline, needs, require, settings, workload
     """One is idle, reads a prompt or reaches the length limit while another decodes."""
     needs(Feature.TRACE)
     settings = replace(settings, max_model_len=48)
-    spread = run(replace(settings, max_num_seqs=1), workloads["at_the_limit"])
-    assert_same_tokens(spread, baseline(settings.as_plain(), workloads["at_the_limit"]))
+    early = workloads.request("early", workloads.prompts.repetitive[0][:16], max_new_tokens=12, ignore_eos=True)
+    scenario = workloads.scenario(early, Wait(2), workloads["at_the_limit"].events)
+    assert_same_tokens(run(settings, scenario), baseline(settings.as_plain(), scenario))
     require(Evidence.AT_LENGTH_LIMIT, Evidence.IDLE_STEPS, Evidence.UNEQUAL_PHASES)

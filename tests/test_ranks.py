@@ -123,6 +123,10 @@ def test_a_stage_that_publishes_less_is_seen():
     assert (finding.step, finding.request) == (4, "r")
 
 
+def test_only_the_last_stage_adds_the_drafters_rows(judged):
+    assert len(judged(Settings(pp=2, drafter="draft_model"), BRIEF).outputs["r"].tokens) == 10
+
+
 def test_replaying_before_sealing_breaks_two_ranks_and_only_the_audit_of_one(judged, subject):
     fault = "replay-before-sealing"
     scenario = Scenario((LoadAdapter("a", "lora_a"), Submit(replace(BRIEF.requests[0], adapter="a"))))

@@ -11,6 +11,7 @@ from specparity.engine.trace import (
     Decoded,
     DummyPass,
     Event,
+    Forward,
     Launched,
     Prefilled,
     Released,
@@ -75,6 +76,8 @@ def _decision(event: Event) -> Event:
             return Launched(event.step, ((event.request, event.start, event.end),), ())
         case Released():
             return replace(event, kv={}, routing=None)
+        case Forward(model="draft"):
+            return replace(event, rows=0)
     return event
 
 
