@@ -122,7 +122,17 @@ def test_bad_input_is_one_line_once(project, place):
 
 @pytest.mark.parametrize(
     "args",
-    ["--dtype=int3", "--timeout=nan", "--seed=-1", "--shard=0/2", "--shard=x", "-n-1", "--engine=vllm -n2", "--oops"],
+    [
+        "--dtype=int3",
+        "--timeout=nan",
+        "--seed=-1",
+        "--shard=0/2",
+        "--shard=x",
+        "-n-1",
+        "--engine=openai -n2",
+        "--engine=nonesuch",
+        "--oops",
+    ],
 )
 def test_impossible_flags_are_one_line(project, args):
     project.suite("a", "def test_x(): pass")
@@ -183,7 +193,7 @@ def test_an_outside_summary_says_what_was_not_judged_and_hides_passwords(project
         def test_z(): assert False
         """,
     )
-    out = project.run("--engine=vllm", "--candidate=http://user:hunter2@127.0.0.1:9").out
+    out = project.run("--engine=openai", "--candidate=http://user:hunter2@127.0.0.1:9").out
     assert "not judged (unsupported): 1 case of lora: start the server with --lora" in out
     assert "noise: errors above 0.02 are seen" in out
     assert "hunter2" not in out + "".join(file.read_text() for file in (project.root / "out").iterdir())
@@ -205,13 +215,13 @@ TURNS = """
 
 def test_deferred_cases_run_again_as_servers_take_turns(project):
     project.suite("a", TURNS + '    def swap(): up.append("other")')
-    assert project.run("--engine=vllm").status == 0
+    assert project.run("--engine=openai").status == 0
     assert project.verdicts() == {"test_waits[a]": "passed", "test_waits[b]": "passed"}
 
 
 def test_a_server_that_misses_its_turn_fails_the_waiting_cases(project):
     project.suite("a", TURNS + '    def swap(): raise EngineError("did not start")')
-    assert project.run("--engine=vllm").status == 1
+    assert project.run("--engine=openai").status == 1
     assert [case["reason"] for case in project.cases().values()] == ["did not start"] * 2
 
 
@@ -226,5 +236,5 @@ def test_rounds_end_when_they_make_no_progress(project):
         def test_first(): done.append(1)
         """,
     )
-    project.run("--engine=vllm")
+    project.run("--engine=openai")
     assert project.verdicts() == {"test_later": "passed", "test_never": "engine_error", "test_first": "passed"}

@@ -49,19 +49,22 @@ class Judge:
         if path := self._config.getoption("specparity_waivers"):
             self._waivers = waivers_by_case(read_waivers(path), ids)
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+    def _refuse(self, error: InputError, items: list[pytest.Item]) -> None:
+        report = pytest.CollectReport("", "skipped", None, [])
+        attach(report, BadInput(str(error)))
+        self._config.hook.pytest_collectreport(report=report)
+        items.clear()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
         by_id = {_id(item): item for item in items}
-        try:
-            self._read_lists(list(by_id))
-        except InputError as error:
-            report = pytest.CollectReport("", "skipped", None, [])
-            attach(report, BadInput(str(error)))
-            self._config.hook.pytest_collectreport(report=report)
-            items.clear()
-            return
         if self._planned is not None:
             items[:] = [by_id[id] for id in self._planned if id in by_id]
+        try:
+            yield  # The fixtures read the engine's name and its configuration here.
+            self._read_lists(list(by_id))
+        except InputError as error:
+            self._refuse(error, items)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         workers.stop_when_told(session)
