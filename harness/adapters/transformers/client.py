@@ -93,7 +93,7 @@ class TransformersClient(Client):
         # The scores equal the logits unless something shapes them, so one output can vouch for both.
         chosen = "scores" if request.sampling.greedy and not call.shaped else "logits"
         if request.logprobs is not None:
-            keywords |= {"output_logits": True, f"output_{chosen}": True}
+            keywords |= {f"output_{chosen}": True} | ({"output_logits": True} if request.logprobs else {})
         reproduce = command(self._setup, request, call.adapter, keywords, self._facts["two_tokenizers"])
         try:
             reply = self._ask("generate", call, request.logprobs or 0, keywords=keywords, seed=request.sampling.seed)
@@ -102,7 +102,8 @@ class TransformersClient(Client):
         tokens = tuple(reply["tokens"])
         output = Output(tokens, self._finish_reason(request, tokens, keywords["eos_token_id"]), reproduce=reproduce)
         if request.logprobs is not None:
-            output = replace(output, logprobs=tuple(reply[f"chosen_{chosen}"]), top_logprobs=_tops(reply["logits"]))
+            tops = _tops(reply["logits" if request.logprobs else chosen])
+            output = replace(output, logprobs=tuple(reply[f"chosen_{chosen}"]), top_logprobs=tops)
         return replace(output, acceptance=_acceptance(reply["steps"], reply["drafted"]))
 
     def score(self, call: Call, tokens: Sequence[int], positions: Sequence[int], info: EngineInfo) -> list[Row]:

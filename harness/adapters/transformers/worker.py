@@ -101,6 +101,8 @@ class Worker:
         for name in ("logits", "scores"):
             if keywords.get(f"output_{name}"):
                 rows = [row[0] for row in getattr(result, name)]
+                if shapes := [(1, *row.shape) for row in rows if row.ndim != 1]:
+                    raise ValueError(f"the returned `{name}` hold a tensor of shape {shapes[0]}, not one row a token")
                 reply[name] = [self._top(row, depth) for row in rows]
                 reply[f"chosen_{name}"] = [_logprobs(r)[t].item() for r, t in zip(rows, tokens, strict=False)]
         return reply
