@@ -94,14 +94,17 @@ def _connect(store: Path, rank: int, settings: Settings, wait: timedelta) -> Non
     if settings.device == "cuda":
         torch.cuda.set_device(rank if own_gpu else 0)
     backend, size = "cpu:gloo,cuda:nccl" if own_gpu else "gloo", settings.num_ranks
-    dist.init_process_group(backend, store=dist.FileStore(str(store), size), rank=rank, world_size=size, timeout=wait)
+    meeting_point = dist.FileStore(str(store), size)  # type: ignore[attr-defined]
+    dist.init_process_group(backend, store=meeting_point, rank=rank, world_size=size, timeout=wait)
 
 
 def _ending(error: Exception) -> Ending:
     if isinstance(error, InputError):
         return Ending.BAD_INPUT
     cause = error.__cause__ or error
-    return {OutOfStep: Ending.OUT_OF_STEP, PeerLost: Ending.LEFT_WAITING}.get(type(cause), Ending.CRASHED)
+    if isinstance(cause, OutOfStep):
+        return Ending.OUT_OF_STEP
+    return Ending.LEFT_WAITING if isinstance(cause, PeerLost) else Ending.CRASHED
 
 
 def _play(adapter: ReferenceAdapter, order: Order, wait: timedelta) -> Reply:
