@@ -45,7 +45,7 @@ class _NoHostReads(TorchFunctionMode):
 
 class _Recording(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.calls: list[_Call] = []
         self.made: list[Tensor] = []  # kept alive, so that no id is used twice
         self.numbers: dict[int, _Made] = {}
