@@ -49,29 +49,34 @@ def command(
     setup: Mapping[str, Any], request: Request, adapter: str | None, keywords: Mapping[str, Any], two_tokenizers: bool
 ) -> str:
     def model(name: str) -> str:
-        return f"M.from_pretrained({name!r}).to({setup['device']!r}, torch.{setup['dtype']})"
+        return f"M.from_pretrained({_literal(name)}).to({_literal(setup['device'])}, torch.{setup['dtype']})"
 
-    source = {name: repr(value) for name, value in keywords.items()}
+    source = {name: _literal(value) for name, value in keywords.items()}
     if "sequence_bias" in keywords:
         source["sequence_bias"] = repr({tuple(tokens): bias for tokens, bias in keywords["sequence_bias"]})
     if assistant := keywords.get("assistant_model"):
         source["assistant_model"] = model(assistant)
         if two_tokenizers:
-            source["assistant_tokenizer"] = f"T.from_pretrained({assistant!r})"
+            source["assistant_tokenizer"] = f"T.from_pretrained({_literal(assistant)})"
     if "stop_strings" in source or "assistant_tokenizer" in source:
-        source["tokenizer"] = f"T.from_pretrained({setup['model']!r})"
-    arguments = ", ".join(f"{name if name.isidentifier() else repr(name)}={value}" for name, value in source.items())
+        source["tokenizer"] = f"T.from_pretrained({_literal(setup['model'])})"
+    arguments = ", ".join(f"{name}={value}" for name, value in source.items())
     lines = [
         "import torch",
         "from transformers import AutoModelForCausalLM as M, AutoTokenizer as T, GenerationConfig",
         f"m = {model(setup['model'])}",
         "m.generation_config = GenerationConfig()",
-        *([f"m.load_adapter({adapter!r})"] if adapter else []),
+        *([f"m.load_adapter({_literal(adapter)})"] if adapter else []),
         f"x = torch.tensor([{list(request.prompt)}], device=m.device)",
         *([] if request.sampling.seed is None else [f"torch.manual_seed({request.sampling.seed})"]),
         f"y = m.generate(x, attention_mask=torch.ones_like(x), return_dict_in_generate=True, {arguments})",
         "print(y.sequences[0, x.shape[1]:].tolist())",
     ]
-    # Double quotes inside keep the shell's single quotes readable.
-    code = "; ".join(lines)
-    return "python -c " + shlex.quote(code if '"' in code or "\\" in code else code.replace("'", '"'))
+    return "python -c " + shlex.quote("; ".join(lines))
+
+
+def _literal(value: object) -> str:
+    """Python source with double quotes, which the shell's single quotes leave readable."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(_literal, value))}]"
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
