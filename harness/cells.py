@@ -15,8 +15,8 @@ from specparity.engine.errors import InputError, insist
 from specparity.engine.settings import Settings
 from specparity.harness.covering import Cell, cover
 from specparity.harness.options import Options
+from specparity.harness.stash import MARK
 
-MARK = "specparity_matrix"
 DEFAULTS = {field.name: field.default for field in fields(Settings)}
 _ENTANGLED = ("drafter", "num_steps", "topk", "num_draft_tokens", "max_num_seqs", "max_num_batched_tokens")
 """The settings of which one can rule out a value of another."""

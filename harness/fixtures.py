@@ -12,11 +12,11 @@ import pytest
 from specparity.engine.scenario import Scenario
 from specparity.engine.settings import Settings
 from specparity.harness.adapters.protocol import Feature
-from specparity.harness.cells import DEFAULTS, MARK, cell_id, settable_axes
+from specparity.harness.cells import DEFAULTS, cell_id, settable_axes
 from specparity.harness.covering import Cell
 from specparity.harness.evidence import OF_DRAFTING
 from specparity.harness.requirements import check_offered
-from specparity.harness.stash import ENVIRONMENT, LEDGER, NEXT_TURN, OPTIONS
+from specparity.harness.stash import ENVIRONMENT, LEDGER, MARK, NEXT_TURN, OPTIONS
 from specparity.harness.verdicts import Ledger
 from specparity.harness.workloads import Workloads
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 
+MOST_WORKERS = 1024
 NO_GPU = "no NVIDIA GPU is visible on this machine"
 WORKERS_PER_GPU = 8
 

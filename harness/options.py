@@ -20,7 +20,7 @@ class Options:
     backend: str | None = field(default=None, metadata=_flag("the reference engine's kernels", choices=BACKENDS))
     attention: str | None = field(default=None, metadata=_flag("your own attention kernel", "MODULE:FUNCTION"))
     full: bool = field(default=False, metadata=_flag("the whole matrix, not the default selection"))
-    seed: int = field(default=0, metadata=_flag("seeds workloads and sampling", "N", type=int))
+    seed: int = field(default=0, metadata=_flag("which of the text prompts a run starts from", "N", type=int))
     model: str | None = field(default=None, metadata=_flag("a checkpoint: a folder or a Hugging Face name", "NAME"))
     draft: str | None = field(default=None, metadata=_flag("the drafter's checkpoint", "NAME"))
     engine: str | None = field(default=None, metadata=_flag("llamacpp, openai, transformers, or MODULE:CLASS", "NAME"))

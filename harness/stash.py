@@ -7,6 +7,8 @@ import pytest
 from specparity.harness.options import Options
 from specparity.harness.verdicts import Ledger
 
+MARK = "specparity_matrix"
+"""On a suite's test, with its cells."""
 OPTIONS = pytest.StashKey[Options]()
 """On the config, in every process."""
 ENVIRONMENT = pytest.StashKey[dict[str, str]]()

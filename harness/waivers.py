@@ -9,7 +9,7 @@ from typing import Any
 from specparity.engine.errors import InputError, insist
 from specparity.harness.reports.records import BROKEN, Case
 from specparity.harness.selection.selectors import Catalogue
-from specparity.harness.tables import read_toml, strings
+from specparity.harness.user_files import read_toml, strings
 from specparity.harness.verdicts import Verdict
 
 SCHEMA = 1

@@ -56,6 +56,7 @@ def github(project, monkeypatch):
     }
     for name, value in variables.items():
         monkeypatch.setenv(f"GITHUB_{name}", value)
+    monkeypatch.setenv("no_proxy", "*")
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()
     yield server
     server.shutdown()

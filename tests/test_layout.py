@@ -97,7 +97,7 @@ def test_help_imports_nothing_heavy(tmp_path):
 
 
 def test_the_cpu_selection_runs_without_triton(tmp_path):
-    """One case of each founding suite."""
+    """One case each of trees, graphs, LoRA and prefixes."""
     code = (
         "import sys; sys.modules['triton'] = None\n"
         "from specparity.harness import cli, options, runner; from specparity.harness.selection.ids import only\n"

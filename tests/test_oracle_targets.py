@@ -16,7 +16,8 @@ from specparity.engine.errors import InputError
 from specparity.engine.requests import Request, Sampling
 from specparity.engine.settings import TARGETS
 from specparity.harness.checkpoints import MODELS
-from specparity.harness.oracle import Oracle, sampling_distribution
+from specparity.harness.distribution import sampling_distribution
+from specparity.harness.oracle import Oracle
 from specparity.harness.oracle.cuts import cut
 from specparity.harness.oracle.memo import Memo
 

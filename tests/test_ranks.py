@@ -1,4 +1,4 @@
-"""What is refused on several ranks, how their disagreements are reported, and the founding LoRA bug."""
+"""What is refused on several ranks, how their disagreements are reported, and a replay before sealing."""
 
 from dataclasses import replace
 

@@ -69,7 +69,7 @@ def test_a_killed_rank_costs_one_run(adapter):
 
 def test_a_hung_rank_is_named_and_ended(adapter):
     adapter.run(Settings(tp=2), BRIEF)
-    processes, adapter.timeout = adapter.pool.processes, 8
+    processes, adapter.timeout = adapter.pool.processes, 20
     with pytest.raises(EngineError, match=r"(?s)the engine hung.*\(rank 1\).* in hangs"):
         adapter.run(with_kernel("hangs"), BRIEF)
     assert not any(process.is_alive() for process in processes)

@@ -9,7 +9,8 @@ from typing import Any
 from specparity.engine.errors import InputError, insist
 from specparity.engine.requests import Request, Tokens
 from specparity.harness.oracle import DraftOracle, Oracle
-from specparity.harness.prompts.files import MAX_FILE_BYTES, read_text
+from specparity.harness.prompts.files import MAX_FILE_BYTES
+from specparity.harness.user_files import read_text
 
 SCHEMA = 1
 STREAMED_TOKENS = 1 << 14

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from specparity.harness.checks.inquiry import Inquiry, Story
-from specparity.harness.checks.numbers import at_ranks, ranks
+from specparity.harness.checks.numbers import at_ranks, token_ranks
 from specparity.harness.distribution import sampling_distribution
 from specparity.harness.tolerance import TEST_ALPHA
 from specparity.harness.verdicts import Failure, Finding, Phase
@@ -34,7 +34,7 @@ def _shares(run: Inquiry, story: Story) -> Array:
 
 def _quantiles(run: Inquiry, story: Story, generator: np.random.Generator) -> Array:
     """Where each token lies in its own distribution, likeliest first. For a correct engine these are uniform."""
-    shares, places = _shares(run, story), ranks(run.scores(story), story.output.tokens)
+    shares, places = _shares(run, story), token_ranks(run.scores(story), story.output.tokens)
     quantiles: Array = at_ranks(shares.cumsum(1), places, 1.0) - generator.random(len(places)) * at_ranks(
         shares, places, 0.0
     )

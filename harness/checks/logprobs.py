@@ -6,7 +6,7 @@ import numpy as np
 
 from specparity.engine.requests import Request
 from specparity.harness.checks.inquiry import Inquiry, Story
-from specparity.harness.checks.numbers import at_ranks, difference, ranks
+from specparity.harness.checks.numbers import at_ranks, difference, token_ranks
 from specparity.harness.evidence import Evidence
 from specparity.harness.verdicts import Finding, Phase
 
@@ -29,7 +29,7 @@ def logprobs_match(inquiry: Inquiry) -> Iterator[Finding]:
             yield _miscounted(story, "logprobs", len(output.tokens), len(output.logprobs or ()))
             continue
         scores = inquiry.scores(story)
-        expected = at_ranks(scores.raw, ranks(scores, output.tokens), np.nan)
+        expected = at_ranks(scores.raw, token_ranks(scores, output.tokens), np.nan)
         known = ~np.isnan(expected) & np.array([value is not None for value in output.logprobs])
         inquiry.evidence[Evidence.LOGPROBS] += int(known.sum())
         actual = np.array(output.logprobs, dtype=float)
@@ -73,7 +73,7 @@ def prompt_logprobs_match(inquiry: Inquiry) -> Iterator[Finding]:
                 scores = inquiry.oracle.score(as_output, prompt[1:], story.adapter, routing[: len(actual)])
             else:
                 scores = inquiry.reference.score(as_output, prompt[1:], story.adapter)
-            places = ranks(scores, prompt[1:])
+            places = token_ranks(scores, prompt[1:])
             inquiry.evidence[Evidence.PROMPT_LOGPROBS] += int((places >= 0).sum())
             expected = at_ranks(scores.raw, places, np.array(actual))
             if wrong := difference(expected, np.array(actual), inquiry.tolerance.logprob):

@@ -34,7 +34,7 @@ def difference(expected: Array, actual: Array, limit: float) -> tuple[int, dict[
     return row, {"expected": f"{wanted} ± {limit:.2g}", "actual": found, "margin": float(errors[row, column])}
 
 
-def ranks(scores: Scores, tokens: Tokens) -> Array:
+def token_ranks(scores: Scores, tokens: Tokens) -> Array:
     """Each token's place among the reference's likeliest, or -1 if it is not listed."""
     matches = scores.ids == np.array(tokens)[:, None]
     return np.where(matches.any(1), matches.argmax(1), -1)

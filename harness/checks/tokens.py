@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from specparity.harness.checks.inquiry import Inquiry, Story
-from specparity.harness.checks.numbers import at_ranks, first, ranks
+from specparity.harness.checks.numbers import at_ranks, first, token_ranks
 from specparity.harness.distribution import sampling_distribution
 from specparity.harness.evidence import Evidence
 from specparity.harness.reference import Scores
@@ -25,7 +25,9 @@ if TYPE_CHECKING:
 def regrets(scores: Scores, story: Story) -> Array:
     """The best logprob minus the token's. For one that is not listed, the least that this can be."""
     last_listed = scores.logprobs[np.arange(len(scores.ids)), (scores.ids >= 0).sum(1) - 1]
-    lost: Array = scores.logprobs[:, 0] - at_ranks(scores.logprobs, ranks(scores, story.output.tokens), last_listed)
+    lost: Array = scores.logprobs[:, 0] - at_ranks(
+        scores.logprobs, token_ranks(scores, story.output.tokens), last_listed
+    )
     return lost
 
 
@@ -62,7 +64,7 @@ def greedy_tokens_are_best(inquiry: Inquiry) -> Iterator[Finding]:
             continue
         scores = inquiry.scores(story)
         lost, differs = regrets(scores, story), scores.ids[:, 0] != story.output.tokens
-        unlisted = ranks(scores, story.output.tokens) < 0
+        unlisted = token_ranks(scores, story.output.tokens) < 0
         if (index := first(differs if tolerance.exact else unlisted | (lost > tolerance.regret))) is not None:
             yield _wrong_token(story, scores, index, "a greedy token is not the reference's", float(lost[index]))
             continue
@@ -122,7 +124,7 @@ def samples_are_independent(inquiry: Inquiry) -> Iterator[Finding]:
                 continue
             scores = inquiry.scores(one)
             shares = sampling_distribution(scores.logprobs, scores.ids, one.request.sampling)
-            chance = float(at_ranks(shares, ranks(scores, one.output.tokens), 1.0).clip(min=1e-3).prod())
+            chance = float(at_ranks(shares, token_ranks(scores, one.output.tokens), 1.0).clip(min=1e-3).prod())
             if chance * len(inquiry.stories) ** 2 < TEST_ALPHA:
                 actual = f"the output of request {one.request.id} again, whose chance is {chance:.1g}"
                 yield other.finding_at(Phase.ACCEPT, "two requests drew the same random numbers", 0, actual=actual)

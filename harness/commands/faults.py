@@ -16,8 +16,6 @@ from specparity.harness.selection.groups import named_groups
 from specparity.harness.selection.selectors import Catalogue
 from specparity.harness.status import Status
 
-MOST_WORKERS = 1024
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -54,7 +52,10 @@ def main(args: argparse.Namespace) -> int:
     if args.list:
         _show(map(text.entry, changes))
         return Status.OK
-    insist(0 <= (args.workers or 0) <= MOST_WORKERS, f"--workers {args.workers} is not from 0 to {MOST_WORKERS}")
+    insist(
+        0 <= (args.workers or 0) <= hardware.MOST_WORKERS,
+        f"--workers {args.workers} is not from 0 to {hardware.MOST_WORKERS}",
+    )
     if args.device == "cuda" and not hardware.gpus():
         print(f"specparity: --device cuda: {hardware.NO_GPU}", file=sys.stderr)
         return Status.UNDECIDED

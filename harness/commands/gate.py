@@ -11,8 +11,8 @@ from specparity.engine.errors import InputError, insist
 from specparity.harness.gate.decision import Decision, Policy, decide
 from specparity.harness.gate.github import Repository
 from specparity.harness.gate.reply import reply
-from specparity.harness.prompts.files import read_text
 from specparity.harness.status import Status
+from specparity.harness.user_files import read_text
 
 MOST_EVENT_BYTES = 1 << 25
 

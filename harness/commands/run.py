@@ -23,8 +23,6 @@ from specparity.harness.waivers import read_waivers
 if TYPE_CHECKING:
     from specparity.harness.runner import Job
 
-MOST_WORKERS = 1024
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_arguments(parser)
@@ -33,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--waivers", type=Path, metavar="FILE", help="known failures")
     add("--report", type=Path, metavar="DIR", help="write JSON, JUnit XML, Markdown and HTML there")
     add("-n", "--workers", type=int, metavar="N", help="worker processes (default: the cores, at most 8 a GPU)")
-    add("--max-workers", type=int, default=MOST_WORKERS, metavar="N", help="a cap on that default")
+    add("--max-workers", type=int, default=hardware.MOST_WORKERS, metavar="N", help="a cap on that default")
     add("--tx", action="append", default=[], metavar="SPEC", help="an xdist gateway, such as ssh=HOST; repeats")
     add("-x", "--exitfirst", action="store_true", help="stop at the first red case")
     add("--shuffle", type=int, metavar="SEED", help="run the cases in a random order")
@@ -58,7 +56,7 @@ def _workers(options: Options, args: argparse.Namespace, cases: int) -> int:
 
 def _check(args: argparse.Namespace, options: Options) -> None:
     for flag, value in (("--workers", args.workers or 0), ("--max-workers", args.max_workers)):
-        insist(0 <= value <= MOST_WORKERS, f"{flag} {value} is not from 0 to {MOST_WORKERS}")
+        insist(0 <= value <= hardware.MOST_WORKERS, f"{flag} {value} is not from 0 to {hardware.MOST_WORKERS}")
     insist(not (options.outside and (args.workers or args.tx)), "an outside engine is judged without workers")
     if args.waivers:
         read_waivers(args.waivers)

@@ -19,7 +19,7 @@ from specparity.harness.exploring.records import from_json, known, to_json
 from specparity.harness.exploring.trials import Trial
 from specparity.harness.flags import as_public_flags
 from specparity.harness.options import Options
-from specparity.harness.prompts.files import read_text
+from specparity.harness.user_files import read_text
 
 SCHEMA = 1
 KIND = "specparity replay"

@@ -1,6 +1,5 @@
 """The definition of correct: plain torch, one sequence at a time, and no computation shared with the engine."""
 
-from specparity.harness.distribution import sampling_distribution
 from specparity.harness.oracle.drafting import DraftOracle, accepted_path, accepted_per_step
 from specparity.harness.oracle.heads import drafter_kind
 from specparity.harness.oracle.oracle import Oracle, Reading
@@ -14,5 +13,4 @@ __all__ = [
     "accepted_path",
     "accepted_per_step",
     "drafter_kind",
-    "sampling_distribution",
 ]

@@ -13,7 +13,7 @@ from specparity.harness.options import Options
 from specparity.harness.outside.command import PORT, Command
 from specparity.harness.outside.precision import precision_named
 from specparity.harness.outside.table import Table
-from specparity.harness.tables import read_toml
+from specparity.harness.user_files import read_toml
 
 SCHEMA = 1
 KEY_VARIABLE = "SPECPARITY_API_KEY"

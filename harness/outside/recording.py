@@ -10,8 +10,8 @@ from specparity.engine.errors import InputError, insist
 from specparity.engine.requests import Request, Tokens
 from specparity.harness.adapters.protocol import EngineInfo
 from specparity.harness.outside.noise import Noise, Take
-from specparity.harness.prompts.files import read_text
 from specparity.harness.subject import Prompts
+from specparity.harness.user_files import read_text
 
 SCHEMA = 1
 KIND = "specparity recording"

@@ -9,11 +9,11 @@ import pytest
 from specparity.engine.errors import InputError
 from specparity.harness.flags import PYTEST_PREFIX, add_flags, options_from
 from specparity.harness.plugin import workers
-from specparity.harness.plugin.judge import MARK, Judge
+from specparity.harness.plugin.judge import Judge
 from specparity.harness.plugin.messages import BadInput, attach
 from specparity.harness.plugin.recorder import PytestRecorder, Recorder
 from specparity.harness.selection.ids import BUNDLED_SUITES
-from specparity.harness.stash import ENVIRONMENT, OPTIONS
+from specparity.harness.stash import ENVIRONMENT, MARK, OPTIONS
 
 FIXTURES = "specparity.harness.fixtures"
 JUDGE = "specparity-judge"

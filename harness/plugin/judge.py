@@ -15,11 +15,10 @@ from specparity.harness.reports.records import RED, Case
 from specparity.harness.selection.groups import named_groups
 from specparity.harness.selection.ids import BUNDLED_SUITES, case_id
 from specparity.harness.selection.selectors import Catalogue
-from specparity.harness.stash import ENVIRONMENT, LEDGER, OPTIONS
+from specparity.harness.stash import ENVIRONMENT, LEDGER, MARK, OPTIONS
 from specparity.harness.verdicts import Deferred, Ledger, NotExercised, Verdict
 from specparity.harness.waivers import Waiver, read_waivers, waive, waivers_by_case
 
-MARK = "specparity_matrix"
 _SO_FAR = pytest.StashKey[Case | None]()
 """On an item. None once it has been put off or has met bad input."""
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from specparity.engine.errors import InputError, insist
 from specparity.harness.prompts.entries import LIST_KEYS, is_one_prompt, parse_entry
 from specparity.harness.prompts.records import Prompt
+from specparity.harness.user_files import read_text
 
 MAX_FILE_BYTES = 1 << 30
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -25,20 +26,6 @@ def read_prompts(path: Path) -> tuple[Prompt, ...]:
     prompts = tuple(_json_prompts(text, path) if is_json else _text_prompts(text, path))
     insist(prompts, f"{path}: the file holds no prompt")
     return prompts
-
-
-def read_text(path: Path, most_bytes: int) -> str:
-    """A user's UTF-8 file, or a one-line reason why it cannot be read."""
-    try:
-        insist(path.stat().st_size <= most_bytes, f"{path}: the file is larger than {most_bytes >> 20} MiB")
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not UTF-8; save the file as UTF-8") from error
-    insist("\0" not in text, f"{path}: the file holds NUL bytes, as UTF-16 does; save it as UTF-8")
-    return text
 
 
 def _text_prompts(text: str, path: Path) -> Iterator[Prompt]:

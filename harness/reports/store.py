@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from specparity.engine.errors import InputError, insist
-from specparity.harness.prompts.files import read_text
 from specparity.harness.reports import summary, terminal
 from specparity.harness.reports.records import Case, Report, Shard
+from specparity.harness.user_files import read_text
 
 SCHEMA = 1
 FILE_NAME = "report.json"

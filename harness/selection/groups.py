@@ -6,7 +6,7 @@ from pathlib import Path
 
 from specparity.engine.errors import insist
 from specparity.harness.selection.selectors import Catalogue, Groups
-from specparity.harness.tables import read_toml, strings
+from specparity.harness.user_files import read_toml, strings
 
 PROJECT_FILE = Path("pyproject.toml")
 
