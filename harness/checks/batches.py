@@ -68,21 +68,25 @@ def steps_keep_their_limits(inquiry: Inquiry) -> Iterator[Finding]:
                     yield Finding(Phase.ACCOUNTING, claim, event.request, event.step)
 
 
-def row_bound(settings: Settings) -> int | None:
-    """The largest batch that can occur: parallel drafting adds K rows to a request, and other models one."""
+def row_bound(settings: Settings, padded: bool = False) -> int | None:
+    """The largest batch that can occur: parallel drafting adds K rows to a request, and other models one.
+
+    Requests may be too few and too short to fill the budget, but a graph's padding can.
+    """
     if settings.max_num_batched_tokens is None:
         return None
     extra = settings.num_steps if settings.drafter in PARALLEL_DRAFTERS else settings.drafter not in (None, "ngram")
     shape, budget = settings.shape, settings.max_num_batched_tokens
     longest = max(settings.max_model_len or budget, shape.num_draft_tokens, shape.topk)
-    return min(budget, settings.max_num_seqs * longest) + settings.max_num_seqs * extra
+    return (budget if padded else min(budget, settings.max_num_seqs * longest)) + settings.max_num_seqs * extra
 
 
 def warm_up_covers_every_batch(inquiry: Inquiry) -> Iterator[Finding]:
     assert inquiry.trace is not None
     bound, passes = row_bound(inquiry.settings), list(inquiry.trace.of(Forward))
+    most = row_bound(inquiry.settings, padded=inquiry.settings.graphs)
     for event in passes:
-        yield from _too_many(f"rows in the {event.model}'s pass", event.step, bound, event.rows)
+        yield from _too_many(f"rows in the {event.model}'s pass", event.step, most, event.rows)
     if not inquiry.settings.warmup:
         return
     inquiry.evidence[Evidence.WARMED_UP] += sum(event.warmup for event in passes)
