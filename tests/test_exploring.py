@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import fields
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from specparity.harness.adapters.reference import fitted
 from specparity.harness.exploring import files
 from specparity.harness.exploring.scenarios import trials
 from specparity.harness.exploring.search import search
+from specparity.harness.exploring.settings import least_pool
 from specparity.harness.exploring.trials import Trial
 from specparity.harness.inside import ReferenceSubject
 from specparity.harness.options import Options
@@ -21,6 +23,8 @@ from specparity.harness.oracle import Oracle
 
 REPLAYS = Path(__file__).with_name("replays")
 PLAIN = Trial(Settings(), Scenario.together(Request("a", (5, 9), 3)))
+FOREVER = 1e9
+UNTIMED = (f"--minutes={FOREVER}", "--scenarios=50", f"--shrink={FOREVER}")
 NOT_VARIED = {"device", "dtype", "attention", "tp", "pp", "dp"}
 
 
@@ -52,6 +56,13 @@ def test_generated_trials_fit_the_engine_and_vary_everything(quick_oracle, tmp_p
     assert len({type(event) for trial in found for event in trial.scenario.events}) == 6
 
 
+def test_the_least_pool_is_what_the_engine_asks_for():
+    for steps, topk, overlap in product((1, 2, 5), (1, 2, 8), (False, True)):
+        for nodes in (None, steps + 1):
+            settings = Settings(num_steps=steps, topk=topk, num_draft_tokens=nodes, overlap=overlap)
+            assert least_pool(settings, 10) == 10 + Limits.of(settings, 10).overshoot
+
+
 def test_the_seed_decides_the_trials(quick_oracle):
     assert generated(1, 6) == generated(1, 6) != generated(2, 6)
 
@@ -63,10 +74,8 @@ def test_a_clean_run_says_what_it_did_and_leaves_nothing(project):
 
 
 def test_a_fault_is_found_shrunk_and_replayed(project):
-    found = project.cli(
-        "explore", "--minutes=10", "--shrink=600", "--out=my finds", "--fault=draft-never-committed-plain"
-    )
-    assert found.status == 1 and "narrowed: needs page_size" not in found.out
+    found = project.cli("explore", *UNTIMED, "--out=my finds", "--fault=draft-never-committed-plain")
+    assert found.status == 1
     assert "narrowed: needs prefix_cache, speculation and one request (" in found.out
     (path,) = Path("my finds").iterdir()
     command = shlex.split(found.out.partition("reproduce: ")[2].partition("\n")[0])
@@ -78,7 +87,7 @@ def test_a_fault_is_found_shrunk_and_replayed(project):
 def test_a_refusal_of_a_valid_scenario_is_a_failure(project, monkeypatch):
     submit = Engine.submit
     monkeypatch.setattr(Engine, "submit", lambda self, one: insist(one.id != "r1", "too full") or submit(self, one))
-    result = project.cli("explore", "--out=out")
+    result = project.cli("explore", *UNTIMED, "--out=out")
     assert result.status == 1 and "the engine refused a valid scenario: too full" in result.out
     assert len(list(Path("out").iterdir())) == 1
 
@@ -114,7 +123,8 @@ def test_a_file_from_a_gpu_runs_here_on_request(project, monkeypatch):
     assert project.cli("replay", path, "--device=cpu").status == 0
 
 
-def test_run_narrows_a_failing_case(project):
+def test_run_narrows_a_failing_case(project, monkeypatch):
+    monkeypatch.setattr("specparity.harness.exploring.narrowing.SECONDS", FOREVER)
     project.suite(
         "own",
         """

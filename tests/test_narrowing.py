@@ -1,5 +1,6 @@
 """Narrowing, on made-up bugs whose needs are known."""
 
+import math
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -19,13 +20,13 @@ EVENTS = (LoadAdapter("x", "lora_a"), *SUBMITS[:4], Wait(2), Abort("r1"), Evict(
 TRIAL = Trial(SETTINGS, Scenario(EVENTS))
 
 
-def narrowed(shows, **keywords):
+def narrowed(shows, seconds=math.inf):
     def play(settings, scenario):
         if shows(settings, scenario):
             raise EngineError(f"with {len(scenario.requests)} requests")
         return SimpleNamespace(stories={}, tolerance=SimpleNamespace(between_settings=None))
 
-    return narrow(TRIAL, EngineError("at first"), play, **keywords)
+    return narrow(TRIAL, EngineError("at first"), play, seconds)
 
 
 BUGS = {

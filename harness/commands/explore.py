@@ -27,11 +27,12 @@ _LOG_INTERVAL = 30.0
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--minutes", type=float, default=1.0, metavar="N", help="how long to explore (default: 1)")
+    add("--seed", type=int, default=0, metavar="S", help="decides the scenarios (default: 0)")
     add("--scenarios", type=int, metavar="N", help="stop after this many, if there is time left")
     add("--out", type=Path, default=Path("reports/replays"), metavar="DIR", help="for failures (default: %(default)s)")
     add("--shrink", type=float, default=60.0, metavar="SECONDS", help="further time to shrink a failure (default: 60)")
     add("--keep-going", action="store_true", help="go on after a failure, and save one for each cause")
-    add_some_flags(parser, ("seed", *ENGINE))
+    add_some_flags(parser, ENGINE)
 
 
 def _coverage(tally: Tally) -> Iterator[str]:

@@ -60,7 +60,7 @@ def _cause(error: Exception) -> str:
     """Crashes are told apart by their kind, since their messages hold steps and sizes."""
     if isinstance(error, Failure):
         return f"{error.finding.phase}: {error.finding.claim}"
-    return type(error.__cause__ or error).__name__
+    return "refused" if isinstance(error, InputError) else type(error.__cause__ or error).__name__
 
 
 def _likeness(trial: Trial) -> tuple[object, ...]:

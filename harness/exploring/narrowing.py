@@ -45,7 +45,7 @@ def _failure(trial: Trial, play: Play) -> Exception | None:
     return None
 
 
-def narrow(trial: Trial, error: Exception, play: Play, seconds: float = SECONDS) -> Narrowed:
+def narrow(trial: Trial, error: Exception, play: Play, seconds: float) -> Narrowed:
     """A shorter request gives a bug fewer chances to show, so features and requests go before lengths do."""
     deadline, best, tried = time.monotonic() + seconds, Narrowed(trial, error), {trial}
     stages, stage = (simpler.features_off, simpler.events_dropped, simpler.requests_shortened), 0
@@ -69,7 +69,7 @@ def narrow(trial: Trial, error: Exception, play: Play, seconds: float = SECONDS)
 
 def explain(trial: Trial, error: Exception, play: Play, options: Options) -> None:
     """What `--narrow` does: the error gets a note, which every report shows."""
-    narrowed = narrow(trial, error, play)
+    narrowed = narrow(trial, error, play, SECONDS)
     error.add_note(narrowed.summary)
     if narrowed.trial != trial:
         error.add_note(textwrap.indent(str(narrowed.error), "  "))

@@ -50,10 +50,10 @@ def block_size(settings: Settings) -> int:
     return settings.state_interval if settings.target == "hybrid" else settings.page_size
 
 
-def _least_pool(settings: Settings, longest: int) -> int:
+def least_pool(settings: Settings, longest: int) -> int:
     """An engine owes an answer when its pool holds the longest request and the steps in flight, in whole blocks."""
     shape = settings.shape
-    step = max(shape.num_draft_tokens + max(shape.num_steps, 1), 1 + (shape.num_steps - 1) * shape.topk)
+    step = max(shape.num_draft_tokens + max(shape.num_steps, 1), 1 + max(shape.num_steps - 1, 1) * shape.topk)
     block = block_size(settings)
     return math.ceil((longest + step + (shape.num_steps + 1) * settings.overlap) / block) * block
 
@@ -65,7 +65,7 @@ def capacities(choose: Choices, settings: Settings, scenario: Scenario) -> Setti
         settings = replace(settings, max_model_len=longest)
     if choose.one_in(2):
         spare = choose.among((0, 1, settings.page_size, 4, 8, 16))
-        settings = replace(settings, max_total_tokens=_least_pool(settings, longest) + spare)
+        settings = replace(settings, max_total_tokens=least_pool(settings, longest) + spare)
     if choose.one_in(3) or settings.warmup:
         settings = replace(settings, max_num_seqs=min(settings.max_num_seqs, len(scenario.requests)))
         decode_rows = settings.max_num_seqs * max(settings.shape.num_draft_tokens, settings.shape.topk)
