@@ -181,7 +181,9 @@ def golden(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """The benchmarks."""
+    """The benchmarks: scaling on the CPU, then speed on a GPU. With arguments, which go to the latter, only that."""
+    if not session.posargs:
+        session.run(python(session), "-m", "benchmarks.scaling")
     session.run(python(session), "-m", "benchmarks", *session.posargs)
 
 

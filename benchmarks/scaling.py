@@ -21,6 +21,13 @@ SIZES = {
     "10 x requests": (10 * REQUESTS, CONTEXT),
     "10 x context": (REQUESTS, 10 * CONTEXT),
 }
+_WEIGHTS, _PER_KEY = 820_000, 2 * 4 * 256
+"""Multiplications for one token of the dense target: by its weights, and for each key that it attends to."""
+
+
+def work(requests: int, context: int) -> float:
+    """The multiplications of one teacher-forced pass over every request."""
+    return requests * context * (_WEIGHTS + _PER_KEY * context / 2)
 
 
 def measure(requests: int, context: int) -> tuple[float, float]:
@@ -37,12 +44,12 @@ def measure(requests: int, context: int) -> tuple[float, float]:
 
 
 def main() -> None:
-    print("| Size | Seconds | MB | Time / usual | Memory / usual |\n" + "| --- " * 5 + "|")
+    print("| Size | Seconds | MB | Work / usual | Time / usual | Memory / usual |\n" + "| --- " * 6 + "|")
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        results = {name: pool.submit(measure, *size).result() for name, size in SIZES.items()}
-    for name, (seconds, megabytes) in results.items():
-        ratios = seconds / results["usual"][0], megabytes / results["usual"][1]
-        print(f"| {name} | {seconds:.1f} | {megabytes:.0f} | {ratios[0]:.1f} | {ratios[1]:.1f} |")
+        results = {name: (work(*size), *pool.submit(measure, *size).result()) for name, size in SIZES.items()}
+    for name, result in results.items():
+        ratios = " | ".join(f"{value / usual:.1f}" for value, usual in zip(result, results["usual"], strict=True))
+        print(f"| {name} | {result[1]:.1f} | {result[2]:.0f} | {ratios} |")
 
 
 if __name__ == "__main__":

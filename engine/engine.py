@@ -72,6 +72,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
+        """Replicas vote on this, so they must all ask equally often."""
         return self.ranks.any_busy(bool(self.scheduler.waiting or self.scheduler.running or self.in_flight))
 
     @torch.inference_mode()
@@ -144,7 +145,7 @@ class Engine:
         limit = min(len(request.prompt) + request.max_new_tokens, self.limits.max_len)
         self.check(request, limit)
         given = request.sampling.seed
-        seed = self.ranks.leaders_seed(secrets.randbits(63)) if given is None else given % (1 << 63)
+        seed = secrets.randbits(63) if given is None else given % (1 << 63)
         adapter = self.adapters[request.adapter] if request.adapter else None
         self.sequences[request.id] = sequence = Sequence(request, adapter, seed, limit, list(request.prompt))
         self.scheduler.waiting.append(sequence)

@@ -31,8 +31,8 @@ def load_backend(settings: Settings) -> Backend:
         return backend
     try:
         return replace(backend, attention=pkgutil.resolve_name(settings.attention))
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"attention={settings.attention!r} names no module:function ({error})") from error
+    except Exception as error:  # importing a user's module can raise anything
+        raise InputError(f"attention={settings.attention!r} names no module:function that loads ({error!r})") from error
 
 
 @dataclass(frozen=True)

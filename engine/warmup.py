@@ -1,4 +1,4 @@
-"""Dummy steps at start-up. Their requests all sit in the scratch seat and write to the scratch page."""
+"""Dummy steps, for start-up and for idle replicas. Their requests use the scratch seat and the scratch page."""
 
 import math
 

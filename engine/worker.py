@@ -1,4 +1,4 @@
-"""The launch half of a step. It runs on the device alone and never waits for a result."""
+"""The launch half of a step. On one rank it runs on the device alone and never waits for a result."""
 
 from typing import NamedTuple
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from specparity.kernels.interface import Layout
 
 HEADS, KV_HEADS, HEAD_DIM = 4, 2, 64
-_PREFIXES = (1, 5, 15, 16, 17, 61, 64, 130, 255, 300)
+_PREFIXES = (1, 5, 15, 16, 17, 61, 64, 130, 255, 600)
 """Short, and on both sides of the usual block sizes."""
-_TABLE = 336
+_TABLE = 640
 
 Row = tuple[int, tuple[int, ...]]
 """A row's prefix length and its tail."""
@@ -58,12 +58,11 @@ class Problem:
             rows.append(torch.einsum("hk,khd->hd", weights, v))
         return torch.stack(rows)
 
-    def decoded_alone(self) -> Layout:
-        """Each live row as a request of its own, which decodes one token after the same keys."""
-        longest, device = max(map(len, self.lists)), self.q.device
-        slots = torch.tensor([slots + [0] * (longest - len(slots)) for slots in self.lists], device=device)
-        lengths = torch.tensor([len(slots) for slots in self.lists], device=device)
-        return Layout(slots, torch.arange(len(slots) + 1, device=device), 1, lengths)
+    def decoded_alone(self, row: int) -> "Problem":
+        """A batch of one request, which decodes that row's token after the same keys."""
+        slots = self.layout.slots.new_tensor([self.lists[row]])
+        layout = Layout(slots, slots.new_tensor([0, 1]), 1, slots.new_tensor([slots.shape[1]]))
+        return Problem(self.q[row : row + 1], self.keys, self.values, layout, [self.lists[row]])
 
 
 def problem(kind: str, page_size: int, window: int | None, padding: int, like: Tensor, seed: int) -> Problem:

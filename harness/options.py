@@ -34,7 +34,10 @@ class Options:
     precision: str | None = field(default=None, metadata=_flag("a server's precision, where it does not say", "NAME"))
     assume_speculation: bool = field(default=False, metadata=_flag("trust that a server speculates without a sign"))
     allow_flush: bool = field(default=False, metadata=_flag("allow flushing a server that was already running"))
-    timeout: float = field(default=120.0, metadata=_flag("when a silent engine counts as hung", "SECONDS", type=float))
+    timeout: float = field(
+        default=120.0,
+        metadata=_flag("when a silent engine, or a run on several ranks, counts as hung", "SECONDS", type=float),
+    )
     logs: Path | None = field(default=None, metadata=_flag("where started servers' logs are kept", "DIR", type=Path))
     faults: tuple[str, ...] = field(default=(), metadata=_flag("plant a fault in the engine; repeats", "NAME"))
     narrow: bool = field(default=False, metadata=_flag("find the fewest features and requests that still fail"))

@@ -35,10 +35,15 @@ def test_ranks_equal_one(run, baseline, needs, require, settings, workloads):
     """With adapters, sampling and reused prefixes in each batch, and with graphs where ranks have them: on a CPU."""
     needs(Feature.TRACE)
     graphs = settings.device == "cpu"
-    spread = run(replace(settings, graphs=graphs, graph_sizes=(4,), max_num_seqs=4), workloads["mixed"])
+    sizes = (4,) if settings.dp == 1 else (1,)  # so that one replica replays while another runs eagerly
+    spread = run(replace(settings, graphs=graphs, graph_sizes=sizes, max_num_seqs=4), workloads["mixed"])
     assert_same_speculation(spread, baseline(settings.as_bare(), workloads["mixed"]))
     assert_matches_golden(spread, "mixed")
     require(Evidence.CACHE_HITS, Evidence.REJECTED_DRAFTS, *[Evidence.REPLAYED_COLLECTIVES] * graphs)
+    if settings.topk > 1:
+        require(Evidence.OFF_FIRST_BRANCH)
+    if graphs and workloads.info.adapters:
+        require(Evidence.REPLAYS_WITH_ADAPTERS)
 
 
 @listed({"tp": 2, "target": "moe", "drafter": "mtp"}, full=[{"pp": 2}, {"tp": 2, "pp": 2}])

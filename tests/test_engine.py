@@ -5,9 +5,10 @@ import torch
 import transformers
 
 from specparity.engine.engine import Engine
+from specparity.engine.graphs.recorded import _NoHostReads
 from specparity.engine.model.checkpoint import Checkpoint
 from specparity.engine.trace import Launched, Settled
-from specparity.harness import Automaton, Request, Scenario, Settings
+from specparity.harness import Automaton, Request, Sampling, Scenario, Settings
 from specparity.harness.adapters.reference import ReferenceAdapter
 from specparity.harness.checkpoints import MODELS, locate
 from specparity.harness.prompts import FolderTokenizer
@@ -76,6 +77,18 @@ def test_without_a_trace_the_output_is_the_same():
         engine.step()
     assert engine.recorder.trace is None
     assert engine.output("r") == ReferenceAdapter().run(settings, Scenario.together(request)).outputs["r"]
+
+
+def test_a_launch_reads_nothing_on_the_host(monkeypatch):
+    def guarded(engine, plan, launch=Engine.launch):
+        with _NoHostReads():
+            return launch(engine, plan)
+
+    monkeypatch.setattr(Engine, "launch", guarded)
+    sampling = Sampling(1.0, top_k=9, repetition_penalty=1.2, seed=0)
+    request = Request("r", (5, 6), 8, sampling=sampling, logprobs=2, constraint=Automaton((((7, 0), (8, 0)),)))
+    run = ReferenceAdapter().run(Settings(target="hybrid", topk=4, overlap=True), Scenario.together(request))
+    assert len(run.outputs["r"].tokens) == 8
 
 
 def test_a_grammar_library_fills_the_protocol():

@@ -25,6 +25,10 @@ LOOPBACK = ("0100007F", "00000000000000000000000001000000")
 LISTENING = "0A"
 
 
+def works(*args):
+    TORCH.attention(*args)
+
+
 def dies(*args):
     if dist.get_rank() == 1:
         print("last words", flush=True)
@@ -68,7 +72,7 @@ def test_a_killed_rank_costs_one_run(adapter):
 
 
 def test_a_hung_rank_is_named_and_ended(adapter):
-    adapter.run(Settings(tp=2), BRIEF)
+    adapter.run(with_kernel("works"), BRIEF)
     processes, adapter.timeout = adapter.pool.processes, 20
     with pytest.raises(EngineError, match=r"(?s)the engine hung.*\(rank 1\).* in hangs"):
         adapter.run(with_kernel("hangs"), BRIEF)
@@ -91,6 +95,11 @@ def living(group):
                 yield stat.parent.name
 
 
+def interruptible():
+    """A shell that runs us in the background passes on that SIGINT is ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def eventually(condition):
     deadline = time.monotonic() + 240
     while not condition() and time.monotonic() < deadline:
@@ -100,11 +109,16 @@ def eventually(condition):
 
 @pytest.mark.parametrize(("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGKILL)])
 def test_no_process_outlives_the_harness(tmp_path, send, number):
-    case = ("test_ranks_share_unseeded_draws", f"--attention={Path(__file__).stem}:hangs", "--workers=0")
+    case = (
+        "test_ranks_share_unseeded_draws",
+        f"--attention={Path(__file__).stem}:hangs",
+        "--workers=0",
+        "--timeout=3600",
+    )
     paths = os.pathsep.join([str(Path(__file__).parent), *sys.path])
     environment = {**os.environ, "PYTHONPATH": paths, "RANK_HANGS": str(tmp_path / "hung")}
     command = [sys.executable, "-m", "specparity.harness.cli", "run", *case]
-    harness = subprocess.Popen(command, cwd=tmp_path, env=environment, process_group=0)
+    harness = subprocess.Popen(command, cwd=tmp_path, env=environment, process_group=0, preexec_fn=interruptible)
     try:
         assert eventually(lambda: (tmp_path / "hung").exists() or harness.poll() is not None)
         assert len(list(living(harness.pid))) > 2

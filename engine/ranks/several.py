@@ -64,9 +64,6 @@ class SeveralRanks(Ranks):
     def leaders_choices(self, choices: Tensor) -> Tensor:
         return self.replica.broadcast("choices", choices, self.leader)
 
-    def leaders_seed(self, seed: int) -> int:
-        return self.replica.announce("a seed", seed)[self.replica.members.index(self.leader)]
-
     def advanced(self, sequences: list[Sequence], counts: Tensor, lengths: Tensor) -> None:
         for sequence, count, length in zip(sequences, counts.tolist(), lengths.tolist(), strict=False):
             self.world.log.append(Advanced(self.world.step, sequence.request.id, count - 1, length))

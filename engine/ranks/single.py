@@ -50,6 +50,7 @@ class Ranks:
         return partial
 
     def first_shards(self, name: str, x: Tensor) -> Tensor:
+        """The value that the first shard has, on every shard."""
         return x
 
     def pooled(self, product: Product) -> Product:
@@ -57,13 +58,12 @@ class Ranks:
         return product
 
     def leaders_tree(self, tree: Tree) -> Tree:
+        """All ranks of a replica verify the tree that its leader drafted."""
         return tree
 
     def leaders_choices(self, choices: Tensor) -> Tensor:
+        """All ranks of a replica commit the tokens that its leader chose or drew."""
         return choices
-
-    def leaders_seed(self, seed: int) -> int:
-        return seed
 
     def advanced(self, sequences: list[Sequence], counts: Tensor, lengths: Tensor) -> None:
         """Notes how many tokens each request gained on this rank's device, and how long it is there."""

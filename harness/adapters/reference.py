@@ -83,12 +83,12 @@ class ReferenceAdapter:
         settings = fitted(settings, scenario, self.models(settings)[0].size("max_position_embeddings"))
         return self.run_rank(settings, scenario, most_steps(scenario), Ranks())
 
-    def run_rank(self, settings: Settings, scenario: Scenario, patience: int, ranks: Ranks) -> Run:
+    def run_rank(self, settings: Settings, scenario: Scenario, step_limit: int, ranks: Ranks) -> Run:
         engine = None
         try:
             engine = Engine(settings, *self.models(settings), trace=True, ranks=ranks)
             for event in (*scenario.events, Wait()):
-                self.play(engine, event, patience)
+                self.play(engine, event, step_limit)
             outputs = {request.id: engine.output(request.id) for request in scenario.requests}
         except (InputError, EngineError):
             raise
@@ -97,7 +97,7 @@ class ReferenceAdapter:
             raise EngineError(f"the engine crashed {when}: {type(error).__name__}: {error}") from error
         return Run(settings, scenario, outputs, engine.recorder.trace)
 
-    def play(self, engine: Engine, event: Event, patience: int) -> None:
+    def play(self, engine: Engine, event: Event, step_limit: int) -> None:
         match event:
             case Submit(request):
                 engine.submit(request)
@@ -110,7 +110,7 @@ class ReferenceAdapter:
             case UnloadAdapter(name):
                 engine.unload_adapter(name)
             case Wait(steps):
-                for _ in range(patience if steps is None else steps):
+                for _ in range(step_limit if steps is None else steps):
                     if not engine.busy:
                         return
                     engine.step()

@@ -61,7 +61,7 @@ def assert_attention(ledger: Ledger, settings: Settings, kind: str, window: int 
     if not (out[-1] == _UNTOUCHED).all():
         raise Failure(Finding(Phase.VERIFY, "attention wrote a row that no request owns", position=len(out) - 1))
 
-    alone = _attend(runtime, replace(task, q=task.q[:live], layout=task.decoded_alone()), None)
+    alone = torch.cat([_attend(runtime, task.decoded_alone(row), None) for row in range(live)])
     identical = int((alone == out[:live]).flatten(1).all(1).sum())
     ledger.evidence.update({Evidence.ATTENTION_ROWS: live, Evidence.IDENTICAL_ROWS: identical})
     if identical < live and claims_bit_identity(settings):

@@ -68,8 +68,8 @@ class RanksAdapter(ReferenceAdapter):
 
     def _play(self, settings: Settings, scenario: Scenario) -> list[Reply]:
         pool = self.pool = self.pool or RankPool()
-        parts, patience = dealt(scenario, settings.dp), most_steps(scenario)
-        orders = [Order(self.model, self.draft, self.faults, settings, part, patience) for part in parts]
+        parts, step_limit = dealt(scenario, settings.dp), most_steps(scenario)
+        orders = [Order(self.model, self.draft, self.faults, settings, part, step_limit) for part in parts]
         replies = pool.play([orders[place.replica] for place in places(settings)], self.timeout)
         rank, worst = min(enumerate(replies), key=lambda pair: pair[1].ending)
         if worst.ending is Ending.BAD_INPUT:

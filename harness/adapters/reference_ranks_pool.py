@@ -43,11 +43,11 @@ class RankPool:
         try:
             self._grow(len(orders))
             self.runs += 1
-            store, patience = self._folder / f"store{self.runs}", timedelta(seconds=timeout / 2)
+            store, peer_wait = self._folder / f"store{self.runs}", timedelta(seconds=timeout / 2)
             for rank, order in enumerate(orders):
                 log_file(self._folder, rank).write_bytes(b"")
                 with contextlib.suppress(BrokenPipeError):
-                    self._pipes[rank].send((store, patience, order))
+                    self._pipes[rank].send((store, peer_wait, order))
             replies = self._collect(len(orders), timeout)
         except BaseException:
             self.stop()
@@ -67,7 +67,7 @@ class RankPool:
                     replies[rank] = reply
             if any(reply.ending is Ending.DIED for reply in replies.values()):
                 deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-        hung = Reply(Ending.HUNG, f"the engine hung: no answer after {time.monotonic() - started:.0f} s")
+        hung = Reply(Ending.HUNG, f"the engine hung: no answer after {time.monotonic() - started:.0f} s (--timeout)")
         return [replies.get(rank, hung) for rank in range(count)]
 
     def _reply(self, rank: int) -> Reply | None:

@@ -37,7 +37,7 @@ class Order:
     settings: Settings
     scenario: Scenario
     """The part that goes to the rank's replica."""
-    patience: int
+    step_limit: int
 
 
 class Ending(IntEnum):
@@ -110,7 +110,7 @@ def _ending(error: Exception) -> Ending:
 def _play(adapter: ReferenceAdapter, order: Order, wait: timedelta) -> Reply:
     ranks = SeveralRanks(order.settings, adapter.models(order.settings)[0], partial(dist.new_group, timeout=wait))
     try:
-        run = adapter.run_rank(order.settings, order.scenario, order.patience, ranks)
+        run = adapter.run_rank(order.settings, order.scenario, order.step_limit, ranks)
         ranks.finish()
         return Reply(Ending.DONE, log=Trace(ranks.world.log), run=run)
     except Exception as error:
@@ -126,8 +126,13 @@ def serve(index: int, first_rank: int, pipes: list[Connection], folder: Path) ->
     while True:
         store, wait, order = pipes[index].recv()
         print(f"rank {rank} of {order.settings.num_ranks} starts a run", flush=True)
-        _connect(store, rank, order.settings, wait)
-        with planted(order.faults):
-            reply = _play(adapter(order.model, order.draft), order, wait)
-        dist.destroy_process_group()
+        try:
+            _connect(store, rank, order.settings, wait)
+            with planted(order.faults):
+                reply = _play(adapter(order.model, order.draft), order, wait)
+        except RuntimeError as error:  # only from making the process groups
+            traceback.print_exc()
+            reply = Reply(Ending.LEFT_WAITING, f"the ranks did not all meet: {error}")
+        if dist.is_initialized():
+            dist.destroy_process_group()
         pipes[index].send(reply)
