@@ -26,9 +26,13 @@ def survey(tree: Path, selectors: list[str]) -> dict[str, Any]:
         return {"problem": problems[0]}
     tracer = coverage.Coverage(data_file=None, config_file=False, include=[f"{tree}/engine/*", f"{tree}/kernels/*"])
     upcoming = iter(selection.ids)
+
+    def begin_next_case(*_: object) -> None:
+        tracer.switch_context(next(upcoming, ""))
+
     with tracer.collect():
-        tracer.switch_context(next(upcoming))
-        report = execute(Job(Options(), selection.ids), lambda _: tracer.switch_context(next(upcoming, "")))
+        begin_next_case()
+        report = execute(Job(Options(), selection.ids), begin_next_case)
     if red := [case.id for case in report.cases if case.verdict in RED] or report.problems or report.not_run:
         return {"problem": f"the clean engine does not pass: {red[0]}"}
     data = tracer.get_data()
