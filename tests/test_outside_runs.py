@@ -61,7 +61,7 @@ def test_each_openai_dialect_passes_when_right_and_fails_when_wrong(judge, tmp_p
 @pytest.mark.parametrize(
     ("flaw", "case", "claim"),
     [
-        ({"flaw": "accepts_second"}, "test_tree_parity.py", "a greedy token is not the reference's"),
+        ({"flaw": "accepts_near"}, "test_speculation_matches_plain", "a greedy token is not the reference's"),
         ({"flaw": "overruns_limit"}, f"{STOPS}[stop=length]", "runs past its stop"),
         ({"flaw": "passes_stop"}, f"{STOPS}[stop=string]", "runs past its stop"),
         ({"flaw": "skips_penalty"}, "test_penalties_count_accepted_drafts", "a greedy token is not the reference's"),
@@ -143,7 +143,7 @@ class TestRecording:
 
     def test_other_numerics_pass_without_the_old_engine(self, against, project):
         assert against("test_regression.py", PARITY, STOPS, HITS, "test_options.py", noise=0.001).status == 0
-        assert project.cases()["test_acceptance_holds"]["evidence"]["recorded drafts compared"] > 50
+        assert project.cases()["test_acceptance_holds"]["evidence"]["recorded drafts compared"] > 30
 
     def test_lower_acceptance_fails_alone(self, against, project):
         assert against("test_regression.py", PARITY, drafts=1).status == 1

@@ -73,7 +73,7 @@ class Done:
 class Engine:
     drafts: int = 0
     flaw: str = ""
-    """`accepts_second`, `overruns_limit`, `passes_stop` or `skips_penalty`."""
+    """`accepts_near`, `overruns_limit`, `passes_stop` or `skips_penalty`."""
     noise: float = 0.0
     """The spread of an error that every logit has, which differs with `noise_seed`."""
     noise_seed: int = 0
@@ -109,7 +109,7 @@ class Engine:
             shaped -= counts * job.frequency + (counts > 0) * job.presence
         order = np.argsort(-shaped, kind="stable")
         token = int(order[0]) if job.temperature == 0 else _sample(job, shaped, order, random)
-        if self.flaw == "accepts_second" and proposed in order[:2]:
+        if self.flaw == "accepts_near" and proposed in order[:10]:
             token = proposed
         done.tokens.append(token)
         done.raw.append(log_softmax(raw))
