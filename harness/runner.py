@@ -190,6 +190,9 @@ def execute(
     if not job.ids:
         return conductor.so_far()
     gateways: Sequence[str] = job.gateways or [f"{job.workers}*popen"] * bool(job.workers)
+    if job.workers:
+        # glibc would otherwise return each step's large tensors to the kernel, and fault them in again.
+        os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=1073741824")
     extra = [
         # Work stealing hands out long stretches, so neighbours share a worker and its memoized oracle.
         *["--dist=worksteal", f"--max-worker-restart={MOST_RESTARTS}"] * bool(gateways),

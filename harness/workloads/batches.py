@@ -8,7 +8,9 @@ from specparity.harness.workloads.builder import REPEATING_ADAPTER, Builder
 
 
 def short(make: Builder) -> Scenario:
-    return make.scenario(make.requests("short", (*make.prompts.short, make.prompts.repetitive[0])[-8:], make.ample(0.6)))
+    return make.scenario(
+        make.requests("short", (*make.prompts.short, make.prompts.repetitive[0])[-8:], make.ample(0.6))
+    )
 
 
 def long(make: Builder) -> Scenario:
