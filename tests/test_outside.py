@@ -90,9 +90,10 @@ def test_every_token_is_scored_after_a_first_difference(pair, both):
 
 def test_the_baselines_own_tokens_cost_nothing_to_score_and_run_once(pair):
     subject, baseline, _ = pair()
-    tokens = output(subject, drafter=None).tokens
+    tokens = output(subject, drafter=None, prefix_cache=False).tokens
     asked = len(baseline.bodies)
-    assert output(subject, drafter=None).tokens == tokens and not regrets(subject, LOOP, tokens).any()
+    assert output(subject, drafter=None, prefix_cache=False).tokens == tokens
+    assert not regrets(subject, LOOP, tokens).any()
     assert len(baseline.bodies) == asked
 
 
