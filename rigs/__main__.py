@@ -15,8 +15,10 @@ def main() -> int:
     trials = [*llamacpp.trials(), *releases.trials()]
     parser = argparse.ArgumentParser(prog="python -m rigs", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="trials, or globs such as 'wrong-*'; default: all")
-    parser.add_argument("--short", action="store_true", help="a few trials, narrowed")
-    parser.add_argument("--narrow", action="store_true", help="run only the cases in which a verdict is expected")
+    parser.add_argument("--short", action="store_true", help="a few trials, in their expected cases")
+    parser.add_argument(
+        "--expected-only", action="store_true", help="run only the cases in which a verdict is expected"
+    )
     parser.add_argument("--list", action="store_true", help="print the trials' names")
     parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER, help="where engines and models are kept")
     parser.add_argument("--report", type=Path, default=Path("reports/engines"), help="where each run's report goes")
@@ -34,7 +36,7 @@ def main() -> int:
         print(trial.name, flush=True)
         if args.list:
             continue
-        bench = Bench(Kit(args.folder, args.threads), args.report / trial.name, args.narrow or args.short)
+        bench = Bench(Kit(args.folder, args.threads), args.report / trial.name, args.expected_only or args.short)
         try:
             trial.check(bench)
         except Unexpected as error:

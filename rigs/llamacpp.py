@@ -113,7 +113,7 @@ def recorded(bench: Bench, precision: str, flags: str) -> str:
 def harmless_changes(bench: Bench, precision: str) -> None:
     recording = recorded(bench, precision, NGRAM)
     for number, flags in enumerate(HARMLESS):
-        selection = ("test_regression.py",) if number or bench.narrow else ()
+        selection = ("test_regression.py",) if number or bench.expected_only else ()
         expect_pass(bench.run(alone(bench, precision, f"{NGRAM} {flags}"), recording, *selection))
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from rigs.kit import DRAFTER, TARGET
-from rigs.trial import GREEN, RED, Bench, Outcome, Trial, expect
+from rigs.trial import BROKEN, GREEN, Bench, Outcome, Trial, expect
 
 LOOKUP = {"prompt_lookup_num_tokens": 4}
 ASSISTANT = {"assistant_model": DRAFTER}
@@ -41,7 +41,7 @@ def _judge(bench: Bench, bug: Bug, version: str) -> Outcome:
 
 
 def caught(bench: Bench, bug: Bug) -> None:
-    red = {name for name in _judge(bench, bug, bug.wrong).having(RED) if bug.case in name}
+    red = {name for name in _judge(bench, bug, bug.wrong).having(BROKEN) if bug.case in name}
     expect(red, f"{bug.case} must be red in {bug.wrong}")
     if bug.right is not None:
         expect(red & _judge(bench, bug, bug.right).having(GREEN), f"{bug.case} must be green in {bug.right}")

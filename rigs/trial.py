@@ -12,7 +12,7 @@ from typing import Any
 
 from rigs.kit import Kit, write_config
 
-RED = ("failed", "engine_error")
+BROKEN = ("failed", "engine_error")
 GREEN = ("passed", "within_noise")
 
 
@@ -38,8 +38,8 @@ class Unexpected(Exception):
 class Bench:
     """Runs `specparity` for one trial, and keeps the reports under the trial's name."""
 
-    def __init__(self, kit: Kit, reports: Path, narrow: bool) -> None:
-        self.kit, self.reports, self.narrow = kit, reports.absolute(), narrow
+    def __init__(self, kit: Kit, reports: Path, expected_only: bool) -> None:
+        self.kit, self.reports, self.expected_only = kit, reports.absolute(), expected_only
         self.reports.mkdir(parents=True, exist_ok=True)
         self._runs = 0
 
@@ -68,8 +68,8 @@ class Bench:
         return write_config(self.reports / f"{self._runs + 1}.toml", baseline, candidate, extra)
 
     def select(self, *selectors: str) -> tuple[str, ...]:
-        """Where the verdict is expected. Without `--narrow`, the whole default selection runs."""
-        return selectors if self.narrow else ()
+        """Where the verdict is expected. Without `--expected-only`, the whole default selection runs."""
+        return selectors if self.expected_only else ()
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def expect(condition: object, message: str) -> None:
 
 
 def expect_pass(outcome: Outcome) -> None:
-    others = sorted(outcome.having((*RED, "not_exercised")))
+    others = sorted(outcome.having((*BROKEN, "not_exercised")))
     expect(outcome.status == 0, f"a correct set-up must exit 0, not {outcome.status}: {others}")
 
 

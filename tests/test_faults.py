@@ -1,4 +1,4 @@
-"""Planting faults, and whether the founding ones behave as their bugs did."""
+"""Planting faults, and whether they behave as their bugs did."""
 
 import math
 import subprocess
@@ -93,7 +93,7 @@ def test_the_prefix_fault_lowers_acceptance_and_changes_no_token(play, settings)
 
 
 @pytest.mark.parametrize("name", SGLANG)
-def test_sglangs_founding_faults_are_caught_under_overlap(subject, play, name):
+def test_sglangs_compaction_faults_are_caught_under_overlap(subject, play, name):
     settings = replace(TREE, overlap=True, graph_sizes=(3,), target="moe" if "routing" in name else "dense")
     with pytest.raises(Failure) as failure:
         judge(subject, play(settings, batch(3), name))
@@ -101,7 +101,7 @@ def test_sglangs_founding_faults_are_caught_under_overlap(subject, play, name):
 
 
 @pytest.mark.parametrize("name", SGLANG)
-def test_sglangs_founding_faults_leave_a_chain_alone(subject, play, name):
+def test_sglangs_compaction_faults_leave_a_chain_alone(subject, play, name):
     assert judge(subject, play(replace(TREE, topk=1, graph_sizes=(2,)), batch(2, 8), name)).evidence["accepted drafts"]
 
 

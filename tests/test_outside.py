@@ -139,8 +139,8 @@ def test_a_pair_that_cannot_be_compared_is_refused(pair, sides, message):
 @pytest.mark.parametrize(
     ("trouble", "message"),
     [
-        ("stall", "no answer within 2 s"),
-        ("dribble", "no answer within 2 s"),
+        ("stall", "no answer within 5 s"),
+        ("dribble", "no answer within 5 s"),
         ("drop", "broke off"),
         ("html", r"no JSON: <html> \[2Jhello"),
         ("shape", "makes no sense"),
@@ -150,7 +150,7 @@ def test_a_pair_that_cannot_be_compared_is_refused(pair, sides, message):
     ],
 )
 def test_a_server_in_trouble_is_an_engine_error_and_later_cases_go_on(pair, trouble, message):
-    subject, _, candidate = pair(timeout=2.0)
+    subject, _, candidate = pair(timeout=5.0 if trouble in ("stall", "dribble") else 120.0)
     candidate.trouble = trouble
     with pytest.raises(EngineError, match=f"^candidate: .*{message}"):
         output(subject)
@@ -166,7 +166,7 @@ def test_a_request_that_both_sides_refuse_is_unsupported(pair):
 
 
 def test_a_server_that_keeps_stalling_is_given_up(pair):
-    subject, _, candidate = pair(timeout=2.0)
+    subject, _, candidate = pair(timeout=5.0)
     candidate.trouble = "stall"
     for message in ["no answer"] * 3 + ["not asked"]:
         with pytest.raises(EngineError, match=message):

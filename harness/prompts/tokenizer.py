@@ -35,10 +35,6 @@ class FolderTokenizer:
         self._folder = folder
 
     @property
-    def vocab_size(self) -> int:
-        return int(self._tokenizer.get_vocab_size())
-
-    @property
     def eos_tokens(self) -> Tokens:
         """Those of generation_config.json, then the tokenizer's own."""
         listed = self._generation.get("eos_token_id")
