@@ -30,17 +30,29 @@ def work(requests: int, context: int) -> float:
     return requests * context * (_WEIGHTS + _PER_KEY * context / 2)
 
 
+def scenario(requests: int, context: int, number: int) -> Scenario:
+    prompts = (random_prompt(number * requests + n, context - NEW_TOKENS) for n in range(requests))
+    return Scenario.together(*(Request(str(n), one, NEW_TOKENS, ignore_eos=True) for n, one in enumerate(prompts)))
+
+
+def peak_kilobytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
 def measure(requests: int, context: int) -> tuple[float, float]:
     """Processor seconds, and the megabytes by which the process grew, for the engine, the oracle and the checks."""
     torch.set_num_threads(1)
     bench = Bench(ReferenceSubject(Options()))
     settings = replace(bench.subject.settings, topk=4, page_size=4)
     bench.judged(settings, Scenario.together(Request("warm", (5,), 4)))
-    prompts = (random_prompt(seed, context - NEW_TOKENS) for seed in range(requests))
-    scenario = Scenario.together(*(Request(str(n), one, NEW_TOKENS, ignore_eos=True) for n, one in enumerate(prompts)))
-    seconds, kilobytes = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    bench.judged(settings, scenario)
-    return time.process_time() - seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - kilobytes) / 1024
+    seconds, kilobytes = time.process_time(), peak_kilobytes()
+    bench.judged(settings, scenario(requests, context, 0))
+    megabytes = (peak_kilobytes() - kilobytes) / 1024
+    # A short run is repeated on other prompts, so that every size is timed for about as long.
+    runs = 10 if (requests, context) == SIZES["usual"] else 1
+    for number in range(1, runs):
+        bench.judged(settings, scenario(requests, context, number))
+    return (time.process_time() - seconds) / runs, megabytes
 
 
 def main() -> None:
