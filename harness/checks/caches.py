@@ -82,14 +82,12 @@ def _routing(
 
 
 def caches_match(inquiry: Inquiry) -> Iterator[Finding]:
-    assert inquiry.oracle is not None
     for story in inquiry.stories.values():
         for stay in story.stays:
             if stay.released is None:
                 yield story.finding(Phase.ACCOUNTING, "a request never gave its pages back")
                 continue
-            routing, read = inquiry.forced(stay), story.tokens[: max(len(story.request.prompt), len(story.tokens) - 1)]
-            reading = inquiry.oracle.read(read, story.adapter, routing)
+            reading, routing = inquiry.reading(story, stay), inquiry.forced(stay)
             yield from _kv(inquiry, story, stay, "target", reading.kv)
             if reading.routing is not None:
                 yield from _routing(inquiry, story, stay, reading.routing, reading.routing_regret)

@@ -17,7 +17,7 @@ from specparity.harness.subject import HasOracle, Subject
 from specparity.harness.verdicts import Finding, Ledger, Phase
 
 if TYPE_CHECKING:
-    from specparity.harness.oracle import DraftOracle, Oracle
+    from specparity.harness.oracle import DraftOracle, Oracle, Reading
 
 
 @dataclass
@@ -57,6 +57,10 @@ class Story:
     @property
     def repeatable(self) -> bool:
         return self.request.sampling.greedy or self.request.sampling.seed is not None
+
+    def prefill_end(self, known: int) -> int:
+        """Of `known` tokens, the target reads the whole prompt, and of the output all but the last."""
+        return max(len(self.request.prompt), known - 1)
 
     def step_of(self, position: int) -> int | None:
         """The step that gave the token at this position."""
@@ -117,6 +121,11 @@ class Inquiry:
     def forced(self, stay: Stay) -> tuple[Tokens, ...] | None:
         """Noise can flip a routing choice, so there the oracle follows the engine's and judges them apart."""
         return None if self.tolerance.exact or stay.released is None else stay.released.routing
+
+    def reading(self, story: Story, stay: Stay) -> Reading:
+        """The oracle's pass over all that the target read of the story."""
+        assert self.oracle is not None
+        return self.oracle.read(story.tokens[: story.prefill_end(len(story.tokens))], story.adapter, self.forced(stay))
 
     def scores(self, story: Story) -> Scores:
         """The reference's view of each of the story's output tokens."""

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 def _prefill(inquiry: Inquiry, story: Story, stay: Stay, logits: Array) -> Iterator[Finding]:
     position, longest = stay.admitted.hit, inquiry.settings.chunk_size or len(story.tokens)
-    end = max(len(story.request.prompt), stay.admitted.known - 1)
+    end = story.prefill_end(stay.admitted.known)
     for event in stay.prefills:
         if event.start != position or not position < event.end <= min(end, position + longest):
             claim, expected = "a chunk has the wrong bounds", f"up to {longest} tokens from {position}, within {end}"
@@ -77,7 +77,7 @@ def _decode(inquiry: Inquiry, story: Story, event: Decoded, logits: Array) -> It
 
 
 def _progress(story: Story, stay: Stay) -> Iterator[Finding]:
-    root = max(stay.admitted.known - 1, len(story.request.prompt))
+    root = story.prefill_end(stay.admitted.known)
     for event in stay.decodes:
         if event.root != root:
             claim = "a step does not start where the last one ended"
@@ -86,11 +86,9 @@ def _progress(story: Story, stay: Stay) -> Iterator[Finding]:
 
 
 def passes_match(inquiry: Inquiry) -> Iterator[Finding]:
-    assert inquiry.oracle is not None
     for story in inquiry.stories.values():
         for stay in story.stays:
-            read = story.tokens[: max(len(story.request.prompt), len(story.tokens) - 1)]
-            logits = inquiry.oracle.read(read, story.adapter, inquiry.forced(stay)).logits
+            logits = inquiry.reading(story, stay).logits
             yield from _prefill(inquiry, story, stay, logits)
             yield from _progress(story, stay)
             for event in stay.decodes:

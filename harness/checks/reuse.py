@@ -57,7 +57,7 @@ class _Audit:
         """The request whose result is being settled, if that ended its prompt."""
 
     def admitted(self, event: Admitted, story: Story) -> Iterator[Finding]:
-        end = self.prefill_ends[event.request] = max(len(story.request.prompt), event.known - 1)
+        end = self.prefill_ends[event.request] = story.prefill_end(event.known)
         self.publishable[event.request] = event.hit
         matches = {name: cache.match(story, end - 1) for name, cache in self.caches.items()}
         expected = 0 if story.request.prompt_logprobs else end - 1

@@ -99,8 +99,10 @@ def assert_same_speculation(run: Inquiry, other: Inquiry) -> None:
     """The same tokens, and as far as the engine shows them the same trees, acceptance and KV in both caches."""
     assert_same_tokens(run, other)
     limit = run.tolerance.between_settings
-    for story, twin in _comparable(run, other) if limit is not None else ():
-        if run.trace and limit is not None:
+    if limit is None:
+        return
+    for story, twin in _comparable(run, other):
+        if run.trace:
             _assert_same_trees(story, twin, limit)
             _assert_same_kv(story, twin, limit)
         if story.output.acceptance != twin.output.acceptance:
