@@ -84,12 +84,11 @@ def case_order(mutant: Mutant, survey: dict[str, Any]) -> list[str]:
     return sorted(ranks, key=ranks.__getitem__)
 
 
-def killer(mutant: Mutant, clean: Path, survey: dict[str, Any]) -> str | None:
+def killer(mutant: Mutant, clean: Path, ids: list[str], patience: float) -> str | None:
     with TemporaryDirectory() as scratch:
         tree = copy_package(clean, scratch)
         (tree / mutant.file).write_text(mutant.apply((clean / mutant.file).read_text("utf-8")), "utf-8")
-        patience = max(_LEAST_PATIENCE, _SLOWDOWN * max(survey["seconds"].values()))
-        answer = ask(tree, ids=case_order(mutant, survey), patience=patience)
+        answer = ask(tree, ids=ids, patience=patience)
     return answer.get("problem") or answer.get("killed_by")
 
 
@@ -102,9 +101,12 @@ def surveyed(clean: Path, notes: Notes, selectors: list[str]) -> dict[str, Any]:
 def score(args: argparse.Namespace, clean: Path) -> None:
     notes = Notes.of(args.state, clean, args.cases)
     survey, mutants = surveyed(clean, notes, args.cases), sample(clean, args.sample, args.seed)
+    patience = max(_LEAST_PATIENCE, _SLOWDOWN * max(survey["seconds"].values()))
 
     def survives(mutant: Mutant) -> bool:
-        note = notes.read(mutant.name) or notes.write(mutant.name, {"killed_by": killer(mutant, clean, survey)})
+        note, ids = notes.read(mutant.name) or {"killed_by": None, "met": 0}, case_order(mutant, survey)[: args.depth]
+        if not note["killed_by"] and (rest := ids[note["met"] :]):
+            note = notes.write(mutant.name, {"killed_by": killer(mutant, clean, rest, patience), "met": len(ids)})
         print(f"{mutant.name}: {note['killed_by'] or 'SURVIVED'}", flush=True)
         return not note["killed_by"]
 
@@ -112,7 +114,7 @@ def score(args: argparse.Namespace, clean: Path) -> None:
         survivors = [mutant for mutant, alive in zip(mutants, pool.map(survives, mutants), strict=True) if alive]
     for mutant in survivors:
         print("\n" + mutant.diff((clean / mutant.file).read_text("utf-8")), end="")
-    killed, cases = len(mutants) - len(survivors), len(survey["seconds"])
+    killed, cases = len(mutants) - len(survivors), len([*survey["seconds"]][: args.depth])
     print(f"\nkilled: {killed} of {len(mutants)} ({killed / len(mutants):.1%}); seed: {args.seed}; cases: {cases}")
 
 
@@ -122,11 +124,13 @@ def main() -> int:
     add("--sample", type=int, default=150, metavar="N", help="how many mutants (default: 150)")
     add("--seed", type=int, default=0, metavar="S", help="chooses them")
     add("--cases", action="append", default=[], metavar="SELECTOR", help="only these cases; repeats")
+    add("--depth", type=int, metavar="N", help="each mutant meets its N most promising cases (default: all)")
     add("--state", type=Path, default=ROOT / "reports" / "mutants", metavar="DIR", help="where finished work is kept")
     add("-n", "--workers", type=int, default=default_workers("cpu"), metavar="N", help="mutants at a time")
     args = parser.parse_args()
     try:
-        insist(args.sample > 0 and args.workers > 0, "--sample and --workers must be positive")
+        insist(min(args.sample, args.workers) > 0, "--sample and --workers must be positive")
+        insist(args.depth is None or args.depth > 0, "--depth must be positive")
         with TemporaryDirectory() as scratch:
             score(args, copy_package(ROOT, scratch))
     except (InputError, OSError) as error:
