@@ -6,7 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from rigs import gguf_files
@@ -29,15 +29,15 @@ class Kit:
 
     def gguf(self, name: str, precision: str, edit: gguf_files.Edit | None = None) -> Path:
         stem = "-".join([Path(name).name, precision, *([edit.__name__] if edit else [])])
-        return self._made(f"{stem}.gguf", lambda path: gguf_files.write_model(checkpoint(name), path, precision, edit))
+        return self.made(f"{stem}.gguf", lambda path: gguf_files.write_model(checkpoint(name), path, precision, edit))
 
     def lora(self, seed: int) -> Path:
-        return self._made(f"lora-{seed}.gguf", lambda path: gguf_files.write_lora(checkpoint(TARGET), path, seed))
+        return self.made(f"lora-{seed}.gguf", lambda path: gguf_files.write_lora(checkpoint(TARGET), path, seed))
 
     def transformers(self, version: str) -> Path:
         """A folder for PYTHONPATH with that release and what it needs, apart from torch."""
         install = (sys.executable, "-m", "pip", "install", "--quiet", "--no-warn-conflicts", f"transformers=={version}")
-        return self._made(f"transformers-{version}", lambda path: _run(*install, "--target", str(path)))
+        return self.made(f"transformers-{version}", lambda path: run(*install, "--target", str(path)))
 
     def _llama_binary(self) -> str:
         if own := os.environ.get("LLAMA_SERVER"):
@@ -48,10 +48,10 @@ class Kit:
             installer = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
             if installer is None:
                 sys.exit("rigs: llama.cpp comes from conda-forge. Install micromamba, or set LLAMA_SERVER to your own.")
-            _run(installer, "create", "--yes", "--quiet", f"--prefix={prefix}", "--channel=conda-forge", LLAMA_CPP)
+            run(installer, "create", "--yes", "--quiet", f"--prefix={prefix}", "--channel=conda-forge", LLAMA_CPP)
         return str(binary)
 
-    def _made(self, name: str, make: Callable[[Path], None]) -> Path:
+    def made(self, name: str, make: Callable[[Path], object]) -> Path:
         """Under another name until it is whole, so that an interrupted run leaves nothing to be trusted."""
         path, partial = self.folder / name, self.folder / f"{name}.partial"
         if not path.exists():
@@ -74,7 +74,10 @@ def checkpoint(name: str) -> Path:
     return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
 
 
-def _run(*command: str) -> None:
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+def run(*command: str | Path, env: Mapping[str, str] | None = None, cwd: Path | None = None) -> str:
+    """What the command printed."""
+    words, variables = list(map(str, command)), {**os.environ, **(env or {})}
+    done = subprocess.run(words, env=variables, cwd=cwd, capture_output=True, text=True, check=False)
     if done.returncode:
-        sys.exit(f"rigs: {shlex.join(command)} failed:\n{done.stdout}{done.stderr}")
+        sys.exit(f"rigs: {shlex.join(words)} failed:\n{done.stdout}{done.stderr}")
+    return done.stdout

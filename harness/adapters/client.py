@@ -2,14 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from specparity.engine.errors import InputError
 from specparity.engine.requests import Output
 from specparity.engine.settings import Settings
 from specparity.harness.adapters.calls import Call, Row
 from specparity.harness.adapters.protocol import EngineInfo, Feature
 from specparity.harness.adapters.scoring import score_by_continuing, score_by_replaying
+from specparity.harness.evidence import Evidence
 from specparity.harness.prompts import Tokenizer
 from specparity.harness.verdicts import Unsupported
 
@@ -80,9 +82,31 @@ class Client(ABC):
         """The baseline, for an engine that can serve both sides from one loaded model."""
         return None
 
+    def stated(self) -> Mapping[str, Any]:
+        """The fields of `Settings` that the engine can report, with the values that took effect."""
+        return {}
+
     def effective(self, settings: Settings) -> Settings:
-        """The settings as they took effect, for an engine that can tell when it overrode one."""
-        return settings
+        """The settings as they took effect."""
+        stated = self.stated()
+        try:
+            found = replace(settings, **stated)
+            if settings.num_draft_tokens is None and found.shape == replace(found, num_draft_tokens=None).shape:
+                return replace(found, num_draft_tokens=None)
+        except InputError as error:
+            raise Unsupported(f"the engine runs with settings that specparity cannot describe: {error}") from error
+        return found
+
+    def reusable(self, shared: int, prompt: int) -> int | None:
+        """The cache hit that the engine's own rule gives a prompt of this length, or None if the rule is not known.
+
+        An earlier request's prompt began with the same `shared` tokens.
+        """
+        return None
+
+    def counters(self) -> Mapping[Evidence, int]:
+        """What the engine has counted since it started, such as graph replays."""
+        return {}
 
     def close(self) -> None:  # noqa: B027
         """Release what the client holds."""

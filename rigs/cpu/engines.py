@@ -1,0 +1,132 @@
+"""What each engine needs on a CPU, and a command under its usual name that brings all of it."""
+
+import hashlib
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from rigs.cpu import installs
+from rigs.cpu.overlays import Edit, write_overlay
+from rigs.kit import Kit
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: str
+    version: str
+    install: Callable[[Path, int], None]
+    edits: tuple[Edit, ...]
+    variables: str
+    """Shell assignments."""
+    module: str
+    """With its subcommand, if it has one."""
+    flags: str
+    """They come first, so that the caller's win."""
+
+
+_INTERPRETER = "triton/runtime/interpreter.py"
+_PATCH_ONCE = """
+
+_patch_lang_once, _patched = _patch_lang, set()
+
+
+def _patch_lang(fn):
+    if fn.__module__ not in _patched:
+        _patched.add(fn.__module__)
+        _patch_lang_once(fn)
+    return _LangPatchScope()
+"""
+_TRITON = (
+    # A scalar bool becomes an integer when it is broadcast, which crashes vLLM's n-gram drafter.
+    Edit(_INTERPRETER, "arg.data, dtype=_get_np_dtype(arg.dtype))", "arg.data, dtype=arg.data.dtype)"),
+    # These two are for speed alone.
+    Edit(_INTERPRETER, "sanitize_overflow: bool = True", "sanitize_overflow: bool = False"),
+    Edit(_INTERPRETER, "", _PATCH_ONCE),
+)
+_COMMON = """
+    GLOO_SOCKET_IFNAME=lo DO_NOT_TRACK=1 HF_HUB_DISABLE_TELEMETRY=1 HF_HUB_OFFLINE=1
+    CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE=
+"""
+
+SGLANG = Engine(
+    "sglang",
+    installs.SGLANG,
+    installs.install_sglang,
+    edits=(
+        *_TRITON,
+        # SGLang imports this name on a CPU, and never calls it.
+        Edit("vllm/__init__.py", "", ""),
+        Edit("vllm/_custom_ops.py", "", "rotary_embedding = None\n"),
+        # Two device switches: use its own Triton kernels, and leave overlap to the flag on a CPU too.
+        *(
+            Edit(f"sglang/kernels/ops/speculative/{name}.py", "_is_xpu = is_xpu()", "_is_xpu = True")
+            for name in ("cache_locs", "reconstruct_tree", "spec_tree")
+        ),
+        Edit(
+            "sglang/srt/arg_groups/speculative_hook.py",
+            'if cfg.device != "cpu" or cfg.disable_o',
+            "if True or cfg.disable_o",
+        ),
+    ),
+    variables="""
+        SGLANG_HOST_IP=127.0.0.1 TORCHDYNAMO_DISABLE=1
+        SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE="file://$(mktemp -u "$here/rendezvous.XXXXXX")"
+    """,
+    module="sglang.launch_server",
+    flags="""
+        --host 127.0.0.1 --device cpu --attention-backend triton --dtype float32 --context-length 1024
+        --max-total-tokens 4096 --max-running-requests 4 --grammar-backend none --skip-server-warmup
+        --cuda-graph-backend-decode disabled --sleep-on-idle
+    """,
+)
+VLLM = Engine(
+    "vllm",
+    installs.VLLM,
+    installs.install_vllm,
+    edits=_TRITON,
+    variables="""
+        VLLM_HOST_IP=127.0.0.1 VLLM_LOOPBACK_IP=127.0.0.1 VLLM_NO_USAGE_STATS=1 VLLM_SERVER_DEV_MODE=1
+        VLLM_TARGET_DEVICE=cpu VLLM_ENABLE_V1_MULTIPROCESSING=0 VLLM_CPU_OMP_THREADS_BIND=nobind
+        VLLM_CACHE_ROOT="$here/cache"
+    """,
+    module="vllm.entrypoints.cli.main serve",
+    flags="""
+        --host 127.0.0.1 --dtype float32 --enforce-eager --max-model-len 1024 --max-num-seqs 4
+        --max-num-batched-tokens 1024 --kv-cache-memory-bytes 400000000 --enable-prompt-tokens-details
+        --kernel-config '{"enable_jit_warmup":false}'
+    """,
+)
+ENGINES = (SGLANG, VLLM)
+
+
+def launcher(kit: Kit, engine: Engine, planted: tuple[Edit, ...] = ()) -> Path:
+    """A folder for the front of `PATH`, in which `sglang serve` or `vllm serve` starts the engine on a CPU."""
+    venv = kit.made(f"{engine.name}-{engine.version}", lambda path: engine.install(path, kit.threads))
+    folder = _overlay(kit, engine, installs.site_packages(venv), engine.edits)
+    if planted:
+        folder = _overlay(kit, engine, folder, planted)
+    script = folder / "bin" / f"{engine.name}.partial"
+    script.parent.mkdir(exist_ok=True)
+    script.write_text(_script(engine, venv, folder), encoding="utf-8")
+    script.chmod(0o755)
+    return script.replace(script.with_suffix("")).parent
+
+
+def _overlay(kit: Kit, engine: Engine, source: Path, edits: tuple[Edit, ...]) -> Path:
+    digest = hashlib.sha256(repr((source.name, engine.version, edits)).encode()).hexdigest()[:12]
+    packages = [name for name in ("triton", "sglang", "vllm") if (source / name).is_dir()]
+    return kit.made(f"{engine.name}-overlay-{digest}", lambda path: write_overlay(source, path, packages, edits))
+
+
+def _script(engine: Engine, venv: Path, folder: Path) -> str:
+    lines = (
+        "#!/bin/sh",
+        f'[ "$1" = serve ] && shift || {{ echo "usage: {engine.name} serve FLAGS" >&2; exit 2; }}',
+        f"here={shlex.quote(str(folder))} bin={shlex.quote(str(venv / 'bin'))}",
+        f'export PYTHONPATH="$here" PATH="$bin:$PATH" {_COMMON} {engine.variables}',
+        # vLLM wants its model before any flag.
+        "case $1 in -*) ;; *) model=$1; shift ;; esac",
+        f'exec "$bin/python" -P -m {engine.module} ${{model:+"$model"}} {engine.flags} "$@"',
+    )
+    return "".join(" ".join(line.split()) + "\n" for line in lines)
