@@ -1,6 +1,8 @@
-"""Finding a checkpoint by name."""
+"""Finding a checkpoint by name, and telling one from another."""
 
 import hashlib
+from collections.abc import Iterable
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 
@@ -8,6 +10,20 @@ from specparity.engine.errors import InputError
 
 GOLDEN = Path(str(files("specparity.golden")))
 MODELS = GOLDEN / "models"
+
+
+def files_hash(root: Path, paths: Iterable[Path]) -> str:
+    """Of the files' contents and of their names below `root`."""
+    digest = hashlib.sha256()
+    for file in sorted(filter(Path.is_file, paths)):
+        digest.update(file.relative_to(root).as_posix().encode() + hashlib.sha256(file.read_bytes()).digest())
+    return digest.hexdigest()[:16]
+
+
+@cache
+def models_hash() -> str:
+    """Of the bundled models, as goldens and reports store it."""
+    return files_hash(MODELS, (*MODELS.glob("*/*.json"), *MODELS.glob("*/*.safetensors")))
 
 
 def contents_digest(folder: Path) -> bytes:

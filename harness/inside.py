@@ -5,8 +5,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, cached_property
 
-from tokenizers import Tokenizer
-
 from specparity.engine.errors import insist
 from specparity.engine.requests import Tokens
 from specparity.engine.settings import Settings
@@ -62,7 +60,7 @@ class ReferenceSubject:
             return tiny_prompts()
         info, scale = self.adapter.describe(), 4 if self.options.full else 1
         return text_prompts(
-            FolderTokenizer(self.adapter.target_folder(self.settings)),
+            self._tokenizer,
             self.options.prompts,
             _REAL_NEW_TOKENS * scale,
             count=_REAL_PROMPTS * scale,
@@ -96,11 +94,11 @@ class ReferenceSubject:
         return replace(noisy, between_settings=0) if bit_identical else noisy
 
     @cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return Tokenizer.from_file(str(self.adapter.target_folder(self.settings) / "tokenizer.json"))
+    def _tokenizer(self) -> FolderTokenizer:
+        return FolderTokenizer(self.adapter.target_folder(self.settings))
 
     def decode(self, tokens: Tokens) -> str:
-        return str(self._tokenizer.decode(list(tokens)))
+        return self._tokenizer.decode(tokens)
 
     def environment(self) -> dict[str, str]:
         settings = self.settings

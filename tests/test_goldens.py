@@ -11,6 +11,7 @@ from specparity.harness.bench import Bench
 from specparity.harness.goldens import store
 from specparity.harness.inside import ReferenceSubject
 from specparity.harness.options import Options
+from specparity.harness.reports.provenance import provenance
 from specparity.harness.workloads import Workloads
 
 DRAFTS = "eagle 3 steps, topk 4, 8 nodes"
@@ -71,6 +72,10 @@ def test_an_unusable_golden_fails_in_one_line(run, file, content, cause):
     with pytest.raises(AssertionError, match=f"fork-dense.json.*{cause}") as caught:
         assert_matches_golden(run, "fork")
     assert "\n" not in str(caught.value)
+
+
+def test_a_report_names_the_models_as_the_goldens_do():
+    assert provenance(Options())["models_hash"] == store.load("fork-dense")["models"]
 
 
 def test_only_the_last_digit_may_differ():

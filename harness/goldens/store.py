@@ -1,13 +1,11 @@
 """Which goldens there are, their file format, and a read-only way to them."""
 
-import hashlib
 import json
 import re
-from functools import cache
 from typing import Any
 
 from specparity.engine.settings import TARGETS, Settings
-from specparity.harness.checkpoints import GOLDEN, MODELS
+from specparity.harness.checkpoints import GOLDEN, models_hash
 
 SCHEMA = 1
 SNAPSHOTS = GOLDEN / "snapshots"
@@ -37,14 +35,6 @@ GOLDENS = (*(f"{workload}-dense" for workload in SPECULATIONS), *(f"mixed-{targe
 def label(settings: Settings) -> str:
     shape = settings.shape
     return f"{settings.drafter} {shape.num_steps} steps, topk {shape.topk}, {shape.num_draft_tokens} nodes"
-
-
-@cache
-def models_hash() -> str:
-    digest = hashlib.sha256()
-    for file in sorted(MODELS.glob("*/*.safetensors")):
-        digest.update(file.read_bytes())
-    return digest.hexdigest()[:16]
 
 
 def serialize(golden: dict[str, Any]) -> str:

@@ -9,8 +9,9 @@ import numpy as np
 from specparity.engine.requests import Request, Tokens
 from specparity.engine.scenario import Abort, Evict, Scenario, Submit, Wait
 from specparity.engine.settings import Settings
+from specparity.harness.checkpoints import models_hash
 from specparity.harness.checks.numbers import first_difference
-from specparity.harness.goldens.store import DIGITS, SCHEMA, SPECULATIONS, label, models_hash
+from specparity.harness.goldens.store import DIGITS, SCHEMA, SPECULATIONS, label
 from specparity.harness.goldens.summaries import kv_summary, request_digest, spelled
 from specparity.harness.oracle import DraftOracle, accepted_path
 from specparity.harness.subject import HasOracle, Subject

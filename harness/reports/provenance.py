@@ -1,13 +1,11 @@
 """The versions and hashes that every report records, found without importing torch."""
 
-import hashlib
 import os
 import platform
-from collections.abc import Iterable
 from importlib import metadata
-from pathlib import Path
 
 from specparity.engine.errors import InputError
+from specparity.harness.checkpoints import files_hash, models_hash
 from specparity.harness.options import Options
 from specparity.harness.selection.changed import git
 from specparity.harness.selection.ids import PACKAGE
@@ -20,13 +18,6 @@ def version(distribution: str) -> str:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
         return "not installed"
-
-
-def _digest(files: Iterable[Path]) -> str:
-    digest = hashlib.sha256()
-    for file in sorted(filter(Path.is_file, files)):
-        digest.update(file.relative_to(PACKAGE).as_posix().encode() + hashlib.sha256(file.read_bytes()).digest())
-    return digest.hexdigest()[:16]
 
 
 def _commit() -> str:
@@ -45,7 +36,7 @@ def provenance(options: Options) -> dict[str, str]:
         "python": platform.python_version(),
         "platform": platform.platform(),
         **{name: version(name) for name in ("specparity", "torch", "triton")},
-        "source_hash": _digest(file for folder in CODE for file in (PACKAGE / folder).rglob("*.py")),
-        "models_hash": _digest((PACKAGE / "golden" / "models").rglob("*")),
-        "goldens_hash": _digest((PACKAGE / "golden" / "snapshots").rglob("*")),
+        "source_hash": files_hash(PACKAGE, (file for folder in CODE for file in (PACKAGE / folder).rglob("*.py"))),
+        "models_hash": models_hash(),
+        "goldens_hash": files_hash(PACKAGE, (PACKAGE / "golden" / "snapshots").rglob("*")),
     }
