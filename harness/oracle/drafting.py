@@ -29,7 +29,6 @@ class DraftOracle:
         """N-gram lookup has no `drafter`."""
         self.drafter, self._target = drafter, target
         self.shifted = drafter is not None and drafter.shifted
-        self._streams: Memo[Stream] = Memo(megabytes=16)
         self._proposals: Memo[Proposal] = Memo(megabytes=32)
 
     @torch.inference_mode()
@@ -95,14 +94,15 @@ class DraftOracle:
             self.drafter.grow(stream, trees[start : start + group], shape)
 
     def _stream(self, drafter: Drafter, tokens: Tokens, adapter: str | None, routing: Routing | None) -> Stream:
-        key = (tokens, adapter, routing) if drafter.taps else tokens
-        if known := self._streams.get(key):
+        key = (self, tokens, adapter, routing) if drafter.taps else (self, tokens)
+        if isinstance(known := self._target.passes.get(key), Stream):
             return known
         self._target.check(tokens)
         stream = drafter.commit(
             drafter.net.ids(tokens), lambda tap: self._target.state(tap, tokens[:-1], adapter, routing)
         )
-        return self._streams.put(key, stream, stream.context.size + stream.states.nbytes)
+        self._target.passes.put(key, stream, stream.context.size + stream.states.nbytes)
+        return stream
 
 
 def open_drafter(kind: str, folder: Path | None, target: Target) -> DraftOracle:

@@ -56,7 +56,8 @@ class Target:
         self.decoder = decoder
         self._adapters = adapters
         self._adapted: dict[str | None, Decoder] = {None: decoder}
-        self._passes: Memo[Pass] = Memo(megabytes=256)
+        self.passes: Memo[object] = Memo(megabytes=256)
+        """Its drafters keep theirs here too, so that both passes over a sequence last equally long."""
         self._streamed: dict[Tokens, dict[int, Tensor]] = {}
 
     def adapted(self, adapter: str | None) -> Decoder:
@@ -80,7 +81,7 @@ class Target:
 
     def read(self, tokens: Tokens, adapter: str | None, routing: Routing | None) -> Pass:
         forced = self.forced(routing, len(tokens))
-        if known := self._passes.get((tokens, adapter, forced)):
+        if isinstance(known := self.passes.get((tokens, adapter, forced)), Pass):
             return known
         self.check(tokens)
         decoder = self.adapted(adapter)
@@ -90,7 +91,9 @@ class Target:
             states.append(decoder.layer(index, states[-1], context))
         states.append(decoder.norm("norm", states[-1]))
         size = context.size + sum(state.nbytes for state in states)
-        return self._passes.put((tokens, adapter, forced), Pass(tuple(states), context), size)
+        done = Pass(tuple(states), context)
+        self.passes.put((tokens, adapter, forced), done, size)
+        return done
 
     def state(self, tap: int, tokens: Tokens, adapter: str | None, routing: Routing | None) -> Tensor:
         """One of a pass's `states`."""
