@@ -1,14 +1,14 @@
 """Running scenarios for one case: every run is judged, and all that it showed goes into the case's ledger."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import lru_cache
-from typing import Protocol, runtime_checkable
 
 from specparity.engine.scenario import Scenario
 from specparity.engine.settings import Settings
 from specparity.harness.checks.inquiry import Inquiry
 from specparity.harness.checks.judging import judge
+from specparity.harness.checks.regrets import Choice
 from specparity.harness.evidence import Evidence
 from specparity.harness.exploring.narrowing import explain
 from specparity.harness.exploring.trials import Trial
@@ -20,26 +20,23 @@ from specparity.harness.verdicts import EngineError, Failure, Ledger
 _BASELINES_KEPT = 24
 
 
-@runtime_checkable
-class _HasOptions(Protocol):
-    options: Options
-
-
 class Bench:
     """One for each process. It computes a baseline once, however many cases compare with it."""
 
-    def __init__(self, subject: Subject, assume_speculation: bool = False) -> None:
-        self.subject, self.assume_speculation = subject, assume_speculation
+    def __init__(self, subject: Subject, options: Options | None = None) -> None:
+        self.subject, self.options = subject, options or Options()
         self.baseline: Callable[[Settings, Scenario], Inquiry] = lru_cache(_BASELINES_KEPT)(self.judged)
+        self.choices: dict[Hashable, Choice] = {}
+        """Those of every run so far that showed no trace."""
 
     def judged(self, settings: Settings, scenario: Scenario) -> Inquiry:
-        if not (isinstance(self.subject, _HasOptions) and self.subject.options.narrows):
+        if not self.options.narrows:
             return self._judged(settings, scenario)
         trial = Trial(settings, scenario)
         try:
             return trial.examine(self._judged)
         except (Failure, EngineError) as error:
-            explain(trial, error, self._judged, self.subject.options)
+            explain(trial, error, self._judged, self.options)
             raise
 
     def _judged(self, settings: Settings, scenario: Scenario) -> Inquiry:
@@ -47,13 +44,14 @@ class Bench:
         return judge(self.subject, self.subject.adapter.run(settings, scenario))
 
     def candidate(self, ledger: Ledger, settings: Settings, scenario: Scenario) -> Inquiry:
-        if settings.drafter and not self.assume_speculation:
+        if settings.drafter and not self.options.assume_speculation:
             ledger.required.append(Evidence.ACCEPTED_DRAFTS)
         run = self.judged(settings, scenario)
         ledger.required += evidence_implied(settings) if run.trace else ()
         ledger.evidence += run.evidence
         ledger.within_noise |= run.within_noise
         run.ledger = ledger
+        self.choices |= {} if run.trace else run.choices
         _tally(ledger, run)
         return run
 

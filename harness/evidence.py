@@ -56,6 +56,8 @@ class Evidence(StrEnum):
     OPTION_CHANGED_TOKEN = "tokens that an option changed"
     CONSTRAINT_CHANGED_TOKEN = "tokens that a constraint changed"
 
+    REFUSALS = "refusals that named their cause"
+
     ATTENTION_ROWS = "attention rows compared"
     IDENTICAL_ROWS = "attention rows identical to the same token decoded alone"
 

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from specparity.harness.bench import Bench
     from specparity.harness.checks.inquiry import Inquiry
 
-pytest_plugins = ("specparity.harness.outside.fixtures",)
+pytest_plugins = ("specparity.harness.inside_fixtures", "specparity.harness.outside.fixtures")
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -58,7 +58,7 @@ def specparity_bench(pytestconfig: pytest.Config) -> Iterator[Bench]:
         pytestconfig.stash[ENVIRONMENT].update(subject.environment())
         if isinstance(subject, Turns):
             pytestconfig.stash[NEXT_TURN] = subject.next_turn
-        yield Bench(subject, options.assume_speculation)
+        yield Bench(subject, options)
     finally:
         subject.close()
 

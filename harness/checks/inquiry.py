@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ import numpy as np
 from specparity.engine.requests import Output, Request, Tokens
 from specparity.engine.trace import Admitted, Decoded, Prefilled, Released, Trace
 from specparity.harness.adapters.protocol import Run
+from specparity.harness.checks.regrets import Choice
 from specparity.harness.reference import Scores
 from specparity.harness.subject import HasOracle, Subject
 from specparity.harness.verdicts import Finding, Ledger, Phase
@@ -114,6 +116,8 @@ class Inquiry:
         self.findings: list[Finding] = []
         """What the checks on the trace have found so far."""
         self.within_noise = False
+        self.choices: dict[Hashable, Choice] = {}
+        """Under noise, the greedy tokens by all that came before them."""
         self.ledger = Ledger()
         """That of the case which made the run, where later comparisons count their evidence."""
         self._scores: dict[str, Scores] = {}

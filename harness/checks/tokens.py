@@ -12,6 +12,7 @@ import numpy as np
 
 from specparity.harness.checks.inquiry import Inquiry, Story
 from specparity.harness.checks.numbers import at_ranks, first, token_ranks
+from specparity.harness.checks.regrets import RIVALS, Choice, too_much_regret
 from specparity.harness.distribution import sampling_distribution
 from specparity.harness.evidence import Evidence
 from specparity.harness.reference import Scores
@@ -58,7 +59,7 @@ def constraints_hold(inquiry: Inquiry) -> Iterator[Finding]:
 
 
 def greedy_tokens_are_best(inquiry: Inquiry) -> Iterator[Finding]:
-    tolerance, distinct = inquiry.tolerance, {}
+    tolerance = inquiry.tolerance
     for story in inquiry.stories.values():
         if not story.request.sampling.greedy or not story.output.tokens:
             continue
@@ -71,15 +72,16 @@ def greedy_tokens_are_best(inquiry: Inquiry) -> Iterator[Finding]:
         inquiry.within_noise |= bool(differs.any())
         _count_rules_at_work(inquiry, story, scores)
         if tolerance.scale:
-            for index, row in enumerate(scores.logprobs):
-                before = story.adapter, story.request.sampling, story.tokens[: len(story.request.prompt) + index]
-                distinct[before] = lost[index], row[0] - row[:8]
-    if distinct:
-        total = sum(regret for regret, _ in distinct.values())
-        margins = np.array([np.pad(row, (0, 8 - len(row)), constant_values=np.inf) for _, row in distinct.values()])
-        if total > (limit := tolerance.summed_regret_limit(margins)):
-            claim = "greedy tokens miss the reference's more often than noise explains"
-            yield Finding(Phase.ACCEPT, claim, expected=f"a summed regret below {limit:.3g}", actual=f"{total:.3g}")
+            _note_choices(inquiry, story, scores, lost)
+    if finding := too_much_regret(inquiry.choices.values(), tolerance):
+        yield finding
+
+
+def _note_choices(inquiry: Inquiry, story: Story, scores: Scores, lost: Array) -> None:
+    """Requests that differ only in a penalty or an option share their noise, so a position counts once."""
+    for index, row in enumerate(scores.logprobs):
+        before = story.adapter, story.tokens[: len(story.request.prompt) + index]
+        inquiry.choices[before] = Choice(float(lost[index]), tuple(row[0] - row[:RIVALS]), story.output.reproduce)
 
 
 def _count_rules_at_work(inquiry: Inquiry, story: Story, scores: Scores) -> None:
