@@ -15,10 +15,15 @@ from specparity.harness.verdicts import Ledger, Unsupported
 if TYPE_CHECKING:
     from specparity.harness.bench import Bench
     from specparity.harness.outside.regression import Recorded
+    from specparity.harness.outside.whole_run import WholeRun
 
 
 def _option_names(options: Options) -> tuple[str, ...]:
     return find_client(load_config(options).engine).option_names if options.outside else ()
+
+
+def _fixtures(item: pytest.Item) -> set[str]:
+    return set(getattr(item, "fixturenames", ()))
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -33,10 +38,12 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     present = {
         "engine_option": _option_names(options),
         "scored_outputs": options.outside,
+        "whole_run": options.outside,
         "recording": options.outside and load_config(options).options.recording,
     }
     absent = {name for name, there in present.items() if not there}
-    items[:] = [item for item in items if not absent & set(getattr(item, "fixturenames", ()))]
+    kept = [item for item in items if not absent & _fixtures(item)]
+    items[:] = sorted(kept, key=lambda item: "whole_run" in _fixtures(item))
 
 
 @pytest.fixture
@@ -62,3 +69,14 @@ def scored_outputs(specparity_bench: Bench, ledger: Ledger) -> Recorded:
 def recording(scored_outputs: Recorded) -> Recorded:
     """The same, for a case that exists only with `--recording`."""
     return scored_outputs
+
+
+@pytest.fixture
+def whole_run(specparity_bench: Bench, ledger: Ledger) -> WholeRun:
+    """The greedy tokens of all the other cases. A case that asks for them runs last."""
+    from specparity.harness.outside.subject import OutsideSubject
+    from specparity.harness.outside.whole_run import WholeRun
+
+    assert isinstance(specparity_bench.subject, OutsideSubject)
+    specparity_bench.subject.stage.let_others_finish()
+    return WholeRun(specparity_bench, ledger)

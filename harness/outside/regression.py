@@ -35,17 +35,20 @@ class Recorded:
         if self._subject.recording is None and self._subject.stage.one_model:
             raise Unsupported("both sides are one loaded model, whose scores cannot differ; it needs --recording FILE")
         scorer = Guard(Stepwise(candidate.client), info=candidate.info)
-        pairs: list[tuple[Row, Row]] = []
-        for take in self._takes:
+        pairs: dict[tuple[int, int], tuple[Row, Row]] = {}
+        for number, take in enumerate(self._takes):
             rows = scorer.score(replace(take.call, cache=fresh_cache()), take.tokens, range(len(take.tokens)))
             for position, pair in enumerate(zip(take.rows, rows, strict=True)):
                 _assert_close(scorer, take, position, pair, tolerance)
-                pairs.append(pair)
+                pairs[number, position] = pair
         self._ledger.evidence["positions that the candidate scored"] += len(pairs)
-        mean, limit = noise_between(pairs).mean, mean_error_limit(tolerance.scale, len(pairs))
+        mean, limit = noise_between(pairs.values()).mean, mean_error_limit(tolerance.scale, len(pairs))
         if mean > limit:
             claim = "the candidate's scores differ from the reference's by more than noise on average"
-            raise Failure(Finding(Phase.PREFILL, claim, expected=f"at most {limit:.3g}", actual=f"{mean:.3g}"))
+            number, position = max(pairs, key=lambda place: noise_between([pairs[place]]).worst)
+            again = _asking_for(scorer, self._takes[number], position)
+            expected, actual = f"at most {limit:.3g}", f"{mean:.3g}"
+            raise Failure(Finding(Phase.PREFILL, claim, expected=expected, actual=actual, reproduce=again))
 
     def assert_acceptance_held(self, outputs: Mapping[str, Output]) -> None:
         """Only outputs that equal the recorded ones are compared, since acceptance depends on the text."""
@@ -68,7 +71,12 @@ def _assert_close(scorer: Guard, take: Take, position: int, pair: tuple[Row, Row
     error = noise_between([pair]).worst_logprob
     if error > tolerance.logprob:
         before, now = (", ".join(f"{t}: {score:.3f}" for t, score in ranked(row)[:4]) for row in pair)
-        step = take.call.asking(prompt=take.request.prompt + take.tokens[:position], max_new_tokens=1, logprobs=4)
         claim = "the candidate's logprobs after given tokens are not the reference's"
         finding = Finding(Phase.PREFILL, claim, take.request.id, None, position, before, now, error)
-        raise Failure(replace(finding, reproduce=scorer.generate(step).reproduce))
+        raise Failure(replace(finding, reproduce=_asking_for(scorer, take, position)))
+
+
+def _asking_for(scorer: Guard, take: Take, position: int) -> str | None:
+    """The command that shows the candidate's scores at this position."""
+    step = take.call.asking(prompt=take.request.prompt + take.tokens[:position], max_new_tokens=1, logprobs=4)
+    return scorer.generate(step).reproduce

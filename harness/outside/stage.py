@@ -60,6 +60,10 @@ class Stage:
         waiting = self._config.in_turn and self._candidate.words is not None
         return self.candidate() if waiting else self.baseline()
 
+    def let_others_finish(self) -> None:
+        if self._waiting:
+            raise Deferred(f"other cases wait for a server in turn {self._turn}")
+
     def next_turn(self) -> None:
         """Make room for the server that the most cases wait for."""
         for (side, words), _ in self._waiting.most_common(1):
