@@ -4,9 +4,8 @@ import json
 import os
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,8 @@ GREEN = ("passed", "within_noise")
 class Outcome:
     status: int
     seconds: float
+    cpu_seconds: float
+    """Those of the harness and of the engines that it started."""
     cases: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     def having(self, verdicts: tuple[str, ...]) -> set[str]:
@@ -28,7 +29,7 @@ class Outcome:
     def __str__(self) -> str:
         verdicts = [case["verdict"] for case in self.cases.values()]
         counts = "".join(f", {verdicts.count(verdict)} {verdict}" for verdict in sorted(set(verdicts)))
-        return f"exit {self.status} in {self.seconds:.0f} s{counts}"
+        return f"exit {self.status} in {self.seconds:.0f} s ({self.cpu_seconds:.0f} s of CPU){counts}"
 
 
 class Unexpected(Exception):
@@ -50,7 +51,7 @@ class Bench:
         outcome = self.call("run", f"--report={folder}", *args, python_path=python_path)
         if (folder / "report.json").exists():
             cases = json.loads((folder / "report.json").read_bytes())["cases"]
-            outcome = Outcome(outcome.status, outcome.seconds, {case["id"]: case for case in cases})
+            outcome = replace(outcome, cases={case["id"]: case for case in cases})
         print(f"  {outcome}", flush=True)
         return outcome
 
@@ -58,10 +59,12 @@ class Bench:
         paths = os.pathsep.join(str(path) for path in (python_path, os.environ.get("PYTHONPATH")) if path)
         env = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": str(self.kit.threads)}
         command = [sys.executable, "-P", "-m", "specparity.harness.cli", *map(str, args)]
-        began = time.monotonic()
+        began = os.times()
         with (self.reports / f"{self._runs}.log").open("wb") as log:
             status = subprocess.run(command, stdout=log, stderr=subprocess.STDOUT, env=env, check=False).returncode
-        return Outcome(status, time.monotonic() - began)
+        ended = os.times()
+        cpu = ended.children_user + ended.children_system - began.children_user - began.children_system
+        return Outcome(status, ended.elapsed - began.elapsed, cpu)
 
     def config(self, baseline: str | None, candidate: str, extra: str = "") -> Path:
         """For the next run."""
