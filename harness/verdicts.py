@@ -73,6 +73,17 @@ class EngineError(Exception):
     """The engine crashed, hung or answered nonsense: verdict `engine_error`."""
 
 
+class Crash(EngineError):
+    """An engine raised an exception in a place that we can see."""
+
+    def __init__(self, message: str, finding: Finding) -> None:
+        super().__init__(message, finding)
+        self.message, self.finding = message, finding
+
+    def __str__(self) -> str:
+        return self.message
+
+
 class NotExercised(AssertionError):
     """A configured feature never took effect: verdict `not_exercised`."""
 

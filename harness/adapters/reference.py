@@ -13,6 +13,7 @@ from specparity.engine.ranks.single import Ranks
 from specparity.engine.scenario import Abort, Event, Evict, LoadAdapter, Scenario, Submit, UnloadAdapter, Wait
 from specparity.engine.settings import Settings
 from specparity.harness.adapters.protocol import EngineInfo, Feature, Run
+from specparity.harness.adapters.reference_crashes import crash
 from specparity.harness.checkpoints import locate
 from specparity.harness.verdicts import EngineError
 
@@ -93,8 +94,7 @@ class ReferenceAdapter:
         except (InputError, EngineError):
             raise
         except Exception as error:
-            when = f"in step {engine.steps}" if engine else "at start-up"
-            raise EngineError(f"the engine crashed {when}: {type(error).__name__}: {error}") from error
+            raise crash(error, engine.steps if engine else None) from error
         return Run(settings, scenario, outputs, engine.recorder.trace)
 
     def play(self, engine: Engine, event: Event, step_limit: int) -> None:

@@ -16,7 +16,7 @@ from specparity.harness.adapters.reference_ranks_pool import RankPool
 from specparity.harness.adapters.reference_ranks_process import Ending, Order, Reply
 from specparity.harness.checks.ranks import collectives_agree, counts_agree, hosts_agree
 from specparity.harness.options import Options
-from specparity.harness.verdicts import EngineError, Failure, Finding, Unsupported
+from specparity.harness.verdicts import Crash, EngineError, Failure, Finding, Unsupported
 
 
 def _replicas(settings: Settings) -> list[tuple[int, ...]]:
@@ -77,7 +77,8 @@ class RanksAdapter(ReferenceAdapter):
         if finding := min(_disagreements(settings, replies), key=lambda finding: finding.step or 0, default=None):
             raise Failure(finding)
         if worst.ending is not Ending.DONE:
-            raise EngineError(f"{worst.reason} (rank {rank})\nThat rank's last output:\n{pool.last_output(rank)}")
+            message = f"{worst.reason} (rank {rank})\nThat rank's last output:\n{pool.last_output(rank)}"
+            raise Crash(message, worst.crash) if worst.crash else EngineError(message)
         return replies
 
     def _joined(self, settings: Settings, replies: list[Reply], replica: int) -> Run:

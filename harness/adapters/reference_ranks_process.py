@@ -27,6 +27,7 @@ from specparity.engine.trace import Trace
 from specparity.harness.adapters.protocol import Run
 from specparity.harness.adapters.reference import ReferenceAdapter
 from specparity.harness.faults.planting import planted
+from specparity.harness.verdicts import Crash, Finding
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Reply:
     log: Trace = field(default_factory=Trace)
     """Its collectives and accepted counts, as far as it came."""
     run: Run | None = None
+    crash: Finding | None = None
 
 
 def log_file(folder: Path, rank: int) -> Path:
@@ -115,7 +117,8 @@ def _play(adapter: ReferenceAdapter, order: Order, wait: timedelta) -> Reply:
         return Reply(Ending.DONE, log=Trace(ranks.world.log), run=run)
     except Exception as error:
         traceback.print_exc()
-        return Reply(_ending(error), str(error), Trace(ranks.world.log))
+        finding = error.finding if isinstance(error, Crash) else None
+        return Reply(_ending(error), str(error), Trace(ranks.world.log), crash=finding)
     finally:
         ranks.world.handles.clear()  # with the last reference go the sockets, which frees any rank that still waits
 

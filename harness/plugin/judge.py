@@ -16,7 +16,7 @@ from specparity.harness.selection.groups import named_groups
 from specparity.harness.selection.ids import BUNDLED_SUITES, case_id
 from specparity.harness.selection.selectors import Catalogue
 from specparity.harness.stash import ENVIRONMENT, LEDGER, MARK, OPTIONS
-from specparity.harness.verdicts import Deferred, Ledger, NotExercised, Verdict
+from specparity.harness.verdicts import Deferred, Failure, Ledger, NotExercised, Verdict
 from specparity.harness.waivers import Waiver, read_waivers, waive, waivers_by_case
 
 _SO_FAR = pytest.StashKey[Case | None]()
@@ -122,7 +122,7 @@ class Judge:
             skip(report, case.reason or "")
         elif case.verdict is Verdict.WAIVED:
             report.outcome, report.wasxfail = "skipped", f"waived: {case.waiver}"
-        elif report.skipped or case.finding or case.verdict is Verdict.NOT_EXERCISED:
+        elif report.skipped or isinstance(error, Failure) or case.verdict is Verdict.NOT_EXERCISED:
             report.outcome, report.longrepr = "failed", f"{case.verdict}: {case.detail}"
         return case
 

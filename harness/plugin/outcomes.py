@@ -5,7 +5,16 @@ from dataclasses import replace
 import pytest
 
 from specparity.harness.reports.records import Case
-from specparity.harness.verdicts import Deferred, EngineError, Failure, Ledger, NotExercised, Unsupported, Verdict
+from specparity.harness.verdicts import (
+    Crash,
+    Deferred,
+    EngineError,
+    Failure,
+    Ledger,
+    NotExercised,
+    Unsupported,
+    Verdict,
+)
 
 MOST_CHARACTERS = 20_000
 REASON_CHARACTERS = 300
@@ -38,7 +47,8 @@ def from_error(id: str, error: BaseException, traceback: str) -> Case:
     message = str(error) if ours else f"{type(error).__name__}: {error}"
     detail = "\n".join([message, *getattr(error, "__notes__", ())]) if ours else traceback
     reason = message.strip().partition("\n")[0][:REASON_CHARACTERS]
-    return Case(id, verdict, reason, _shortened(detail), error.finding if isinstance(error, Failure) else None)
+    finding = error.finding if isinstance(error, Failure | Crash) else None
+    return Case(id, verdict, reason, _shortened(detail), finding)
 
 
 def with_counts(case: Case, ledger: Ledger) -> Case:
