@@ -18,8 +18,8 @@ from specparity.harness import (
 
 @each(topk=[4, 1], drafter=["eagle", "draft_model"])
 def test_verifier_is_exact(run, require, settings, workloads):
-    """By enumerating the draws behind the second to the fourth token."""
-    request = workloads.request("probe", workloads.prompts.short[0], sampling=Sampling(1.5, seed=0))
+    """By enumerating the draws behind the second to the fourth token. After this prompt a second branch goes deep."""
+    request = workloads.request("probe", workloads.some(4)[3], sampling=Sampling(1.5, seed=0))
     assert_exact_distribution(lambda scenario: run(replace(settings, max_num_seqs=64), scenario), request, positions=3)
     require(Evidence.SAMPLED_DRAFTS_ACCEPTED)
 

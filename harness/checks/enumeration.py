@@ -44,8 +44,14 @@ def _probes(shares: list[float], inset: float) -> list[tuple[float, Draws]]:
     return [(width * height / 2, corner) for (width, xs), (height, ys) in boxes for corner in zip(xs, ys, strict=True)]
 
 
+def _reach(story: Story) -> tuple[int, int]:
+    """Drafts accepted, then how far from a chain's rows they were stored."""
+    paths = [event.path[: len(story.tokens) - event.root] for event in story.decodes]
+    return sum(len(path) - 1 for path in paths), sum(node - depth for path in paths for depth, node in enumerate(path))
+
+
 def assert_exact_distribution(play: Callable[[Scenario], Inquiry], request: Request, positions: int) -> None:
-    """Enumerates each of the first output tokens, after draws under which the most drafts had been accepted."""
+    """Enumerates each of the first output tokens, after draws that led deepest into the tree, and furthest aside."""
 
     def scripted(id: str, draws: tuple[Draws, ...]) -> Request:
         sampling = replace(request.sampling, top_k=VOCABULARY, draws=draws)
@@ -65,5 +71,4 @@ def assert_exact_distribution(play: Callable[[Scenario], Inquiry], request: Requ
             wanted, found = (str({t: round(p, 6) for t, p in sorted(one.items())}) for one in (expected, actual))
             claim, story = "the verifier's distribution is not the target's", run.stories["draw0"]
             raise Failure(story.finding_at(Phase.ACCEPT, claim, index, expected=wanted, actual=found, margin=error))
-        deepest = max(run.stories.values(), key=lambda story: sum(len(event.path) - 1 for event in story.decodes))
-        before = deepest.request.sampling.draws
+        before = max(run.stories.values(), key=_reach).request.sampling.draws
