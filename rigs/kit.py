@@ -13,7 +13,8 @@ from rigs import gguf_files
 
 TARGET = "HuggingFaceTB/SmolLM2-135M"
 DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LLAMA_CPP = "llama.cpp=9222=cpu*"
+LLAMA_CPP = "llama.cpp ==9222 cpu*"
+RATTLER = "0.28.0"
 DEFAULT_FOLDER = Path(__file__).resolve().parents[1] / ".nox" / "rigs"
 
 
@@ -36,20 +37,30 @@ class Kit:
 
     def transformers(self, version: str) -> Path:
         """A folder for PYTHONPATH with that release and what it needs, apart from torch."""
-        install = (sys.executable, "-m", "pip", "install", "--quiet", "--no-warn-conflicts", f"transformers=={version}")
-        return self.made(f"transformers-{version}", lambda path: run(*install, "--target", str(path)))
+        return self._from_pypi("transformers", version)
+
+    def _from_pypi(self, name: str, version: str) -> Path:
+        install = (sys.executable, "-m", "pip", "install", "--quiet", "--no-warn-conflicts", f"{name}=={version}")
+        return self.made(f"{name}-{version}", lambda path: run(*install, "--target", path))
 
     def _llama_binary(self) -> str:
         if own := os.environ.get("LLAMA_SERVER"):
             return own
         prefix = self.folder / "llamacpp"
-        binary = prefix / "bin" / "llama-server"
-        if not binary.exists():
-            installer = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-            if installer is None:
-                sys.exit("rigs: llama.cpp comes from conda-forge. Install micromamba, or set LLAMA_SERVER to your own.")
-            run(installer, "create", "--yes", "--quiet", f"--prefix={prefix}", "--channel=conda-forge", LLAMA_CPP)
-        return str(binary)
+        # A conda prefix cannot be moved, so a mark says that it is whole.
+        if not (mark := prefix / "installed").exists():
+            self._from_conda_forge(prefix, LLAMA_CPP)
+            mark.touch()
+        return str(prefix / "bin" / "llama-server")
+
+    def _from_conda_forge(self, prefix: Path, spec: str) -> None:
+        shutil.rmtree(prefix, ignore_errors=True)
+        if installer := next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None):
+            only_conda_forge = ("--override-channels", "--channel=conda-forge")
+            run(installer, "create", "--yes", "--quiet", f"--prefix={prefix}", *only_conda_forge, spec)
+        else:
+            script, library = Path(__file__).with_name("conda_forge.py"), self._from_pypi("py-rattler", RATTLER)
+            run(sys.executable, "-P", script, prefix, spec, env={"PYTHONPATH": str(library)})
 
     def made(self, name: str, make: Callable[[Path], object]) -> Path:
         """Under another name until it is whole, so that an interrupted run leaves nothing to be trusted."""
