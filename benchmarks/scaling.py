@@ -1,7 +1,6 @@
 """Time and memory of a judged run at ten times the requests and the context: `python -m benchmarks.scaling`."""
 
 import resource
-import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from multiprocessing import get_context
@@ -35,33 +34,36 @@ def scenario(requests: int, context: int, number: int) -> Scenario:
     return Scenario.together(*(Request(str(n), one, NEW_TOKENS, ignore_eos=True) for n, one in enumerate(prompts)))
 
 
-def peak_kilobytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+def usage() -> tuple[float, float, float]:
+    """This process's seconds on the processor, in its own code and in the system's, and its peak megabytes."""
+    used = resource.getrusage(resource.RUSAGE_SELF)
+    return used.ru_utime, used.ru_stime, used.ru_maxrss / 1024
 
 
-def measure(requests: int, context: int) -> tuple[float, float]:
-    """Processor seconds, and the megabytes by which the process grew, for the engine, the oracle and the checks."""
+def measure(requests: int, context: int) -> tuple[float, float, float]:
+    """What the engine, the oracle and the checks add to `usage`."""
     torch.set_num_threads(1)
     bench = Bench(ReferenceSubject(Options()))
     settings = replace(bench.subject.settings, topk=4, page_size=4)
     bench.judged(settings, Scenario.together(Request("warm", (5,), 4)))
-    seconds, kilobytes = time.process_time(), peak_kilobytes()
+    user, system, megabytes = usage()
     bench.judged(settings, scenario(requests, context, 0))
-    megabytes = (peak_kilobytes() - kilobytes) / 1024
+    grown = usage()[2] - megabytes
     # A short run is repeated on other prompts, so that every size is timed for about as long.
     runs = 10 if (requests, context) == SIZES["usual"] else 1
     for number in range(1, runs):
         bench.judged(settings, scenario(requests, context, number))
-    return (time.process_time() - seconds) / runs, megabytes
+    return (usage()[0] - user) / runs, (usage()[1] - system) / runs, grown
 
 
 def main() -> None:
-    print("| Size | Seconds | MB | Work / usual | Time / usual | Memory / usual |\n" + "| --- " * 6 + "|")
+    print("| Size | User s | System s | MB | Work / usual | Time / usual | Memory / usual |\n" + "| --- " * 7 + "|")
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        results = {name: (work(*size), *pool.submit(measure, *size).result()) for name, size in SIZES.items()}
-    for name, result in results.items():
-        ratios = " | ".join(f"{value / usual:.1f}" for value, usual in zip(result, results["usual"], strict=True))
-        print(f"| {name} | {result[1]:.1f} | {result[2]:.0f} | {ratios} |")
+        results = {name: pool.submit(measure, *size).result() for name, size in SIZES.items()}
+    totals = {name: (work(*SIZES[name]), user + system, grown) for name, (user, system, grown) in results.items()}
+    for name, (user, system, grown) in results.items():
+        ratios = " | ".join(f"{value / usual:.1f}" for value, usual in zip(totals[name], totals["usual"], strict=True))
+        print(f"| {name} | {user:.2f} | {system:.2f} | {grown:.0f} | {ratios} |")
 
 
 if __name__ == "__main__":

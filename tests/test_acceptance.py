@@ -2,18 +2,29 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from specparity.engine.requests import Request
-from specparity.engine.settings import DRAFTERS, TARGETS, TreeShape
-from specparity.harness.acceptance import capacity, continuations
+from specparity.engine.requests import Acceptance, Request
+from specparity.engine.scenario import Scenario
+from specparity.engine.settings import DRAFTERS, TARGETS, Settings, TreeShape
+from specparity.harness.acceptance import capacity, continuations, generation
+from specparity.harness.adapters.client import Client
+from specparity.harness.adapters.reference import ReferenceAdapter
 from specparity.harness.checkpoints import MODELS
 from specparity.harness.cli import main
 from specparity.harness.oracle import Oracle, accepted_path
+from specparity.harness.oracle import target as oracle_target
+from specparity.harness.oracle.decoder import Decoder
+from specparity.harness.oracle.memo import Memo
 from specparity.harness.oracle.weights import Weights
+from specparity.harness.outside.noise import Noise, Take
+from specparity.harness.outside.recording import Recording, write_recording
 from specparity.harness.prompts import Chat, FolderTokenizer, Message
+from specparity.harness.subject import Prompts
 
 PROMPTS = ((5, 9, 200, 31), (77,), (40, 41, 42, 40, 41, 42, 40))
 TREE = ("--num-steps", "3", "--topk", "4", "--num-draft-tokens", "8")
@@ -75,6 +86,7 @@ def step_by_step(kind, prompt, shape, limit):
 def test_counts_equal_a_speculative_loop(acceptance, prompts, kind):
     result = acceptance(*prompts, "--ignore-eos", draft=kind)
     assert (result["schema"], result["drafter"], result["tokens_not_greedy"]) == (1, kind, 0)
+    assert result["generated_by"] == {"the reference engine": len(PROMPTS)}
     assert counts(result) == [step_by_step(kind, prompt, TreeShape(3, 1, 4), 12) for prompt in PROMPTS]
 
 
@@ -96,7 +108,43 @@ def test_an_eos_ends_the_request_and_clips_no_step(acceptance, prompts, tmp_path
     second = Oracle(MODELS / "dense").generate(Request("r", PROMPTS[0], 2), None)[1]
     model = shutil.copytree(MODELS / "dense", tmp_path / "model")
     (model / "generation_config.json").write_text(json.dumps({"eos_token_id": second}))
-    assert counts(acceptance(*prompts, model=model, draft="dense"))[0] == [3]
+    result = acceptance(*prompts, model=model, draft="dense")
+    assert (counts(result)[0], result["generated_by"]) == ([3], {"the reference engine": len(PROMPTS)})
+
+
+def test_the_oracle_reads_each_request_once_and_generates_nothing(acceptance, prompts, monkeypatch):
+    """With a memo that holds one pass, as it does for a large target."""
+    layer, passes = Decoder.layer, []
+    monkeypatch.setattr(oracle_target, "Memo", lambda megabytes: Memo(0))
+    monkeypatch.setattr(Decoder, "layer", lambda net, index, *rest: passes.append(index) or layer(net, index, *rest))
+    acceptance(*prompts, "--topk", 1, "--topk", 2, draft="eagle3")
+    assert passes.count(0) == len(PROMPTS)
+
+
+def test_fewer_seats_than_requests_give_the_same(acceptance, prompts, monkeypatch):
+    together = acceptance(*prompts)
+    monkeypatch.setattr(capacity, "MOST_SEATS", 2)
+    monkeypatch.setattr(capacity, "PREFILL_ROWS", 3)
+    assert acceptance(*prompts) == together
+
+
+def test_the_oracle_overrules_the_reference_engine(acceptance, prompts, monkeypatch, capsys):
+    right, generate = acceptance(*prompts), generation.generate_greedily
+
+    def spoiled(*args):
+        (output, ahead), *others = generate(*args)
+        return [(output, (*ahead[:-1], ahead[-1] ^ 1)), *others]
+
+    monkeypatch.setattr(generation, "generate_greedily", spoiled)
+    assert acceptance(*prompts)["shapes"] == right["shapes"]
+    assert "1 from the oracle, as the reference engine chose tokens that" in capsys.readouterr().out
+
+
+def test_the_oracle_generates_for_a_target_that_the_engine_cannot_read(acceptance, prompts, tmp_path, capsys):
+    model = shutil.copytree(MODELS / "dense", tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.save(load_file(MODELS / "dense/model.safetensors"), model / "pytorch_model.bin")
+    assert acceptance(*prompts, model=model)["shapes"] == acceptance(*prompts)["shapes"]
+    assert "3 from the oracle, as the reference engine cannot run this target" in capsys.readouterr().out
 
 
 def test_the_chat_template_is_applied_and_said_so(acceptance, tmp_path, capsys):
@@ -152,7 +200,99 @@ def test_a_recording_that_loses_a_draft_fails_unless_noise_explains_it(acceptanc
     first = acceptance("--tokens", path, *TREE, status=1)["differences"][0]
     assert (first["request"], first["step"], first["expected"] - first["reported"]) == (0, step, 1)
     assert f"engine.jsonl, line 1, step {step}: accepted" in capsys.readouterr().out
-    assert acceptance("--tokens", path, *TREE, "--noise", 50)["differences"][0]["near_tie"]
+    widest = max(one["margin"] for one in acceptance("--tokens", path, *TREE, status=1)["differences"])
+    assert acceptance("--tokens", path, *TREE, "--noise", widest)["reached"]
+    assert acceptance("--tokens", path, *TREE, "--noise", 50, status=3)["reached"] is None
+
+
+def test_a_near_tie_excuses_only_what_it_can_change_in_a_total(acceptance, recording, tmp_path):
+    line = max(recording, key=lambda line: sum(line["accepted_per_step"]))
+    steps, length = line["accepted_per_step"], len(line["output_ids"])
+    path = write_lines(tmp_path / "engine.jsonl", [line | {"accepted_per_step": [0] * (length - 1)}])
+    closest = min(one["margin"] for one in acceptance("--tokens", path, *TREE, status=1)["differences"])
+    for accepted, status in ((sum(steps), 0), (0, 1)):
+        write_lines(path, [line | {"accepted_per_step": None, "accepted": accepted}])
+        result = acceptance("--tokens", path, *TREE, "--noise", closest, status=status)
+        assert result["firm_steps"] < result["steps_reported"]
+
+
+def test_an_engine_may_stop_drafting_at_the_limit(acceptance, tmp_path):
+    output = Oracle(MODELS / "dense").generate(Request("r", PROMPTS[0], 3, ignore_eos=True), None)
+    for steps, status in (([1], 0), ([3], 0), ([0, 0], 1), ([4], 1)):
+        line = {"input_ids": PROMPTS[0], "output_ids": output, "accepted_per_step": steps}
+        acceptance("--tokens", write_lines(tmp_path / "engine.jsonl", [line]), draft="dense", status=status)
+
+
+class Server(Client):
+    """The reference engine, which says that it grows trees, and shows as much of its acceptance as `shows` leaves."""
+
+    adapter = ReferenceAdapter()
+    runs = Settings(topk=4)
+    shows = staticmethod(lambda acceptance: acceptance)
+
+    def describe(self):
+        return replace(self.adapter.describe(), precision="float64")
+
+    def tokenizer(self):
+        return FolderTokenizer(MODELS / "dense")
+
+    def stated(self):
+        return {"num_steps": 3, "topk": 4, "num_draft_tokens": 8}
+
+    def generate(self, call):
+        output = self.adapter.run(self.runs, Scenario.together(call.request)).outputs[call.request.id]
+        return replace(output, acceptance=self.shows(output.acceptance))
+
+
+SERVER = ("--engine", f"{__name__}:Server")
+FIGURES = {
+    "steps": lambda one: one,
+    "histogram": lambda one: Acceptance(one.accepted, histogram=tuple(map(one.per_step.count, range(4)))),
+    "total": lambda one: Acceptance(one.accepted),
+}
+
+
+@pytest.mark.parametrize("figure", FIGURES)
+@pytest.mark.parametrize(("drafter", "status"), [("eagle", 0), ("draft_model", 1)])
+def test_a_server_and_its_recording_are_judged(acceptance, prompts, tmp_path, monkeypatch, figure, drafter, status):
+    monkeypatch.setattr(Server, "runs", replace(Server.runs, drafter=drafter))
+    monkeypatch.setattr(Server, "shows", staticmethod(FIGURES[figure]))
+    generate, takes = Server.generate, []
+
+    def noted(server, call):
+        output = generate(server, call)
+        takes.append(Take(call.request, output.tokens, (((0, 0.0),),) * len(output.tokens), output.acceptance))
+        return output
+
+    monkeypatch.setattr(Server, "generate", noted)
+    live = acceptance(*prompts, *SERVER, status=status)
+    assert (live["reached"], live["shapes"][0]["topk"], live["noise"]) == (not status, 4, 0.001)
+    recording = Recording(Server(None).describe(), Prompts(*[PROMPTS] * 4, 12), Noise(), tuple(takes))
+    write_recording(recording, tmp_path / "old.json")
+    recorded = acceptance("--recording", tmp_path / "old.json", *TREE, status=status)
+    assert (recorded["differences"], recorded["shapes"]) == (live["differences"], live["shapes"])
+
+
+def test_a_histogram_shows_what_the_total_hides(acceptance, tmp_path):
+    output = Oracle(MODELS / "dense").generate(Request("r", PROMPTS[0], 13, ignore_eos=True), None)
+    for figure, status in (({"accepted": 9}, 0), ({"histogram": [0, 0, 0, 3]}, 0), ({"histogram": [0, 1, 1, 2]}, 1)):
+        path = write_lines(tmp_path / "engine.jsonl", [{"input_ids": PROMPTS[0], "output_ids": output} | figure])
+        acceptance("--tokens", path, draft="dense", status=status)
+
+
+@pytest.mark.parametrize(
+    ("shows", "flags", "status", "message"),
+    [
+        (lambda one: None, (), 3, "reported no acceptance"),
+        (lambda one: replace(one, per_step=(3,) * 20), (), 1, "contradicts itself in request 0"),
+        (None, ("--topk", 2), 2, "not the shape that was asked for"),
+        (None, ("--topk", 2, "--topk", 4), 2, "a server runs one shape"),
+    ],
+)
+def test_a_server_that_cannot_be_judged(acceptance, prompts, monkeypatch, capsys, shows, flags, status, message):
+    monkeypatch.setattr(Server, "shows", staticmethod(shows))
+    acceptance(*prompts, *SERVER, *flags, status=status)
+    assert message in capsys.readouterr().err
 
 
 def test_given_tokens_are_verified(acceptance, recording, tmp_path, capsys):
@@ -165,8 +305,9 @@ def test_given_tokens_are_verified(acceptance, recording, tmp_path, capsys):
 def test_what_cannot_fit_is_refused_before_loading(acceptance, prompts, monkeypatch, capsys):
     monkeypatch.setattr(capacity, "available", lambda device: 6 << 20)
     monkeypatch.setattr(Weights, "__getitem__", lambda weights, name: pytest.fail(f"{name} was loaded"))
+    monkeypatch.setattr(generation, "generate_greedily", lambda *args: pytest.fail("the engine was started"))
     acceptance(*prompts, status=2)
-    assert "cpu has 6 MiB; with --tokens the layers are streamed" in capsys.readouterr().err
+    assert "cpu has 6 MiB; on given outputs the layers are streamed" in capsys.readouterr().err
 
 
 def test_outputs_without_a_step_are_undecided(acceptance, tmp_path):
@@ -188,6 +329,7 @@ def test_a_missing_device_is_undecided(acceptance, prompts, monkeypatch):
         (("--topk", 1, "--topk", 2, "--topk", 3, "--num-steps", 1, "--num-steps", 2), "eagle", "given 2 times"),
         (("--max-new-tokens", 1), "eagle", "2 or more"),
         (("--max-new-tokens", 10**9), "eagle", "exceed the target's context"),
+        (("--engine", "openai"), "ngram", "cannot be held to its rule"),
         ((), "lora_a", "has no config.json"),
     ],
 )

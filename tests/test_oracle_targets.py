@@ -103,6 +103,12 @@ def test_configs_of_transformers_4_read_the_same(tmp_path, name):
     np.testing.assert_allclose(Oracle(tmp_path).read(TOKENS).logits, logits_of(model), atol=2e-5)
 
 
+def test_a_qwen3_config_without_head_dim_reads_as_in_transformers(tmp_path):
+    model = random_model(tmp_path, "qwen3", {})
+    edit(tmp_path / "config.json", head_dim=None)
+    np.testing.assert_allclose(Oracle(tmp_path).read(TOKENS).logits, logits_of(model), atol=2e-5)
+
+
 @pytest.mark.parametrize("name", ["dense", "window"])
 def test_bundled_logits_and_kv_equal_transformers(name):
     model = pytest.importorskip("transformers").AutoModelForCausalLM.from_pretrained(MODELS / name, dtype=torch.float32)

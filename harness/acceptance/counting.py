@@ -1,4 +1,4 @@
-"""Counting accepted drafts with the oracle, and comparing an engine's own counts with them."""
+"""Counting accepted drafts with the oracle."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -7,23 +7,9 @@ import numpy as np
 
 from specparity.engine.requests import Request
 from specparity.engine.settings import TreeShape
+from specparity.harness.acceptance.comparing import Comparison, compare
 from specparity.harness.acceptance.continuations import Continuation
-from specparity.harness.oracle import DraftOracle, Oracle, accepted_path, accepted_per_step
-
-
-@dataclass(frozen=True)
-class Difference:
-    """A step at which an engine reported another count than the oracle's at the same root."""
-
-    request: int
-    step: int
-    reported: int
-    expected: int
-    margin: float | None
-    """The closest decision in the oracle's tree. None if no scores decided it."""
-
-    def near_tie(self, noise: float) -> bool:
-        return self.margin is not None and self.margin <= noise
+from specparity.harness.oracle import DraftOracle, Oracle, accepted_per_step
 
 
 @dataclass(frozen=True)
@@ -31,37 +17,30 @@ class Counted:
     continuation: Continuation
     accepted: dict[TreeShape, tuple[int, ...]]
     regrets: tuple[float, ...]
-    """For each output token that is not the oracle's greedy choice, how far its logprob falls short, at least."""
-    differences: tuple[Difference, ...]
+    """Of the output tokens that are not the oracle's greedy choice."""
+    comparison: Comparison | None
 
 
 def count(
-    oracle: Oracle, drafter: DraftOracle, shapes: tuple[TreeShape, ...], continuations: Iterable[Continuation]
+    oracle: Oracle,
+    drafter: DraftOracle,
+    shapes: tuple[TreeShape, ...],
+    continuations: Iterable[Continuation],
+    noise: float,
 ) -> Iterator[Counted]:
     """The tokens may come from anywhere: the oracle verifies them. Reported counts are held to the first shape."""
-    for number, one in enumerate(continuations):
+    for one in continuations:
+        # First, because a large target's pass does not stay in the memo beside the drafter's.
+        short = tuple(filter(None, regrets(oracle, one)[: len(one.output)]))
         accepted = {
             shape: accepted_per_step(drafter, one.prompt, one.following, None, shape, len(one.output))
             for shape in shapes
         }
-        yield Counted(one, accepted, _regrets(oracle, one), tuple(_differences(drafter, shapes[0], number, one)))
+        yield Counted(one, accepted, short, compare(drafter, shapes[0], one, noise))
 
 
-def _regrets(oracle: Oracle, one: Continuation) -> tuple[float, ...]:
+def regrets(oracle: Oracle, one: Continuation) -> list[float]:
+    """For each token after the prompt, how far its logprob falls short of the best, at least."""
     scores = oracle.score(Request("verify", one.prompt, len(one.following)), one.following, None)
-    ids, logprobs = scores.ids[: len(one.output)], scores.logprobs[: len(one.output)]
-    own = np.where(ids == np.array(one.output)[:, None], logprobs, logprobs[:, -1:]).max(axis=1)
-    return tuple((logprobs[:, 0] - own)[ids[:, 0] != one.output].tolist())
-
-
-def _differences(drafter: DraftOracle, shape: TreeShape, request: int, one: Continuation) -> Iterator[Difference]:
-    """Each step is judged at the engine's own root, so one difference does not cause the next."""
-    emitted = 1
-    for step, reported in enumerate(one.reported or ()):
-        (proposal,) = drafter.trees(one.tokens, None, (len(one.prompt) + emitted - 1,), shape)
-        known = one.following[emitted:]
-        expected = len(accepted_path(proposal.tree, known))
-        if expected != min(reported, len(known)) or reported > shape.num_steps:
-            decided = np.isfinite(proposal.margin) and reported <= shape.num_steps
-            yield Difference(request, step, reported, expected, proposal.margin if decided else None)
-        emitted += reported + 1
+    own = np.where(scores.ids == np.array(one.following)[:, None], scores.logprobs, scores.logprobs[:, -1:])
+    return list((scores.logprobs[:, 0] - own.max(axis=1)).tolist())

@@ -1,12 +1,15 @@
 """The result, as acceptance.json and as text."""
 
 import json
+from collections import Counter
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from specparity.engine.settings import TreeShape
-from specparity.harness.acceptance.counting import Counted, Difference
+from specparity.harness.acceptance.comparing import Comparison, Difference
+from specparity.harness.acceptance.counting import Counted
+from specparity.harness.reports.plain import one_line
 
 SCHEMA = 1
 DIFFERENCES_SHOWN = 10
@@ -33,16 +36,28 @@ class Result:
     requests: tuple[Counted, ...]
 
     @property
-    def differences(self) -> list[Difference]:
-        return [difference for request in self.requests for difference in request.differences]
+    def comparisons(self) -> dict[int, Comparison]:
+        """By request, where an engine gave its own counts."""
+        return {number: one.comparison for number, one in enumerate(self.requests) if one.comparison}
 
     @property
-    def unexplained(self) -> list[Difference]:
-        return [difference for difference in self.differences if not difference.near_tie(self.setup.noise)]
+    def differences(self) -> list[tuple[int, Difference]]:
+        return [(number, one) for number, compared in self.comparisons.items() for one in compared.differences]
 
     @property
     def steps_reported(self) -> int:
-        return sum(len(request.continuation.reported or ()) for request in self.requests)
+        return sum(one.steps for one in self.comparisons.values())
+
+    @property
+    def firm_steps(self) -> int:
+        return sum(one.firm_steps for one in self.comparisons.values())
+
+    @property
+    def reached(self) -> bool | None:
+        """None without an engine's counts, or where they differ and the noise would excuse any count."""
+        if not all(one.near_tie for _, one in self.differences):
+            return False
+        return True if (self.firm_steps if self.differences else self.steps_reported) else None
 
     @property
     def regrets(self) -> list[float]:
@@ -54,8 +69,11 @@ class Result:
             **asdict(self.setup),
             "output_tokens": sum(len(request.continuation.output) for request in self.requests),
             "tokens_not_greedy": len(self.regrets),
+            "generated_by": Counter(request.continuation.origin for request in self.requests),
+            "reached": self.reached,
             "steps_reported": self.steps_reported,
-            "differences": [asdict(one) | {"near_tie": one.near_tie(self.setup.noise)} for one in self.differences],
+            "firm_steps": self.firm_steps,
+            "differences": [{"request": number, **asdict(one)} for number, one in self.differences],
             "shapes": [self._summary(shape) for shape in self.shapes],
         }
 
@@ -82,6 +100,7 @@ class Result:
             f"Drafter  {setup.draft} ({setup.drafter})",
             f"Prompts  {setup.prompts}",
             f"Tokens   {data['output_tokens']}, {setup.tokens}",
+            *(one_line(f"Outputs  {count} from {origin}") for origin, count in data["generated_by"].items()),
         ]
         if regrets := self.regrets:
             lines.append(f"         {len(regrets)} off the target's greedy choice, by up to {max(regrets):.3g}")
@@ -90,20 +109,28 @@ class Result:
         return "\n".join(lines + self._comparison())
 
     def _comparison(self) -> list[str]:
-        if not self.steps_reported:
+        if not self.comparisons:
             return []
-        unexplained = self.unexplained
-        near_ties = len(self.differences) - len(unexplained)
+        unexplained = [(number, one) for number, one in self.differences if not one.near_tie]
+        verdict = {True: "reaches", False: "does not reach", None: "cannot be held to"}[self.reached]
+        compared = [self.requests[number] for number in self.comparisons]
+        theirs = sum(one.continuation.reported.accepted for one in compared if one.continuation.reported)
+        ours = sum(sum(one.accepted[self.shapes[0]]) for one in compared)
         return [
             "",
-            f"The engine {'does not reach' if unexplained else 'reaches'} the oracle's acceptance: of "
-            f"{self.steps_reported} steps, {near_ties} differ at a near-tie and {len(unexplained)} otherwise.",
-            *(
-                f"  {self.requests[one.request].continuation.place}, step {one.step}: accepted {one.reported}, "
-                f"expected {one.expected}" + ("" if one.margin is None else f", margin {one.margin:.3g}")
-                for one in unexplained[:DIFFERENCES_SHOWN]
-            ),
+            f"The engine {verdict} the oracle's acceptance.",
+            f"Accepted drafts  {theirs} by its count, and {ours} by the oracle's, in {len(compared)} requests",
+            f"Steps            {self.steps_reported}, of which {self.firm_steps} have no near-tie within "
+            f"{self.setup.noise:.3g}",
+            f"Differences      {len(self.differences) - len(unexplained)} at near-ties, {len(unexplained)} otherwise",
+            *(_line(self.requests[number].continuation.place, one) for number, one in unexplained[:DIFFERENCES_SHOWN]),
         ]
+
+
+def _line(place: str, one: Difference) -> str:
+    step = "" if one.step is None else f", step {one.step}"
+    margin = "" if one.margin is None else f", margin {one.margin:.3g}"
+    return f"  {place}{step}: {one.figure}: {one.reported}, expected {one.expected}{margin}"
 
 
 def _row(shape: dict[str, Any]) -> str:

@@ -6,7 +6,10 @@ from pathlib import Path
 
 from specparity.engine.errors import InputError, insist
 from specparity.engine.settings import DEVICES
+from specparity.harness.options import Options
+from specparity.harness.reports.plain import one_line
 from specparity.harness.status import Status
+from specparity.harness.verdicts import EngineError, NotExercised, Unsupported
 
 MAX_NEW_TOKENS = 128
 
@@ -19,6 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument(
         "--tokens", type=Path, metavar="FILE", help="count on these outputs, and stream the target's layers"
     )
+    source.add_argument("--recording", type=Path, metavar="FILE", help="the same for a file of `specparity record`")
+    server = parser.add_argument_group("server", "Let a server generate, and hold its counts to the oracle's.")
+    server.add_argument("--engine", metavar="NAME", help="its adapter, as for `specparity run`")
+    server.add_argument("--candidate", metavar="URL", help="its address")
+    server.add_argument("--config", type=Path, metavar="FILE", help="TOML that describes it, or starts it")
+    server.add_argument("--timeout", type=float, default=Options.timeout, metavar="SECONDS", help="for one request")
     shapes = parser.add_argument_group("tree shape", "Repeat these to ask for several shapes. They pair up in order.")
     shapes.add_argument("--num-steps", type=int, action="append", metavar="S", help="the depth (default: 3)")
     shapes.add_argument("--topk", type=int, action="append", metavar="K", help="children of a node (default: 1)")
@@ -35,8 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--noise",
         type=float,
-        default=1e-3,
-        help="a count in --tokens may differ where the tree's margin is this small (default: %(default)s)",
+        help="an engine's count may differ where the tree's margin is this small (default: by its precision)",
     )
     parser.add_argument("--device", choices=DEVICES, default="cpu")
     parser.add_argument("--report", type=Path, metavar="DIR", help="write acceptance.json and tokens.jsonl there")
@@ -49,14 +57,17 @@ def main(args: argparse.Namespace) -> int:
 
     generating = args.max_new_tokens is not None or args.ignore_eos or args.no_chat_template
     insist(
-        not (args.tokens and generating),
-        "--tokens gives the outputs, so --max-new-tokens, --ignore-eos and --no-chat-template have no effect",
+        not ((args.tokens or args.recording) and generating),
+        "the file gives the outputs, so --max-new-tokens, --ignore-eos and --no-chat-template have no effect",
     )
+    server = Options(engine=args.engine, candidate=args.candidate, config=args.config, timeout=args.timeout)
     job = Job(
         model=args.model,
         draft=args.draft,
         prompts=args.prompts,
         tokens=args.tokens,
+        recording=args.recording,
+        server=server if server.outside else None,
         num_steps=tuple(args.num_steps or ()),
         topk=tuple(args.topk or ()),
         num_draft_tokens=tuple(args.num_draft_tokens or ()),
@@ -67,24 +78,41 @@ def main(args: argparse.Namespace) -> int:
         device=args.device,
     )
     if args.device == "cuda" and not torch.cuda.is_available():
-        print("specparity: --device cuda: torch finds no CUDA device", file=sys.stderr)
-        return Status.UNDECIDED
+        return _give_up("--device cuda: torch finds no CUDA device")
     if args.report:
-        _make_folder(args.report, args.tokens or args.prompts)
-    result = run(job, _show_progress)
+        _make_folder(args.report, args.tokens or args.recording or args.prompts)
+    try:
+        result = run(job, _show_progress)
+    except (EngineError, NotExercised, Unsupported) as error:
+        return _give_up(str(error), Status.FAILED if isinstance(error, EngineError) else Status.UNDECIDED)
+    except torch.OutOfMemoryError as error:
+        return _give_up(f"the job needs more memory than was estimated: {error}")
+    finally:
+        _show_progress("")
     print(result.as_text())
     if args.report:
         result.save(args.report)
-    if result.unexplained:
+    if result.reached is False:
         return Status.FAILED
     if not any(request.accepted[result.shapes[0]] for request in result.requests):
-        print("specparity: every output ended with its first token, so there was no step to count", file=sys.stderr)
-        return Status.UNDECIDED
+        return _give_up("every output ended with its first token, so there was no step to count")
+    if result.reached is None and result.differences:
+        return _give_up(f"a noise of {result.setup.noise:.3g} would excuse any count; give a smaller --noise")
+    if result.reached is None and (job.server or job.recording):
+        return _give_up("the engine reported no acceptance, so nothing was compared")
     return Status.OK
 
 
+def _give_up(reason: str, status: Status = Status.UNDECIDED) -> int:
+    _show_progress("")
+    print(f"specparity: {one_line(reason)}", file=sys.stderr)
+    return status
+
+
 def _make_folder(folder: Path, source: Path | None) -> None:
-    overwrites = source and source.resolve() == (folder / "tokens.jsonl").resolve()
+    overwrites = source and source.resolve() in (
+        (folder / name).resolve() for name in ("tokens.jsonl", "acceptance.json")
+    )
     insist(not overwrites, f"--report {folder} would overwrite {source}")
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -92,6 +120,6 @@ def _make_folder(folder: Path, source: Path | None) -> None:
         raise InputError(f"--report {folder}: {error.strerror}") from error
 
 
-def _show_progress(done: int, total: int) -> None:
+def _show_progress(text: str) -> None:
     if sys.stderr.isatty():
-        print(f"\r{done} of {total} requests", end="\n" if done == total else "", file=sys.stderr, flush=True)
+        print(f"\r\x1b[K{one_line(text)}", end="", file=sys.stderr, flush=True)

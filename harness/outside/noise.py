@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
 
-from specparity.engine.requests import Request, Tokens
+from specparity.engine.requests import Acceptance, Request, Tokens
 from specparity.harness.adapters.calls import Call, Row, fresh_cache
 from specparity.harness.adapters.scoring import rows_along
 from specparity.harness.outside.baseline import ranked
@@ -31,7 +31,11 @@ class Take:
     request: Request
     tokens: Tokens
     rows: tuple[Row, ...]
-    accepted: int | None
+    acceptance: Acceptance | None
+
+    @property
+    def accepted(self) -> int | None:
+        return None if self.acceptance is None else self.acceptance.accepted
 
     @property
     def call(self) -> Call:

@@ -52,7 +52,7 @@ def _recording(subject: OutsideSubject) -> Recording:
 def _take(subject: OutsideSubject, request: Request, output: Output) -> Take:
     rows = subject.reference(subject.settings).rows(Call(request), output.tokens)
     tops = tuple(ranked(row)[:DEPTH] for row in rows)
-    return Take(request, output.tokens, tops, None if output.acceptance is None else output.acceptance.accepted)
+    return Take(request, output.tokens, tops, output.acceptance)
 
 
 def _in_its_turn(subject: OutsideSubject, work: Callable[[], T]) -> T:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from specparity.engine.errors import InputError, insist
-from specparity.engine.requests import Request, Tokens
+from specparity.engine.requests import Acceptance, Request, Tokens
 from specparity.harness.adapters.protocol import EngineInfo
 from specparity.harness.outside.noise import Noise, Take
 from specparity.harness.subject import Prompts
@@ -76,6 +76,8 @@ def _stored(take: Take) -> dict[str, object]:
         "max_new_tokens": request.max_new_tokens,
         "tokens": take.tokens,
         "accepted": take.accepted,
+        "accepted_per_step": take.acceptance and take.acceptance.per_step,
+        "histogram": take.acceptance and take.acceptance.histogram,
         "top_logprobs": tops,
     }
 
@@ -85,7 +87,10 @@ def _take(number: int, stored: dict[str, Any]) -> Take:
     tokens, accepted = _ids(stored["tokens"]), stored["accepted"]
     tops = [tuple((_count(token), _number(score)) for token, score in _some(top)) for top in stored["top_logprobs"]]
     insist(len(tops) == len(tokens), f"take {number} has {len(tokens)} tokens and {len(tops)} rows of logprobs")
-    return Take(request, tokens, tuple(tops), None if accepted is None else _count(accepted))
+    finer = (stored.get(key) for key in ("accepted_per_step", "histogram"))
+    per_step, histogram = (None if counts is None else tuple(map(_count, counts)) for counts in finer)
+    acceptance = None if accepted is None else Acceptance(_count(accepted), None, per_step, histogram)
+    return Take(request, tokens, tuple(tops), acceptance)
 
 
 def _some(values: Any) -> list[Any]:

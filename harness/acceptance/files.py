@@ -1,0 +1,69 @@
+"""Outputs that an engine gave earlier: a file of tokens, or a recording."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from specparity.engine.errors import InputError, insist
+from specparity.engine.requests import Acceptance
+from specparity.harness.acceptance.continuations import SCHEMA, Continuation
+from specparity.harness.outside.recording import KIND, Recording
+from specparity.harness.prompts.files import MAX_FILE_BYTES
+from specparity.harness.user_files import read_text
+
+MOST = 1 << 32
+
+
+def recorded(recording: Recording, path: Path) -> list[Continuation]:
+    origin = f"{recording.info.name} {recording.info.version}, as recorded"
+    return [
+        Continuation(take.request.prompt, take.tokens, (), take.acceptance, f"{path}, take {number}", origin)
+        for number, take in enumerate(recording.takes)
+    ]
+
+
+def read_continuations(path: Path) -> list[Continuation]:
+    text = read_text(path, MAX_FILE_BYTES)
+    insist(KIND not in text[:100], f"{path} is a recording: give it as --recording")
+    lines = enumerate(text.split("\n"), 1)
+    given = [_parse(line, f"{path}, line {number}", str(path)) for number, line in lines if line.strip()]
+    insist(given, f"{path}: the file holds no request")
+    return given
+
+
+def _parse(line: str, place: str, origin: str) -> Continuation:
+    try:
+        entry = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{place}: each line must be one whole JSON object ({error})") from error
+    insist(isinstance(entry, dict), f"{place}: each line must be one whole JSON object")
+    insist(entry.get("schema", SCHEMA) == SCHEMA, f"{place}: only schema {SCHEMA} can be read")
+    prompt, output = _numbers(entry, "input_ids", place), _numbers(entry, "output_ids", place)
+    if not prompt or not output:
+        raise InputError(f"{place}: input_ids and output_ids must each hold a token or more")
+    lookahead = _numbers(entry, "lookahead_ids", place) or ()
+    return Continuation(prompt, output, lookahead, _reported(entry, place), place, origin)
+
+
+def _reported(entry: dict[str, Any], place: str) -> Acceptance | None:
+    """The finest of the figures that the line gives."""
+    if (per_step := _numbers(entry, "accepted_per_step", place)) is not None:
+        return Acceptance(sum(per_step), per_step=per_step)
+    if (histogram := _numbers(entry, "histogram", place)) is not None:
+        return Acceptance(sum(drafts * steps for drafts, steps in enumerate(histogram)), histogram=histogram)
+    if (accepted := entry.get("accepted")) is None:
+        return None
+    insist(_is_count(accepted), f"{place}: accepted must be a whole number from 0 to {MOST - 1}")
+    return Acceptance(accepted)
+
+
+def _numbers(entry: dict[str, Any], name: str, place: str) -> tuple[int, ...] | None:
+    if (values := entry.get(name)) is None:
+        return None
+    fits = isinstance(values, list) and all(map(_is_count, values))
+    insist(fits, f"{place}: {name} must be a list of whole numbers from 0 to {MOST - 1}")
+    return tuple(values)
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < MOST

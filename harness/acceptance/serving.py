@@ -1,0 +1,59 @@
+"""Outputs and counts from a server that runs the same target and drafter."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
+
+from specparity.engine.errors import InputError, insist
+from specparity.engine.requests import Request
+from specparity.engine.scenario import Scenario
+from specparity.engine.settings import TreeShape
+from specparity.harness.acceptance.continuations import Continuation
+from specparity.harness.adapters.protocol import Feature
+from specparity.harness.options import Options
+from specparity.harness.outside.config import load_config
+from specparity.harness.outside.guard import Guard
+from specparity.harness.outside.player import play
+from specparity.harness.outside.stage import Stage
+from specparity.harness.verdicts import EngineError, Unsupported
+
+
+@dataclass(frozen=True)
+class Served:
+    continuations: list[Continuation]
+    shape: TreeShape
+    precision: str
+
+
+def ask_server(
+    options: Options, kind: str, shape: TreeShape | None, requests: Sequence[Request], progress: Callable[[str], None]
+) -> Served:
+    """One request at a time, from cold caches. Without a `shape`, the server runs its own or its configuration's."""
+    config = load_config(options)
+    settings = replace(config.settings, drafter=kind, **(asdict(shape) if shape else {}))
+    with closing(Stage(config, baseline_optional=True)) as stage:
+        guard = stage.candidate(settings)
+        info, runs = guard.info, guard.client.effective(settings)
+        _check_offered(guard)
+        if runs.drafter is None:
+            raise Unsupported(f"{info.name} runs without speculation")
+        insist(shape in (None, runs.shape), f"{info.name} runs {runs.shape}, which is not the shape that was asked for")
+        continuations = []
+        for number, request in enumerate(requests):
+            progress(f"asking {info.name}, request {number + 1} of {len(requests)}")
+            output = play(guard, Scenario.together(request), reuse=False)[request.id]
+            place, origin = f"request {number}", f"{info.name} {info.version}"
+            try:
+                continuations.append(Continuation(request.prompt, output.tokens, (), output.acceptance, place, origin))
+            except InputError as error:
+                raise EngineError(f"{info.name} contradicts itself in {error}") from error
+    return Served(continuations, runs.shape, str(info.precision))
+
+
+def _check_offered(guard: Guard) -> None:
+    info = guard.info
+    if not guard.client.real_tokens:
+        raise Unsupported(f"{info.name} does not show its token ids")
+    if Feature.ACCEPTANCE not in info.features:
+        hint = info.hints.get(Feature.ACCEPTANCE)
+        raise Unsupported(f"{info.name} reports no acceptance" + (f"; it needs {hint}" if hint else ""))
