@@ -289,6 +289,7 @@ def test_settings_become_flags_and_each_group_starts_once(tmp_path):
         ("[candidate]\ncommand = 'serve {prot}'", "'prot' is neither port nor a setting"),
         ("[candidate]\ncommand = 'serve {port} > log'", "not run by a shell"),
         ("[candidate]\ncommand = 'serve \"x'", "no closing quotation"),
+        ("[candidate]\ncommand = 'serve\xa0{port}'", "no-break space"),
         ("[candidate]\nkey_variable = 'sk-secret'", "must name an environment variable"),
         ("[settings]\ntopk = 0", "topk=0"),
         ("[candidate", "not valid TOML"),

@@ -13,6 +13,7 @@ PARITY = "test_speculation_matches_plain[workload=concurrent]"
 STOPS = "test_stop_inside_an_accepted_run"
 HITS = "test_a_hit_costs_neither_reuse_nor_acceptance"
 SCORES = "test_scores_stay_within_noise"
+WHOLE_RUN = "test_near_misses_do_not_add_up"
 
 
 @pytest.fixture
@@ -36,7 +37,7 @@ def judge(project, serve):
 def test_a_correct_pair_passes_every_case_that_it_can_be_asked(judge, project):
     assert judge(both={"loras": 2}).status == 0
     judged = {case["suite"] for case in project.report()["cases"] if case["verdict"] == "passed"}
-    suites = "logprobs lora_toggle options prefix_parity regression resources sampling stops tree_parity"
+    suites = "logprobs lora_toggle options prefix_parity regression resources sampling stops tree_parity whole_run"
     assert judged == set(suites.split())
 
 
@@ -71,7 +72,25 @@ def test_each_openai_dialect_passes_when_right_and_fails_when_wrong(judge, tmp_p
 def test_a_flaw_fails_with_the_request_that_shows_it(judge, flaw, case, claim):
     result = judge(case, **flaw)
     assert result.status == 1 and claim in result.out
-    assert "noise" in flaw or "curl -s http://127.0.0.1" in result.out
+    assert "curl -s http://127.0.0.1" in result.out
+
+
+def test_the_whole_run_is_judged_after_the_cases_that_waited_for_a_server(judge, project):
+    cases = (WHOLE_RUN, PARITY, "test_odd_prompts", HITS)
+    assert judge(*cases).status == 0
+    together = project.cases()[WHOLE_RUN]["evidence"]["greedy tokens of the whole run"]
+    Path("pair.toml").write_text('engine = "llamacpp"\nin_turn = true\n' + commands(candidate="drafts=4"))
+    assert project.cli("run", "--config=pair.toml", "--report=out", *cases).status == 0
+    assert project.cases()[WHOLE_RUN]["evidence"]["greedy tokens of the whole run"] == together
+    assert judge(WHOLE_RUN).status == 0
+    assert project.cases()[WHOLE_RUN]["evidence"]["greedy tokens of the whole run"] < together
+
+
+def test_near_misses_that_each_case_allows_fail_the_whole_run(judge, project):
+    cases = ("test_tree_parity.py", "test_prefix_parity.py", "test_penalties_count_accepted_drafts", WHOLE_RUN)
+    result = judge("--precision=q8_0", *cases, flaw="takes_runner_up")
+    assert [name for name, verdict in project.verdicts().items() if verdict == "failed"] == [WHOLE_RUN]
+    assert "more often than noise explains" in result.out and "curl -s http://127.0.0.1" in result.out
 
 
 @pytest.mark.parametrize(

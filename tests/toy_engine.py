@@ -73,7 +73,7 @@ class Done:
 class Engine:
     drafts: int = 0
     flaw: str = ""
-    """`accepts_near`, `overruns_limit`, `passes_stop` or `skips_penalty`."""
+    """`accepts_near`, `takes_runner_up`, `overruns_limit`, `passes_stop` or `skips_penalty`."""
     noise: float = 0.0
     """The spread of an error that every logit has, which differs with `noise_seed`."""
     noise_seed: int = 0
@@ -111,6 +111,8 @@ class Engine:
         token = int(order[0]) if job.temperature == 0 else _sample(job, shaped, order, random)
         if self.flaw == "accepts_near" and proposed in order[:10]:
             token = proposed
+        if self.flaw == "takes_runner_up" and len(context) % 3 == 0 and shaped[token] - shaped[order[1]] < 0.95:
+            token = int(order[1])
         done.tokens.append(token)
         done.raw.append(log_softmax(raw))
         done.shaped.append(log_softmax(shaped))

@@ -43,8 +43,10 @@ class Table:
         """A list of words, or one string that is split as a shell would. No shell runs it."""
         if not isinstance(self.values.get(key), str):
             return self.texts(key)
+        text = str(self.get(key, str))
+        insist("\xa0" not in text, f"{self._prefix}{key} holds a no-break space; type it as a space, or give a list")
         try:
-            words = tuple(shlex.split(str(self.get(key, str)).replace("\\\n", " ")))
+            words = tuple(shlex.split(text.replace("\\\n", " ")))
         except ValueError as error:
             raise InputError(f"{self._prefix}{key}: {str(error).lower()}") from error
         shell = {"|", "&&", "||", "&", ";", ">", "2>&1"} & set(words)
