@@ -41,9 +41,12 @@ def _judge(bench: Bench, bug: Bug, version: str) -> Outcome:
 
 
 def caught(bench: Bench, bug: Bug) -> None:
-    red = {name for name in _judge(bench, bug, bug.wrong).having(BROKEN) if bug.case in name}
+    broken = _judge(bench, bug, bug.wrong).having(BROKEN)
+    red = {name for name in broken if bug.case in name}
     expect(red, f"{bug.case} must be red in {bug.wrong}")
-    if bug.right is not None:
+    if bug.right is None:
+        expect(broken == red, f"no other case may be red in the newest release: {sorted(broken - red)}")
+    else:
         expect(red & _judge(bench, bug, bug.right).having(GREEN), f"{bug.case} must be green in {bug.right}")
 
 
