@@ -41,7 +41,7 @@ class Kit:
 
     def _from_pypi(self, name: str, version: str) -> Path:
         install = (sys.executable, "-m", "pip", "install", "--quiet", "--no-warn-conflicts", f"{name}=={version}")
-        return self.made(f"{name}-{version}", lambda path: run(*install, "--target", path))
+        return self.made(f"{name}-{version}", lambda path: run(*install, "--no-compile", "--target", path))
 
     def _llama_binary(self) -> str:
         if own := os.environ.get("LLAMA_SERVER"):
