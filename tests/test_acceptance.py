@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file
+from test_oracle_targets import FAMILIES, random_model
 
 from specparity.engine.requests import Acceptance, Request
 from specparity.engine.scenario import Scenario
@@ -61,7 +62,7 @@ def acceptance(tmp_path):
 
 
 @pytest.fixture
-def recording(acceptance, prompts, tmp_path):
+def correct(acceptance, prompts, tmp_path):
     """What a correct engine would write down: it knows no token past its output."""
     steps = counts(acceptance(*prompts, *TREE, report="first"))
     return [
@@ -88,6 +89,15 @@ def test_counts_equal_a_speculative_loop(acceptance, prompts, kind):
     assert (result["schema"], result["drafter"], result["tokens_not_greedy"]) == (1, kind, 0)
     assert result["generated_by"] == {"the reference engine": len(PROMPTS)}
     assert counts(result) == [step_by_step(kind, prompt, TreeShape(3, 1, 4), 12) for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize("family", ["llama3", "qwen2_sliding", "qwen3", "mistral"])
+def test_the_reference_engine_generates_for_each_family(acceptance, tmp_path, family):
+    random_model(tmp_path / "model", *FAMILIES[family], max_shard_size="20KB")
+    path = write_lines(tmp_path / "prompts.jsonl", [{"input_ids": PROMPTS[2]}])
+    folders = {"model": tmp_path / "model", "draft": tmp_path / "model"}
+    result = acceptance("--prompts", path, "--max-new-tokens", 9, "--ignore-eos", **folders)
+    assert (result["generated_by"], counts(result)) == ({"the reference engine": 1}, [[3, 3]])
 
 
 def test_repeated_flags_ask_for_several_shapes(acceptance, prompts, capsys):
@@ -185,18 +195,20 @@ def test_streaming_counts_the_same_with_one_layer_in_memory(acceptance, prompts,
     assert max(most) == 1
 
 
-def test_a_correct_recording_reaches_the_acceptance(acceptance, recording, tmp_path, capsys):
-    result = acceptance("--tokens", write_lines(tmp_path / "engine.jsonl", recording), *TREE)
-    assert result["steps_reported"] == sum(len(line["accepted_per_step"]) for line in recording)
+def test_correct_counts_reach_the_acceptance(acceptance, correct, tmp_path, capsys):
+    result = acceptance("--tokens", write_lines(tmp_path / "engine.jsonl", correct), *TREE)
+    assert result["steps_reported"] == sum(len(line["accepted_per_step"]) for line in correct)
     assert result["differences"] == []
     assert "The engine reaches" in capsys.readouterr().out
+    (tmp_path / "engine.json").write_text(json.dumps(json.loads(json.dumps(correct), parse_int=float), indent=1))
+    assert acceptance("--tokens", tmp_path / "engine.json", *TREE)["shapes"] == result["shapes"]
 
 
-def test_a_recording_that_loses_a_draft_fails_unless_noise_explains_it(acceptance, recording, tmp_path, capsys):
-    steps = recording[0]["accepted_per_step"]
+def test_a_lost_draft_fails_unless_noise_explains_it(acceptance, correct, tmp_path, capsys):
+    steps = correct[0]["accepted_per_step"]
     step = next(index for index, accepted in enumerate(steps[:-1]) if accepted)
     steps[step : step + 1] = [steps[step] - 1, 0]
-    path = write_lines(tmp_path / "engine.jsonl", recording)
+    path = write_lines(tmp_path / "engine.jsonl", correct)
     first = acceptance("--tokens", path, *TREE, status=1)["differences"][0]
     assert (first["request"], first["step"], first["expected"] - first["reported"]) == (0, step, 1)
     assert f"engine.jsonl, line 1, step {step}: accepted" in capsys.readouterr().out
@@ -205,8 +217,8 @@ def test_a_recording_that_loses_a_draft_fails_unless_noise_explains_it(acceptanc
     assert acceptance("--tokens", path, *TREE, "--noise", 50, status=3)["reached"] is None
 
 
-def test_a_near_tie_excuses_only_what_it_can_change_in_a_total(acceptance, recording, tmp_path):
-    line = max(recording, key=lambda line: sum(line["accepted_per_step"]))
+def test_a_near_tie_excuses_only_what_it_can_change_in_a_total(acceptance, correct, tmp_path):
+    line = max(correct, key=lambda line: sum(line["accepted_per_step"]))
     steps, length = line["accepted_per_step"], len(line["output_ids"])
     path = write_lines(tmp_path / "engine.jsonl", [line | {"accepted_per_step": [0] * (length - 1)}])
     closest = min(one["margin"] for one in acceptance("--tokens", path, *TREE, status=1)["differences"])
@@ -266,6 +278,7 @@ def test_a_server_and_its_recording_are_judged(acceptance, prompts, tmp_path, mo
 
     monkeypatch.setattr(Server, "generate", noted)
     live = acceptance(*prompts, *SERVER, status=status)
+    assert (live["accepted"]["least"] <= live["accepted"]["reported"] <= live["accepted"]["most"]) or status
     assert (live["reached"], live["shapes"][0]["topk"], live["noise"]) == (not status, 4, 0.001)
     recording = Recording(Server(None).describe(), Prompts(*[PROMPTS] * 4, 12), Noise(), tuple(takes))
     write_recording(recording, tmp_path / "old.json")
@@ -295,8 +308,8 @@ def test_a_server_that_cannot_be_judged(acceptance, prompts, monkeypatch, capsys
     assert message in capsys.readouterr().err
 
 
-def test_given_tokens_are_verified(acceptance, recording, tmp_path, capsys):
-    line = {"input_ids": recording[0]["input_ids"], "output_ids": recording[0]["output_ids"]}
+def test_given_tokens_are_verified(acceptance, correct, tmp_path, capsys):
+    line = {"input_ids": correct[0]["input_ids"], "output_ids": correct[0]["output_ids"]}
     line["output_ids"][-1] ^= 1
     assert acceptance("--tokens", write_lines(tmp_path / "engine.jsonl", [line]))["tokens_not_greedy"] == 1
     assert "1 off the target's greedy choice" in capsys.readouterr().out
@@ -341,7 +354,7 @@ def test_bad_flags_are_refused(acceptance, prompts, capsys, flags, draft, messag
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ('{"input_ids": [5]', "one whole JSON object"),
+        ('{"input_ids": [5],}', "not JSON"),
         ('{"input_ids": [5]}', "must each hold a token"),
         ('{"input_ids": [5], "output_ids": [6.5]}', "output_ids must be a list of whole numbers"),
         ('{"input_ids": [5], "output_ids": [6, 999]}', "token 999 is outside"),

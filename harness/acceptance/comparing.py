@@ -27,6 +27,8 @@ class Comparison:
     steps: int
     firm_steps: int
     """Those whose tree holds no near-tie."""
+    accepted: range
+    """The totals that a correct engine can report. There are several where its last step runs past the tokens."""
     differences: tuple[Difference, ...]
 
 
@@ -62,7 +64,8 @@ def compare(drafter: DraftOracle, shape: TreeShape, one: Continuation, noise: fl
         differences = _in_sums(steps, walk, _figures(one.reported, shape))
     else:
         differences = _in_steps(walk, one.reported.per_step)
-    return Comparison(len(walk), sum(step.margin > noise for step in walk), tuple(differences))
+    accepted = _reach([step.exact for step in steps], int)
+    return Comparison(len(walk), sum(step.margin > noise for step in walk), accepted, tuple(differences))
 
 
 def _step(proposal: Proposal, known: Tokens, shape: TreeShape, noise: float) -> _Step:
@@ -91,7 +94,7 @@ def _in_steps(walk: Sequence[_Step], reported: Sequence[int]) -> Iterator[Differ
 
 
 def _figures(reported: Acceptance, shape: TreeShape) -> Iterator[_Figure]:
-    yield _Figure("accepted drafts", reported.accepted, lambda count: count)
+    yield _Figure("accepted drafts", reported.accepted, int)
     if reported.histogram is not None:
         bins = Counter(dict(enumerate(reported.histogram)))
         yield _Figure("steps", bins.total(), lambda count: 1)

@@ -1,6 +1,5 @@
 """Outputs that an engine gave earlier: a file of tokens, or a recording."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,7 @@ from specparity.engine.errors import InputError, insist
 from specparity.engine.requests import Acceptance
 from specparity.harness.acceptance.continuations import SCHEMA, Continuation
 from specparity.harness.outside.recording import KIND, Recording
-from specparity.harness.prompts.files import MAX_FILE_BYTES
+from specparity.harness.prompts.files import MAX_FILE_BYTES, json_entries
 from specparity.harness.user_files import read_text
 
 MOST = 1 << 32
@@ -25,18 +24,13 @@ def recorded(recording: Recording, path: Path) -> list[Continuation]:
 def read_continuations(path: Path) -> list[Continuation]:
     text = read_text(path, MAX_FILE_BYTES)
     insist(KIND not in text[:100], f"{path} is a recording: give it as --recording")
-    lines = enumerate(text.split("\n"), 1)
-    given = [_parse(line, f"{path}, line {number}", str(path)) for number, line in lines if line.strip()]
+    given = [_parse(entry, place, str(path)) for place, entry in json_entries(text, path)]
     insist(given, f"{path}: the file holds no request")
     return given
 
 
-def _parse(line: str, place: str, origin: str) -> Continuation:
-    try:
-        entry = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{place}: each line must be one whole JSON object ({error})") from error
-    insist(isinstance(entry, dict), f"{place}: each line must be one whole JSON object")
+def _parse(entry: Any, place: str, origin: str) -> Continuation:
+    insist(isinstance(entry, dict), f"{place}: a request must be a JSON object")
     insist(entry.get("schema", SCHEMA) == SCHEMA, f"{place}: only schema {SCHEMA} can be read")
     prompt, output = _numbers(entry, "input_ids", place), _numbers(entry, "output_ids", place)
     if not prompt or not output:
@@ -54,7 +48,7 @@ def _reported(entry: dict[str, Any], place: str) -> Acceptance | None:
     if (accepted := entry.get("accepted")) is None:
         return None
     insist(_is_count(accepted), f"{place}: accepted must be a whole number from 0 to {MOST - 1}")
-    return Acceptance(accepted)
+    return Acceptance(int(accepted))
 
 
 def _numbers(entry: dict[str, Any], name: str, place: str) -> tuple[int, ...] | None:
@@ -62,8 +56,8 @@ def _numbers(entry: dict[str, Any], name: str, place: str) -> tuple[int, ...] | 
         return None
     fits = isinstance(values, list) and all(map(_is_count, values))
     insist(fits, f"{place}: {name} must be a list of whole numbers from 0 to {MOST - 1}")
-    return tuple(values)
+    return tuple(map(int, values))
 
 
-def _is_count(value: object) -> bool:
-    return type(value) is int and 0 <= value < MOST
+def _is_count(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < MOST and value == int(value)

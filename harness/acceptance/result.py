@@ -71,10 +71,19 @@ class Result:
             "tokens_not_greedy": len(self.regrets),
             "generated_by": Counter(request.continuation.origin for request in self.requests),
             "reached": self.reached,
+            "accepted": self._totals() if self.comparisons else None,
             "steps_reported": self.steps_reported,
             "firm_steps": self.firm_steps,
             "differences": [{"request": number, **asdict(one)} for number, one in self.differences],
             "shapes": [self._summary(shape) for shape in self.shapes],
+        }
+
+    def _totals(self) -> dict[str, int]:
+        reports = (request.continuation.reported for request in self.requests)
+        return {
+            "reported": sum(one.accepted for one in reports if one),
+            "least": sum(one.accepted[0] for one in self.comparisons.values()),
+            "most": sum(one.accepted[-1] for one in self.comparisons.values()),
         }
 
     def _summary(self, shape: TreeShape) -> dict[str, Any]:
@@ -113,13 +122,12 @@ class Result:
             return []
         unexplained = [(number, one) for number, one in self.differences if not one.near_tie]
         verdict = {True: "reaches", False: "does not reach", None: "cannot be held to"}[self.reached]
-        compared = [self.requests[number] for number in self.comparisons]
-        theirs = sum(one.continuation.reported.accepted for one in compared if one.continuation.reported)
-        ours = sum(sum(one.accepted[self.shapes[0]]) for one in compared)
+        theirs, least, most = self._totals().values()
+        ours = str(least) if least == most else f"{least} to {most}"
         return [
             "",
             f"The engine {verdict} the oracle's acceptance.",
-            f"Accepted drafts  {theirs} by its count, and {ours} by the oracle's, in {len(compared)} requests",
+            f"Accepted drafts  {theirs} by its count, and {ours} by the oracle's, in {len(self.comparisons)} requests",
             f"Steps            {self.steps_reported}, of which {self.firm_steps} have no near-tie within "
             f"{self.setup.noise:.3g}",
             f"Differences      {len(self.differences) - len(unexplained)} at near-ties, {len(unexplained)} otherwise",

@@ -34,12 +34,16 @@ def _text_prompts(text: str, path: Path) -> Iterator[Prompt]:
             yield Prompt(prompt, f"{path}, line {number}")
 
 
-def _json_prompts(text: str, path: Path) -> Iterator[Prompt]:
-    """A document is a row of values, so JSON Lines and JSON read alike whatever the suffix says."""
+def json_entries(text: str, path: Path) -> Iterator[tuple[str, object]]:
+    """Each with its place. A document is a row of values, so JSON Lines and JSON read alike under any suffix."""
     line, counted = 1, 0
     for start, value in _entries(text, path):
         line, counted = line + text.count("\n", counted, start), start
-        place = f"{path}, line {line}"
+        yield f"{path}, line {line}", value
+
+
+def _json_prompts(text: str, path: Path) -> Iterator[Prompt]:
+    for place, value in json_entries(text, path):
         listed = [value[key] for key in LIST_KEYS if isinstance(value, dict) and isinstance(value.get(key), list)]
         if listed:
             yield from (parse_entry(entry, f"{place}, entry {number}") for number, entry in enumerate(listed[0], 1))
