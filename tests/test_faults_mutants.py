@@ -32,7 +32,7 @@ def test_each_place_is_mutated_once_and_no_annotation_is(tools, tree):
 
 def test_cases_that_reach_the_line_come_first_and_tests_take_turns(tools):
     survey = {"seconds": {"a[1]": 1, "a[2]": 2, "b": 3, "c": 0}, "reach": {"f.py:2": ["a[1]", "a[2]", "b"]}}
-    assert tools.case_order(tools.Mutant("f.py", 2, "", 0), survey) == ["a[1]", "b", "a[2]", "c"]
+    assert tools.case_order(survey, tools.Mutant("f.py", 2, "", 0)) == ["a[1]", "b", "a[2]", "c"]
 
 
 def test_finished_work_is_kept_until_the_code_changes(tools, tree, tmp_path):
@@ -40,3 +40,23 @@ def test_finished_work_is_kept_until_the_code_changes(tools, tree, tmp_path):
     assert tools.Notes.of(tmp_path, tree, []).read("one")["killed_by"] is None
     (tree / "engine" / "f.py").write_text(SOURCE)
     assert tools.Notes.of(tmp_path, tree, []).read("one") is None
+
+
+def test_mutants_of_different_lines_are_planted_together(tools, tree):
+    source, mutants = (tree / "engine" / "f.py").read_text(), tools.sample(tree, 99, 0)
+    groups = tools.apart(mutants)
+    assert [sorted(mutant.line for mutant in group) for group in groups] == [[2, 3], [3], [3]]
+    lines = importlib.import_module("tools.mutations").applied(source, groups[0]).splitlines()
+    assert [lines[mutant.line - 1] for mutant in groups[0]] == [
+        mutant.apply(source).splitlines()[mutant.line - 1] for mutant in groups[0]
+    ]
+
+
+def test_a_mutant_is_killed_only_by_a_case_that_is_red_with_it_alone(tools):
+    red_with = {"a": [], "b": [{1}, {5}], "c": [{2, 3}], "d": [{4}]}
+
+    def meet(mutants, ids):
+        return next((tools.Kill(id, "failed") for id in ids if any(one <= {*mutants} for one in red_with[id])), None)
+
+    kills = tools.hunt(meet, range(7), "abcd")
+    assert {mutant: kill.case for mutant, kill in kills.items()} == {1: "b", 5: "b", 4: "d"}

@@ -1,9 +1,13 @@
-"""Runs cases on a throwaway copy of the package. `tools.mutants` starts it, with that copy first on the path."""
+"""Runs cases on throwaway copies of the package: a task on each line of its input, each in a fork of its own."""
 
 import faulthandler
+import gc
+import importlib
 import json
+import os
 import resource
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +15,7 @@ import coverage
 
 _MOST_MEMORY = 16 << 30
 """A mutated size must not take the machine down."""
+_SLOW_IMPORTS = ("torch", "pytest", "hypothesis", "numpy", "tokenizers")
 
 
 def survey(tree: Path, selectors: list[str]) -> dict[str, Any]:
@@ -46,26 +51,53 @@ def survey(tree: Path, selectors: list[str]) -> dict[str, Any]:
     return {"seconds": {case.id: case.seconds for case in report.cases}, "reach": reach}
 
 
-def first_red(ids: list[str], patience: float) -> dict[str, Any]:
+def first_red(ids: list[str], patience: float, tell: Callable[..., None]) -> dict[str, Any]:
     """The process ends itself when a case takes longer than `patience`."""
-
-    def rewind(*_: object) -> None:
-        faulthandler.dump_traceback_later(patience, exit=True, file=sys.__stderr__ or 2)
-
-    rewind()
+    faulthandler.dump_traceback_later(patience, exit=True)
     resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
     from specparity.harness.options import Options
-    from specparity.harness.reports.records import RED
+    from specparity.harness.reports.records import RED, Case
     from specparity.harness.runner import Job, execute
 
-    report = execute(Job(Options(), tuple(ids), stop_at_first=True), rewind)
-    reds = [f"{case.verdict} in {case.id}" for case in report.cases if case.verdict in RED]
-    reds += [f"refused: {problem}" for problem in report.problems]
+    green: list[str] = []
+
+    def on_case(case: Case) -> None:
+        faulthandler.dump_traceback_later(patience, exit=True, file=2)
+        green.extend([case.id] * (case.verdict not in RED))
+        tell(green=len(green))
+
+    report = execute(Job(Options(), tuple(ids), stop_at_first=True), on_case)
+    reds = [str(case.verdict) for case in report.cases if case.verdict in RED] + ["refused"] * len(report.problems)
     if not reds and not report.complete:
         raise KeyboardInterrupt  # A run that was cut short says nothing of its mutant.
-    return {"killed_by": next(iter(reds), None)}
+    return {"problem": next(iter(reds), None)}
+
+
+def perform(task: dict[str, Any], tell: Callable[..., None]) -> dict[str, Any]:
+    tree = Path(task["tree"])
+    os.environ["PYTHONPATH"] = str(tree.parent)  # for the ranks' processes
+    sys.path.insert(0, str(tree.parent))
+    return first_red(task["ids"], task["patience"], tell) if "ids" in task else survey(tree, task["selectors"])
+
+
+def main() -> None:
+    """What a task has told so far holds even if its fork dies."""
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+
+    def tell(**fields: Any) -> None:
+        print(json.dumps(fields), file=answers, flush=True)
+
+    for name in _SLOW_IMPORTS:
+        importlib.import_module(name)
+    gc.freeze()
+    for line in sys.stdin:
+        tell(problem="hung or died", green=0)
+        if not (fork := os.fork()):
+            tell(**perform(json.loads(line), tell))
+            sys.exit()
+        tell(status=os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1]))
 
 
 if __name__ == "__main__":
-    task = json.load(sys.stdin)
-    print(json.dumps(first_red(**task) if "ids" in task else survey(Path(task["tree"]), task["selectors"])))
+    main()

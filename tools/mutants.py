@@ -1,50 +1,30 @@
 """Scores the default selection on machine-made mutants of the engine. A run that was stopped goes on where it was."""
 
 import argparse
+import compileall
 import hashlib
 import json
-import os
-import shutil
-import signal
-import subprocess
 import sys
-from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from specparity.engine.errors import InputError, insist
 from specparity.harness.hardware import default_workers
 from specparity.harness.status import Status
-from tools.mutations import Mutant, sample
+from tools.mutant_hunt import Kill, Runner, case_order, copy_package, hunt
+from tools.mutations import Mutant, apart, sample
 
 ROOT = Path(__file__).resolve().parents[1]
-FOLDERS = ("engine", "kernels", "harness", "suites", "golden")
 SCHEMA = 1
-_LEAST_PATIENCE, _SLOWDOWN = 120, 10
-"""A mutant has hung when a case takes this many seconds, and this many times as long as the slowest clean one."""
-
-
-def copy_package(source: Path, scratch: str) -> Path:
-    tree = Path(scratch).resolve() / "specparity"
-    for folder in FOLDERS:
-        shutil.copytree(source / folder, tree / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    return tree
-
-
-def ask(tree: Path, /, **task: Any) -> dict[str, Any]:
-    """What `mutant_runs` answers on that copy, or how its process died."""
-    environment = os.environ | {"PYTHONPATH": str(tree.parent), "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-P", str(Path(__file__).with_name("mutant_runs.py"))]
-    done = subprocess.run(command, input=json.dumps(task), capture_output=True, text=True, env=environment)
-    if done.returncode == -signal.SIGINT:
-        raise KeyboardInterrupt
-    if done.returncode == 0:
-        return dict(json.loads(done.stdout.splitlines()[-1]))
-    last_words = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
-    return {"problem": "hung" if "Timeout (" in done.stderr else f"died: {last_words}"}
+_ALONE = 12
+"""A mutant meets this many cases by itself. Those that are left meet the whole selection together."""
 
 
 @dataclass(frozen=True)
@@ -68,53 +48,60 @@ class Notes:
         return dict(json.loads(self._file(name).read_bytes())) if self._file(name).exists() else None
 
     def write(self, name: str, note: dict[str, Any]) -> dict[str, Any]:
-        partial = self._file(name).with_suffix(".partial")
-        partial.write_text(json.dumps({"schema": SCHEMA, "name": name, **note}), "utf-8")
-        partial.replace(self._file(name))
+        draft = self._file(name).with_suffix(".partial")
+        draft.write_text(json.dumps({"schema": SCHEMA, "name": name, **note}), "utf-8")
+        draft.replace(self._file(name))
         return note
 
 
-def case_order(mutant: Mutant, survey: dict[str, Any]) -> list[str]:
-    """Cases that reach the line come first, and among them each test's quickest before any test's second."""
-    reaching, turns, ranks = set(survey["reach"].get(f"{mutant.file}:{mutant.line}", ())), Counter[object](), {}
-    for id in sorted(survey["seconds"], key=survey["seconds"].get):
-        group = id not in reaching, id.partition("[")[0]
-        turns[group] += 1
-        ranks[id] = id not in reaching, turns[group]
-    return sorted(ranks, key=ranks.__getitem__)
+class Scoring:
+    def __init__(self, runners: Sequence[Runner], notes: Notes, selectors: list[str]) -> None:
+        self.notes, self.workers, self.idle = notes, len(runners), SimpleQueue[Runner]()
+        survey = notes.read("survey") or runners[0].ask(runners[0].clean, selectors=selectors)
+        insist("seconds" in survey, survey["problem"])
+        self.survey = notes.write("survey", survey)
+        for runner in runners:
+            self.idle.put(runner)
 
+    def meet(self, mutants: Sequence[Mutant], ids: Sequence[str]) -> Kill | None:
+        runner = self.idle.get()
+        try:
+            return runner.meet(self.survey, mutants, ids)
+        finally:
+            self.idle.put(runner)
 
-def killer(mutant: Mutant, clean: Path, ids: list[str], patience: float) -> str | None:
-    with TemporaryDirectory() as scratch:
-        tree = copy_package(clean, scratch)
-        (tree / mutant.file).write_text(mutant.apply((clean / mutant.file).read_text("utf-8")), "utf-8")
-        answer = ask(tree, ids=ids, patience=patience)
-    return answer.get("problem") or answer.get("killed_by")
+    def note(self, mutant: Mutant, kill: Kill | None, settled: bool) -> dict[str, Any]:
+        if settled:
+            print(f"{mutant.name}: {kill or 'SURVIVED'}", flush=True)
+        return self.notes.write(mutant.name, {"killed_by": kill and str(kill), "settled": settled})
 
+    def alone(self, mutant: Mutant) -> dict[str, Any]:
+        if note := self.notes.read(mutant.name):
+            return note
+        kill = self.meet([mutant], case_order(self.survey, mutant)[:_ALONE])
+        return self.note(mutant, kill, settled=kill is not None)
 
-def surveyed(clean: Path, notes: Notes, selectors: list[str]) -> dict[str, Any]:
-    survey = notes.read("survey") or ask(clean, tree=str(clean), selectors=selectors)
-    insist("problem" not in survey, survey.get("problem", ""))
-    return notes.write("survey", survey)
+    def survivors(self, mutants: Sequence[Mutant]) -> list[Mutant]:
+        shares = [case_order(self.survey)[n :: self.workers] for n in range(self.workers)]
+        with ThreadPoolExecutor(self.workers) as pool:
+            notes = dict(zip(mutants, pool.map(self.alone, mutants), strict=True))
+            for group in apart(mutant for mutant in mutants if not notes[mutant]["settled"]):
+                found = pool.map(partial(hunt, self.meet, group), shares)
+                kills = {mutant: kill for share in found for mutant, kill in share.items()}
+                notes |= {mutant: self.note(mutant, kills.get(mutant), settled=True) for mutant in group}
+        return [mutant for mutant in mutants if not notes[mutant]["killed_by"]]
 
 
 def score(args: argparse.Namespace, clean: Path) -> None:
-    notes = Notes.of(args.state, clean, args.cases)
-    survey, mutants = surveyed(clean, notes, args.cases), sample(clean, args.sample, args.seed)
-    patience = max(_LEAST_PATIENCE, _SLOWDOWN * max(survey["seconds"].values()))
-
-    def survives(mutant: Mutant) -> bool:
-        note, ids = notes.read(mutant.name) or {"killed_by": None, "met": 0}, case_order(mutant, survey)[: args.depth]
-        if not note["killed_by"] and (rest := ids[note["met"] :]):
-            note = notes.write(mutant.name, {"killed_by": killer(mutant, clean, rest, patience), "met": len(ids)})
-        print(f"{mutant.name}: {note['killed_by'] or 'SURVIVED'}", flush=True)
-        return not note["killed_by"]
-
-    with ThreadPoolExecutor(args.workers) as pool:
-        survivors = [mutant for mutant, alive in zip(mutants, pool.map(survives, mutants), strict=True) if alive]
+    notes, mutants = Notes.of(args.state, clean, args.cases), sample(clean, args.sample, args.seed)
+    compileall.compile_dir(clean, quiet=1)
+    with ExitStack() as stack:
+        runners = [stack.enter_context(closing(Runner(clean))) for _ in range(args.workers)]
+        scoring = Scoring(runners, notes, args.cases)
+        survivors = scoring.survivors(mutants)
     for mutant in survivors:
         print("\n" + mutant.diff((clean / mutant.file).read_text("utf-8")), end="")
-    killed, cases = len(mutants) - len(survivors), len([*survey["seconds"]][: args.depth])
+    killed, cases = len(mutants) - len(survivors), len(scoring.survey["seconds"])
     print(f"\nkilled: {killed} of {len(mutants)} ({killed / len(mutants):.1%}); seed: {args.seed}; cases: {cases}")
 
 
@@ -124,15 +111,13 @@ def main() -> int:
     add("--sample", type=int, default=150, metavar="N", help="how many mutants (default: 150)")
     add("--seed", type=int, default=0, metavar="S", help="chooses them")
     add("--cases", action="append", default=[], metavar="SELECTOR", help="only these cases; repeats")
-    add("--depth", type=int, metavar="N", help="each mutant meets its N most promising cases (default: all)")
     add("--state", type=Path, default=ROOT / "reports" / "mutants", metavar="DIR", help="where finished work is kept")
-    add("-n", "--workers", type=int, default=default_workers("cpu"), metavar="N", help="mutants at a time")
+    add("-n", "--workers", type=int, default=default_workers("cpu"), metavar="N", help="runs at a time")
     args = parser.parse_args()
     try:
         insist(min(args.sample, args.workers) > 0, "--sample and --workers must be positive")
-        insist(args.depth is None or args.depth > 0, "--depth must be positive")
         with TemporaryDirectory() as scratch:
-            score(args, copy_package(ROOT, scratch))
+            score(args, copy_package(ROOT, scratch, "__pycache__"))
     except (InputError, OSError) as error:
         print(f"mutants: {error}", file=sys.stderr)
         return Status.BAD_INPUT

@@ -3,8 +3,9 @@
 import ast
 import difflib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from random import Random
 
@@ -34,6 +35,29 @@ class Mutant:
     def diff(self, source: str) -> str:
         before, after = (text.splitlines(keepends=True) for text in (source, self.apply(source)))
         return "".join(difflib.unified_diff(before, after, self.file, self.file, n=2))
+
+
+def _edits(source: str, mutant: Mutant) -> list[tuple[int, int, list[str]]]:
+    """The ranges of lines that it replaces, each with its new lines."""
+    before, after = (text.splitlines(keepends=True) for text in (source, mutant.apply(source)))
+    steps = difflib.SequenceMatcher(None, before, after, autojunk=False).get_opcodes()
+    return [(start, end, after[low:high]) for kind, start, end, low, high in steps if kind != "equal"]
+
+
+def applied(source: str, mutants: Iterable[Mutant]) -> str:
+    """With all of them, which must be `apart`."""
+    lines = source.splitlines(keepends=True)
+    for start, end, new in sorted((edit for mutant in mutants for edit in _edits(source, mutant)), reverse=True):
+        lines[start:end] = new
+    return "".join(lines)
+
+
+def apart(mutants: Iterable[Mutant]) -> list[list[Mutant]]:
+    """Few groups, in which no two mutants share a line."""
+    lines = defaultdict[tuple[str, int], list[Mutant]](list)
+    for mutant in mutants:
+        lines[mutant.file, mutant.line].append(mutant)
+    return [list(filter(None, group)) for group in zip_longest(*lines.values())]
 
 
 def _annotations(source: str) -> Iterator[tuple[Place, Place]]:
