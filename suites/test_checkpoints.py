@@ -138,6 +138,10 @@ def test_damaged_targets(serve, refused, edited):
         file = edited("dense") / name
         file.write_bytes(file.read_bytes()[:200])
         refuses(cause, file.parent)
+    (file := edited("dense") / "tokenizer.json").unlink()
+    serve(BRIEF, file.parent, drafter=None)
+    with refused("has stop strings, but the model no tokenizer"):
+        serve(Scenario.together(Request("r", (5,), 2, stop_strings=("a",))), file.parent, drafter=None)
     (file := edited("dense") / "model.safetensors").unlink()
     refuses("no .safetensors", file.parent)
 

@@ -195,3 +195,12 @@ def test_what_the_models_rule_out(serve, refused):
     ]:
         with refused(cause):
             serve(BRIEF, drafter=None, **settings)
+
+
+def test_a_token_budget_that_runs_out(serve, require, workloads):
+    """Before the last prompt of a step, and then with decodes in it. A larger one is warmed up by doubling."""
+    prompts = [workloads.prompts.long[0][start:][: 21 + start] for start in range(4)]
+    scenario = workloads.scenario(workloads.requests("r", prompts, 0.3))
+    serve(scenario, chunk_size=8, max_num_seqs=4, max_num_batched_tokens=16)
+    serve(scenario, drafter="ngram", warmup=True, max_model_len=75, max_num_seqs=4, max_num_batched_tokens=300)
+    require(Evidence.FULL_BATCHES, Evidence.MIXED_STEPS, Evidence.WARMED_UP)

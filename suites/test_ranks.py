@@ -46,6 +46,15 @@ def test_ranks_equal_one(run, baseline, needs, require, settings, workloads):
         require(Evidence.REPLAYS_WITH_ADAPTERS)
 
 
+@listed({"tp": 2, "pp": 2, "drafter": "eagle3"}, {"pp": 3, "drafter": "draft_model"})
+def test_more_than_two_ranks(serve, require, settings, workloads):
+    """Only here do a rank's stage and shard differ, or does a stage stand between two others."""
+    prompt, split = workloads.prompts.repetitive[0], {"tp": settings.tp, "pp": settings.pp}
+    requests = [workloads.request(str(name), prompt, 0.2, adapter=name) for name in (None, "lora_a")]
+    serve(workloads.scenario(requests), drafter=settings.drafter, topk=2, **split)
+    require(Evidence.ADAPTER_CHANGED_OUTPUT)
+
+
 @listed({"tp": 2, "target": "moe", "drafter": "mtp"}, full=[{"pp": 2}, {"tp": 2, "pp": 2}])
 def test_ranks_share_unseeded_draws(run, needs, require, settings, workloads):
     needs(Feature.TRACE)

@@ -1,12 +1,16 @@
 """Steps stay within their limits, in the order that the settings ask for, and warm-up has run the largest."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 from specparity.engine.settings import PARALLEL_DRAFTERS, Settings
 from specparity.engine.trace import Admitted, Decoded, Forward, Launched, Prefilled, Released, Settled
 from specparity.harness.checks.inquiry import Inquiry
 from specparity.harness.evidence import Evidence
 from specparity.harness.verdicts import Finding, Phase
+
+_EVERY_SIZE_BELOW = 64
+"""From here on, warm-up may double its size."""
 
 
 def _too_many(what: str, step: int, most: int | None, actual: int) -> Iterator[Finding]:
@@ -96,6 +100,10 @@ def warm_up_covers_every_batch(inquiry: Inquiry) -> Iterator[Finding]:
     if bound is not None and max(largest.values()) < bound:
         claim = "warm-up stops short of the largest batch"
         yield Finding(Phase.WARMUP, claim, step=0, expected=f"{bound} rows", actual=f"{max(largest.values())} rows")
+    sizes = sorted({0, *(event.rows for event in passes if event.warmup and event.model == "target")})
+    for low, high in pairwise(sizes):
+        if high > (low + 1 if low < _EVERY_SIZE_BELOW else 2 * low):
+            yield Finding(Phase.WARMUP, "warm-up skips sizes", step=0, actual=f"none between {low} and {high} rows")
     for event in passes:
         if event.rows > largest[event.model]:
             claim, expected = (

@@ -74,3 +74,18 @@ def texts_match_their_tokens(inquiry: Inquiry) -> Iterator[Finding]:
         if output.text != text:
             claim, last = "the text is not that of the tokens", len(output.tokens) - 1
             yield story.finding_at(Phase.STOP, claim, last, expected=repr(text), actual=repr(output.text))
+
+
+def outputs_are_whole(inquiry: Inquiry) -> Iterator[Finding]:
+    """An engine with a trace shows all, so no other check may find nothing to look at."""
+    for story in inquiry.stories.values():
+        request, output = story.request, story.output
+        for name, wanted in {
+            "logprobs": request.logprobs is not None,
+            "top_logprobs": request.logprobs is not None,
+            "prompt_logprobs": request.prompt_logprobs,
+            "acceptance": inquiry.settings.drafter is not None,
+        }.items():
+            if wanted == (getattr(output, name) is None):
+                claim = "an output lacks what was asked for" if wanted else "an output holds what was not asked for"
+                yield story.finding(Phase.STOP, claim, actual=f"{name}={getattr(output, name)}")

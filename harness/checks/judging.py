@@ -6,6 +6,7 @@ from specparity.harness.adapters.protocol import Run
 from specparity.harness.checks import batches, caches, drafts, endings, graphs, logprobs, pages, passes, reuse, tokens
 from specparity.harness.checks.inquiry import Inquiry
 from specparity.harness.checks.numbers import first_difference
+from specparity.harness.checks.progress import every_request_advances
 from specparity.harness.checks.ranks import count_meetings, each_replica
 from specparity.harness.evidence import Evidence
 from specparity.harness.subject import Subject
@@ -15,11 +16,13 @@ ON_THE_TRACE = (
     graphs.graphs_fit_their_batches,
     batches.steps_keep_their_limits,
     batches.warm_up_covers_every_batch,
+    every_request_advances,
     pages.pages_have_one_owner,
     reuse.reuse_is_exact,
     drafts.trees_match,
     passes.passes_match,
     passes.acceptance_is_reported,
+    endings.outputs_are_whole,
     caches.caches_match,
 )
 ON_THE_OUTPUTS = (
