@@ -9,6 +9,7 @@ from specparity.engine.sampling import draws
 from specparity.harness import LoadAdapter, Request, Sampling, Scenario, Submit, Wait, assert_same_tokens, cli
 from specparity.harness.bench import Bench
 from specparity.harness.checkpoints import MODELS
+from specparity.harness.faults.definition import wrapped
 from specparity.harness.inside import ReferenceSubject
 from specparity.harness.options import Options
 from specparity.harness.tiny_prompts import random_prompt
@@ -82,3 +83,29 @@ def test_a_checkpoint_that_drafts_chains_is_not_asked_for_trees(capsys):
     checkpoints = f"--model={MODELS / 'dense'}", f"--draft={MODELS / 'pard'}"
     assert cli.main(["run", *checkpoints, "workload=short"]) == 0
     assert "does not offer trees" in capsys.readouterr().out
+
+
+def starving(call, scheduler, lease, plan):
+    if not plan.decodes:
+        call(scheduler, lease, plan)
+
+
+def never_done(call, scheduler, lease, plan):
+    lease.tokens_in_flight = 0
+    call(scheduler, lease, plan)
+
+
+@pytest.mark.parametrize(
+    ("wrappers", "claim"),
+    [
+        ({"scheduler:Scheduler.schedule_decode": starving}, "leaves out a request that could decode"),
+        ({"scheduler:Scheduler.schedule_decode": never_done}, "spent on a request that is at its limit"),
+        ({"warmup:WarmUp.sizes": lambda call, own: call(own)[::-2]}, "warm-up skips sizes"),
+        ({"engine:Engine.output": lambda call, *args: replace(call(*args), top_logprobs=None)}, "lacks what was asked"),
+        ({"engine:Engine.output": lambda call, *args: replace(call(*args), prompt_logprobs=())}, "not asked for"),
+    ],
+)
+def test_bugs_that_change_no_token_are_seen(play, wrappers, claim):
+    requests = [Request(id, PROMPT, 6, ignore_eos=True, logprobs=2) for id in "ab"]
+    with wrapped(wrappers), pytest.raises(Failure, match=claim):
+        play(*requests, overlap=True, warmup=True, max_num_seqs=2)
