@@ -23,7 +23,7 @@ class Options:
     seed: int = field(default=0, metadata=_flag("which of the text prompts a run starts from", "N", type=int))
     model: str | None = field(default=None, metadata=_flag("a checkpoint: a folder or a Hugging Face name", "NAME"))
     draft: str | None = field(default=None, metadata=_flag("the drafter's checkpoint", "NAME"))
-    engine: str | None = field(default=None, metadata=_flag("llamacpp, openai, transformers, or MODULE:CLASS", "NAME"))
+    engine: str | None = field(default=None, metadata=_flag("vllm, sglang, llamacpp or another adapter", "NAME"))
     """None is the reference engine."""
     baseline: str | None = field(default=None, metadata=_flag("the server without speculation", "URL"))
     candidate: str | None = field(default=None, metadata=_flag("the server to judge", "URL"))

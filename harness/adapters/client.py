@@ -11,7 +11,6 @@ from specparity.engine.settings import Settings
 from specparity.harness.adapters.calls import Call, Row
 from specparity.harness.adapters.protocol import EngineInfo, Feature
 from specparity.harness.adapters.scoring import score_by_continuing, score_by_replaying
-from specparity.harness.evidence import Evidence
 from specparity.harness.prompts import Tokenizer
 from specparity.harness.verdicts import Unsupported
 
@@ -38,9 +37,19 @@ class Connection:
     """One dictionary for all the clients of a run."""
 
 
+@dataclass(frozen=True)
+class Passes:
+    """Decoding steps, each of which serves a whole batch."""
+
+    total: int
+    graphed: int
+
+
 class Client(ABC):
     """One engine with fixed settings. Methods are called from several threads at once unless `concurrent` is false."""
 
+    features: frozenset[Feature] = frozenset()
+    """What the engine can be started with, for a configuration that is `bundled`. It is read before any start."""
     concurrent = True
     depth = 20
     """How many of the likeliest tokens the engine can list at a position."""
@@ -97,16 +106,9 @@ class Client(ABC):
             raise Unsupported(f"the engine runs with settings that specparity cannot describe: {error}") from error
         return found
 
-    def reusable(self, shared: int, prompt: int) -> int | None:
-        """The cache hit that the engine's own rule gives a prompt of this length, or None if the rule is not known.
-
-        An earlier request's prompt began with the same `shared` tokens.
-        """
+    def passes(self) -> Passes | None:
+        """The engine's own count since it started, if it keeps one."""
         return None
-
-    def counters(self) -> Mapping[Evidence, int]:
-        """What the engine has counted since it started, such as graph replays."""
-        return {}
 
     def close(self) -> None:  # noqa: B027
         """Release what the client holds."""

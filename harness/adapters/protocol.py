@@ -15,6 +15,8 @@ class Feature(StrEnum):
     """Something that a case may need an engine to do or to show."""
 
     TRACE = "trace"
+    ORACLE = "oracle"
+    """The oracle reads the engine's checkpoints."""
     ACCEPTANCE = "acceptance"
     TREES = "trees"
     GRAPHS = "graphs"
@@ -64,6 +66,8 @@ class Run:
     trace: Trace | None = None
     replicas: tuple["Run", ...] = ()
     """On several ranks, each replica's part of the run. `trace` then holds their traces one after another."""
+    signs: Mapping[str, int] = field(default_factory=dict)
+    """Evidence that the engine gave about the run as a whole."""
 
 
 class Adapter(Protocol):

@@ -11,7 +11,9 @@ GROUP = "specparity.adapters"
 BUILT_IN = {
     "llamacpp": "specparity.harness.adapters.llamacpp:LlamaCppClient",
     "openai": "specparity.harness.adapters.openai:OpenAIClient",
+    "sglang": "specparity.harness.adapters.sglang:SGLangClient",
     "transformers": "specparity.harness.adapters.transformers:TransformersClient",
+    "vllm": "specparity.harness.adapters.vllm:VllmClient",
 }
 
 

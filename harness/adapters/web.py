@@ -69,6 +69,10 @@ class Web:
         with self._reply("GET", path, None) as chunks:
             return self._json(b"".join(chunks), path)
 
+    def text(self, path: str) -> str:
+        with self._reply("GET", path, None) as chunks:
+            return b"".join(chunks).decode(errors="replace")
+
     def post(self, path: str, body: Mapping[str, Any]) -> Any:
         with self._reply("POST", path, body) as chunks:
             return self._json(b"".join(chunks), path)

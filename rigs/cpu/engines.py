@@ -37,12 +37,50 @@ def _patch_lang(fn):
         _patch_lang_once(fn)
     return _LangPatchScope()
 """
+_CACHE_TYPES = """
+
+_find_np_dtype, _np_dtypes = _get_np_dtype, {}
+
+
+def _get_np_dtype(tt_dtype):
+    if tt_dtype.name not in _np_dtypes:
+        _np_dtypes[tt_dtype.name] = _find_np_dtype(tt_dtype)
+    return _np_dtypes[tt_dtype.name]
+"""
+_CACHE_SHAPES = """
+import functools
+
+
+@functools.cache
+def _facts(*sizes):
+    shape, numel = tuple(_unwrap_shape(sizes)), validate_block_shape(sizes)
+    return shape, numel, str(shape), (tuple([constexpr(size) for size in sizes]), constexpr(numel))
+
+
+def _block_type_init(self, element_ty, shape):
+    sizes = [_unwrap_if_constexpr(size) for size in getattr(shape, "values", shape)]
+    self.shape, self.numel, text, self._for_tensors = _facts(*sizes)
+    self.element_ty, self.name = element_ty, f"<{text}, {element_ty}>"
+
+
+def _tensor_init(self, handle, type):
+    self.handle, self.type, self.dtype = handle, type, type.scalar
+    self.shape, self.numel = type._for_tensors if type.is_block() else _facts()[3]
+
+
+block_type.__init__, tensor.__init__ = _block_type_init, _tensor_init
+"""
+_BROADCAST = "        # make_shape_compatible(block, scalar)\n"
 _TRITON = (
     # A scalar bool becomes an integer when it is broadcast, which crashes vLLM's n-gram drafter.
     Edit(_INTERPRETER, "arg.data, dtype=_get_np_dtype(arg.dtype))", "arg.data, dtype=arg.data.dtype)"),
-    # These two are for speed alone.
+    # The rest are for speed alone.
     Edit(_INTERPRETER, "sanitize_overflow: bool = True", "sanitize_overflow: bool = False"),
-    Edit(_INTERPRETER, "", _PATCH_ONCE),
+    Edit(_INTERPRETER, "", _PATCH_ONCE + _CACHE_TYPES),
+    Edit("triton/language/core.py", "", _CACHE_SHAPES),
+    Edit(
+        "triton/language/semantic.py", _BROADCAST, "        if lhs.shape is rhs.shape:\n            return lhs, rhs\n"
+    ),
 )
 _COMMON = """
     GLOO_SOCKET_IFNAME=lo DO_NOT_TRACK=1 HF_HUB_DISABLE_TELEMETRY=1 HF_HUB_OFFLINE=1
@@ -68,6 +106,13 @@ SGLANG = Engine(
             'if cfg.device != "cpu" or cfg.disable_o',
             "if True or cfg.disable_o",
         ),
+        # Its two child processes would each import everything again, which is most of a start.
+        Edit("sglang/srt/entrypoints/engine.py", 'set_start_method("spawn"', 'set_start_method("fork"'),
+        # Memory cannot be pinned without a GPU.
+        Edit("sglang/srt/lora/layers.py", "pin_memory=True", "pin_memory=False", 5),
+        Edit("sglang/srt/lora/layers.py", ".pin_memory()", ""),
+        Edit("sglang/srt/lora/backend/torch_backend.py", "pin_memory=True", "pin_memory=False", 3),
+        Edit("sglang/srt/lora/backend/torch_backend.py", ".pin_memory()", "", 4),
     ),
     variables="""
         SGLANG_HOST_IP=127.0.0.1 TORCHDYNAMO_DISABLE=1
@@ -75,9 +120,10 @@ SGLANG = Engine(
     """,
     module="sglang.launch_server",
     flags="""
-        --host 127.0.0.1 --device cpu --attention-backend triton --dtype float32 --context-length 1024
-        --max-total-tokens 4096 --max-running-requests 4 --grammar-backend none --skip-server-warmup
-        --cuda-graph-backend-decode disabled --sleep-on-idle
+        --host 127.0.0.1 --device cpu --attention-backend triton --dtype float32
+        --grammar-backend none --skip-server-warmup
+        --cuda-graph-backend-decode disabled --sleep-on-idle --mem-fraction-static 0.8
+        --triton-attention-num-kv-splits 1 --lora-backend torch_native
     """,
 )
 VLLM = Engine(
@@ -92,8 +138,8 @@ VLLM = Engine(
     """,
     module="vllm.entrypoints.cli.main serve",
     flags="""
-        --host 127.0.0.1 --dtype float32 --enforce-eager --max-model-len 1024 --max-num-seqs 4
-        --max-num-batched-tokens 1024 --kv-cache-memory-bytes 400000000 --enable-prompt-tokens-details
+        --host 127.0.0.1 --dtype float32 --enforce-eager
+        --max-num-batched-tokens 1024 --gpu-memory-utilization 0.25
         --kernel-config '{"enable_jit_warmup":false}'
     """,
 )

@@ -13,14 +13,16 @@ class Edit:
     file: str
     """Below site-packages."""
     old: str
-    """It must occur exactly once. With none, `new` is added at the end of the file, which need not exist."""
+    """If it is empty, `new` is added at the end of the file, which need not exist."""
     new: str
+    times: int = 1
+    """How often `old` must occur."""
 
     def applied(self, text: str) -> str:
         if not self.old:
             return text + self.new
-        if text.count(self.old) != 1:
-            sys.exit(f"rigs: {self.file} holds {self.old!r} {text.count(self.old)} times, not once")
+        if text.count(self.old) != self.times:
+            sys.exit(f"rigs: {self.file} holds {self.old!r} {text.count(self.old)} times, not {self.times}")
         return text.replace(self.old, self.new)
 
 

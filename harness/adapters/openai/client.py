@@ -45,7 +45,7 @@ class OpenAIClient(Client):
         cards = self._web.get("/v1/models")["data"]
         named = [card for card in cards if card["id"] == self.connection.model]
         card = (named or [card for card in cards if not card.get("parent")] or [{"id": self.connection.model}])[0]
-        folder = self._folder_tokenizer(required=bool(cards) and not named)
+        folder = self._folder_tokenizer(card, required=bool(cards) and not named)
         dialect = self._dialect = discover(self._web, {"model": card["id"], **self.connection.args}, folder)
         self.real_tokens, self.depth = dialect.ids, dialect.depth
         if folder is not None and dialect.ids:
@@ -97,11 +97,11 @@ class OpenAIClient(Client):
     def close(self) -> None:
         self._web.close()
 
-    def _folder_tokenizer(self, required: bool) -> FolderTokenizer | None:
+    def _folder_tokenizer(self, card: dict[str, Any], required: bool) -> FolderTokenizer | None:
         """`--model` may also be just the name under which the server lists its model."""
         name = self.connection.model
         try:
-            return None if name is None else FolderTokenizer(Path(name) if Path(name).is_dir() else _download(name))
+            return None if name is None else named_tokenizer(name)
         except InputError:
             if required:
                 raise
@@ -144,7 +144,7 @@ class OpenAIClient(Client):
         rows = replies.listings(choice) if "logprobs" in body else []
         tokens = tuple(choice["token_ids"]) if self.real_tokens else self._numbered(choice, usage, rows)
         decoded = self._tokenizer.decode(tokens)
-        text = None if "detokenize" in body else _comparable(replies.text_of(choice), decoded)
+        text = None if "detokenize" in body else comparable_text(replies.text_of(choice), decoded)
         cut_by_string = any(stop in decoded for stop in request.stop_strings)
         if finish == "stop" and not cut_by_string and not set(tokens[-1:]) & {*self._eos, *request.stop_tokens}:
             # Some servers leave out the token that ended the output.
@@ -193,7 +193,7 @@ def _features(dialect: Dialect, adapters: tuple[str, ...]) -> frozenset[Feature]
     return frozenset(feature for feature, present in has.items() if present)
 
 
-def _comparable(text: str, decoded: str) -> str | None:
+def comparable_text(text: str, decoded: str) -> str | None:
     """Tokenizers differ in how they print a broken character, and some drop the space before the first word."""
     if "\ufffd" in decoded:
         return None
@@ -203,6 +203,10 @@ def _comparable(text: str, decoded: str) -> str | None:
 def _name_of(card: dict[str, Any]) -> dict[str, str]:
     """The last part of the checkpoint's path, since two hosts may keep it in different folders."""
     return {"model": PurePath(str(card.get("root") or card["id"])).name.lower()}
+
+
+def named_tokenizer(name: str) -> FolderTokenizer:
+    return FolderTokenizer(Path(name) if Path(name).is_dir() else _download(name))
 
 
 def _download(name: str) -> Path:

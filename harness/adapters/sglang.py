@@ -1,0 +1,161 @@
+"""SGLang's server, through `/generate`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import PurePath
+from typing import Any
+
+from specparity.engine.requests import Acceptance, Output, Request
+from specparity.harness.adapters.calls import Call, fresh_cache
+from specparity.harness.adapters.client import Client, Connection, Passes
+from specparity.harness.adapters.metrics import counted
+from specparity.harness.adapters.openai.client import comparable_text, named_tokenizer
+from specparity.harness.adapters.protocol import EngineInfo, Feature
+from specparity.harness.adapters.web import Web
+from specparity.harness.prompts import FolderTokenizer
+from specparity.harness.verdicts import EngineError
+
+_DRAFTERS = {None: None, "EAGLE": "eagle", "EAGLE3": "eagle3", "STANDALONE": "draft_model"}
+"""The algorithms whose shape is that of `Settings`."""
+_BACKENDS = {"torch_native": "torch", "triton": "triton"}
+_PASSES = "sglang:cuda_graph_passes_total"
+
+
+class SGLangClient(Client):
+    features = frozenset(
+        Feature(name)
+        for name in ("acceptance", "prefix_cache", "abort", "stop_tokens", "stop_strings", "logprobs", "penalties")
+    ) | {Feature.PROMPT_LOGPROBS, Feature.SAMPLING}
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self._web = Web(connection)
+
+    def describe(self) -> EngineInfo:
+        said = self._web.get("/server_info")
+        # The scheduler may have changed what the launcher decided.
+        server = self._server = said | said["internal_states"][0]
+        self._tokenizer = named_tokenizer(self.connection.model or server["tokenizer_path"])
+        adapters = tuple(card["id"] for card in self._web.get("/v1/models")["data"] if card["parent"])
+        offered = {
+            Feature.LORA: adapters,
+            Feature.PREFIX_CACHE: not server["disable_radix_cache"],
+            Feature.SEED: server["enable_deterministic_inference"],
+        }
+        return EngineInfo(
+            "sglang",
+            said["version"],
+            server["model_path"],
+            self.features - offered.keys() | {feature for feature, there in offered.items() if there},
+            None if server["dtype"] == "auto" or server["quantization"] else server["dtype"],
+            self._tokenizer.eos_tokens,
+            {Feature.LORA: "--lora-paths NAME=FOLDER", Feature.SEED: "--enable-deterministic-inference"},
+            adapters,
+            identity={"model": PurePath(server["model_path"]).name.lower()},
+            context=server["max_req_input_len"],
+        )
+
+    def tokenizer(self) -> FolderTokenizer:
+        return self._tokenizer
+
+    def generate(self, call: Call) -> Output:
+        body = self._body(call)
+        return self._output(call.request, self._web.post("/generate", body), body)
+
+    def abandon(self, call: Call, after: int) -> Output:
+        body = self._body(call) | {"stream": True}
+        reproduce, tokens = self._web.curl("/generate", body), list[int]()
+        with self._web.events("/generate", body) as events:
+            for event in events:
+                tokens = tokens * self._server["incremental_streaming_output"] + event["output_ids"]
+                if event["meta_info"]["finish_reason"]:
+                    return replace(self._output(call.request, event | {"output_ids": tokens}, body), text=None)
+                if len(tokens) >= after:
+                    return Output(tuple(tokens), "abort", reproduce=reproduce)
+        raise EngineError(f"the stream ended without a last event\n  request:  {reproduce}")
+
+    def stated(self) -> Mapping[str, Any]:
+        server = self._server
+        algorithm, graphs = server["speculative_algorithm"], server["cuda_graph_config"]["decode"]["backend"]
+        stated = {
+            "page_size": server["page_size"],
+            "graphs": graphs != "disabled" and bool(server["decode_cuda_graph_bs"]),
+            "overlap": not server["disable_overlap_schedule"],
+            "chunk_size": size if (size := server["chunked_prefill_size"]) > 0 else None,
+            "prefix_cache": not server["disable_radix_cache"],
+            "max_total_tokens": server["max_total_num_tokens"],
+            "backend": _BACKENDS.get(server["attention_backend"], "fused"),
+            **{name: server[f"{name}_size"] for name in ("tp", "pp", "dp")},
+        }
+        if algorithm in _DRAFTERS:
+            stated["drafter"] = _DRAFTERS[algorithm]
+        if stated.get("drafter"):
+            stated["topk"] = server["speculative_eagle_topk"]
+            stated |= {name: server[f"speculative_{name}"] for name in ("num_steps", "num_draft_tokens")}
+        return stated
+
+    def passes(self) -> Passes | None:
+        if not self._server["enable_metrics"]:
+            return None
+        page = self._web.text("/metrics")
+        return Passes(counted(page, _PASSES, 'mode="decode_'), counted(page, _PASSES, 'mode="decode_cuda_graph"'))
+
+    def close(self) -> None:
+        self._web.close()
+
+    def _body(self, call: Call) -> dict[str, Any]:
+        """Names every sampling value, so that the checkpoint's defaults play no part."""
+        request, sampling = call.request, call.request.sampling
+        parameters = {
+            "max_new_tokens": request.max_new_tokens,
+            "temperature": sampling.temperature,
+            "top_k": sampling.top_k or -1,
+            "top_p": sampling.top_p,
+            "min_p": 0.0,
+            "repetition_penalty": sampling.repetition_penalty,
+        }
+        optional = {
+            "frequency_penalty": sampling.frequency_penalty,
+            "presence_penalty": sampling.presence_penalty,
+            "ignore_eos": request.ignore_eos,
+            "stop": request.stop_strings,
+            "stop_token_ids": request.stop_tokens,
+        }
+        parameters |= {"sampling_seed": sampling.seed} if sampling.seed is not None else {}
+        body = {
+            "input_ids": request.prompt,
+            "sampling_params": parameters | {name: value for name, value in optional.items() if value},
+            "cache_salt": call.cache or fresh_cache(),
+        }
+        if call.adapter:
+            body["lora_path"] = call.adapter
+        if request.logprobs is not None or request.prompt_logprobs:
+            body |= {"return_logprob": True, "top_logprobs_num": request.logprobs or 0}
+            body |= {"logprob_start_len": 0} if request.prompt_logprobs else {}
+        return body | dict(self.connection.args)
+
+    def _output(self, request: Request, reply: dict[str, Any], body: dict[str, Any]) -> Output:
+        meta, tokens = reply["meta_info"], tuple(reply["output_ids"])
+        output = Output(
+            tokens,
+            meta["finish_reason"]["type"],
+            comparable_text(reply["text"], self._tokenizer.decode(tokens)),
+            cached_tokens=meta["cached_tokens"],
+            acceptance=Acceptance(
+                meta.get("spec_num_correct_drafts", 0),
+                meta.get("spec_num_proposed_drafts", 0),
+                histogram=tuple(bins) if (bins := meta.get("spec_correct_drafts_histogram")) else None,
+            ),
+            reproduce=self._web.curl("/generate", body),
+        )
+        if request.logprobs is not None:
+            rows = meta["output_top_logprobs"] if request.logprobs else [()] * len(tokens)
+            tops = tuple(tuple((token, score) for score, token, _ in row) for row in rows)
+            output = replace(output, logprobs=_scores(meta["output_token_logprobs"]), top_logprobs=tops)
+        if request.prompt_logprobs:
+            output = replace(output, prompt_logprobs=_scores(meta["input_token_logprobs"][1:]))
+        return output
+
+
+def _scores(entries: list[Any]) -> tuple[float, ...]:
+    return tuple(score for score, _, _ in entries)
