@@ -9,6 +9,8 @@ class Evidence(StrEnum):
     EMPTY_DRAFTS = "steps with no draft"
     OFF_FIRST_BRANCH = "paths off the first branch"
     OFF_FIRST_BRANCH_IN_BATCH = "paths off the first branch, in a batch, with more nodes than a chain"
+    COUNTED_REQUESTS = "requests whose acceptance equals the oracle's"
+    COUNTED_STEPS = "steps counted by the oracle"
     GOLDEN_TOKENS = "tokens held to a golden"
 
     REPLAYS = "graph replays"
@@ -18,6 +20,8 @@ class Evidence(StrEnum):
     PADDED_DRAFT_EXTEND = "padded draft-extend replays"
     BATCH_GREW = "batches that grew"
     BATCH_SHRANK = "batches that shrank"
+    GRAPHED_STEPS = "steps that the server ran under graphs"
+    SHARED_STEPS = "steps that a request shared with another"
     EVERY_GRAPH_REPLAYED = "runs that replayed every kind of graph under every LoRA key"
 
     ADAPTER_CHANGED_OUTPUT = "outputs that an adapter changed"
@@ -62,5 +66,17 @@ class Evidence(StrEnum):
     IDENTICAL_ROWS = "attention rows identical to the same token decoded alone"
 
 
+_OF_GRAPHS = (
+    *(Evidence.PADDED_DECODE, Evidence.PADDED_DRAFT, Evidence.PADDED_VERIFY, Evidence.PADDED_DRAFT_EXTEND),
+    *(Evidence.REPLAYS_WITH_ADAPTERS, Evidence.REPLAYS_WITHOUT_ADAPTERS, Evidence.EVERY_GRAPH_REPLAYED),
+)
+_OF_BATCHES = (Evidence.BATCH_GREW, Evidence.BATCH_SHRANK, Evidence.MIXED_ADAPTERS)
+FROM_OUTSIDE: dict[Evidence, tuple[Evidence, ...]] = {
+    **dict.fromkeys(_OF_GRAPHS, (Evidence.GRAPHED_STEPS,)),
+    **dict.fromkeys(_OF_BATCHES, (Evidence.SHARED_STEPS,)),
+    Evidence.OFF_FIRST_BRANCH_IN_BATCH: (Evidence.OFF_FIRST_BRANCH, Evidence.SHARED_STEPS),
+    Evidence.RELEASED_IN_FLIGHT: (Evidence.ABORTS,),
+}
+"""What only a trace shows, and the weaker evidence that stands in for it on a server."""
 OF_DRAFTING = (Evidence.STOPS_INSIDE_RUNS, Evidence.SAMPLED_DRAFTS_ACCEPTED)
 """What an engine that reports no acceptance cannot show, and `--assume-speculation` takes on trust."""

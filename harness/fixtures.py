@@ -14,7 +14,7 @@ from specparity.engine.settings import Settings
 from specparity.harness.adapters.protocol import Feature
 from specparity.harness.cells import DEFAULTS, cell_id, settable_axes
 from specparity.harness.covering import Cell
-from specparity.harness.evidence import OF_DRAFTING
+from specparity.harness.evidence import FROM_OUTSIDE, OF_DRAFTING, Evidence
 from specparity.harness.requirements import check_offered
 from specparity.harness.stash import ENVIRONMENT, LEDGER, MARK, NEXT_TURN, OPTIONS
 from specparity.harness.verdicts import Ledger
@@ -59,6 +59,7 @@ def specparity_bench(pytestconfig: pytest.Config) -> Iterator[Bench]:
         if isinstance(subject, Turns):
             pytestconfig.stash[NEXT_TURN] = subject.next_turn
         yield Bench(subject, options)
+        pytestconfig.stash[ENVIRONMENT].update(subject.environment())  # Servers may have started since.
     finally:
         subject.close()
 
@@ -129,8 +130,10 @@ def assert_attention(ledger: Ledger) -> Callable[..., None]:
 @pytest.fixture
 def require(pytestconfig: pytest.Config, ledger: Ledger) -> Callable[..., None]:
     """`require(*evidence)` names what must have happened by the end of the case."""
-    assumed = OF_DRAFTING if pytestconfig.stash[OPTIONS].assume_speculation else ()
-    return lambda *evidence: ledger.required.extend(name for name in evidence if name not in assumed)
+    options = pytestconfig.stash[OPTIONS]
+    stand_ins: dict[Evidence, tuple[Evidence, ...]] = dict.fromkeys(OF_DRAFTING * options.assume_speculation, ())
+    stand_ins |= FROM_OUTSIDE if options.outside else {}
+    return lambda *evidence: ledger.required.extend(one for name in evidence for one in stand_ins.get(name, (name,)))
 
 
 @pytest.fixture

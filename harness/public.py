@@ -9,6 +9,7 @@ from specparity.harness.adapters.client import Client, Connection
 from specparity.harness.adapters.conformance import ClientTests
 from specparity.harness.adapters.protocol import EngineInfo, Feature
 from specparity.harness.cells import each, listed, matrix, pairs
+from specparity.harness.checks.counts import assert_acceptance_is_the_oracles
 from specparity.harness.checks.distribution import assert_follows_distribution
 from specparity.harness.checks.enumeration import assert_exact_distribution
 from specparity.harness.checks.sameness import assert_same_speculation, assert_same_tokens
@@ -47,6 +48,7 @@ __all__ = [
     "UnloadAdapter",
     "Unsupported",
     "Wait",
+    "assert_acceptance_is_the_oracles",
     "assert_exact_distribution",
     "assert_follows_distribution",
     "assert_hits_are_whole",

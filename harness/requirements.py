@@ -33,6 +33,8 @@ def features_needed(settings: Settings, scenario: Scenario) -> Iterator[Feature]
 def check_offered(info: EngineInfo, features: Iterable[Feature]) -> None:
     for feature in features:
         if feature not in info.features:
+            if feature is Feature.ORACLE:
+                raise Unsupported("the oracle needs the bundled models, which `specparity models DIR` writes")
             hint = f"; it needs {info.hints[feature]}" if feature in info.hints else ""
             raise Unsupported(f"{info.name} does not offer {feature.replace('_', ' ')}{hint}")
 

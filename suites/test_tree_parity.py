@@ -7,9 +7,11 @@ from specparity.harness import (
     TARGETS,
     Evidence,
     Feature,
+    Wait,
     assert_matches_golden,
     assert_same_tokens,
     each,
+    listed,
     matrix,
     pairs,
 )
@@ -29,6 +31,18 @@ def test_tree_matches_chain(run, baseline, needs, require, settings, workloads, 
     assert_same_tokens(tree, baseline(settings.as_bare().as_chain(), workloads[workload]))
     assert_same_tokens(tree, baseline(settings.as_plain(), workloads[workload]))
     assert_matches_golden(tree, workload)
+    require(Evidence.OFF_FIRST_BRANCH_IN_BATCH)
+
+
+@listed({"topk": 4})
+def test_tree_matches_chain_alone_and_together(run, baseline, needs, require, settings, workloads):
+    needs(Feature.TREES)
+    together = workloads["short"]
+    alone = workloads.scenario(*((request, Wait()) for request in together.requests))
+    trees = [run(settings, scenario) for scenario in (together, alone)]
+    for tree in trees:
+        assert_matches_golden(tree, "short")
+        assert_same_tokens(tree, baseline(settings.as_bare().as_chain(), together))
     require(Evidence.OFF_FIRST_BRANCH_IN_BATCH)
 
 

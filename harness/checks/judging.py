@@ -4,6 +4,7 @@ import math
 
 from specparity.harness.adapters.protocol import Run
 from specparity.harness.checks import batches, caches, drafts, endings, graphs, logprobs, pages, passes, reuse, tokens
+from specparity.harness.checks.counts import count_later_branches
 from specparity.harness.checks.inquiry import Inquiry
 from specparity.harness.checks.numbers import first_difference
 from specparity.harness.checks.progress import every_request_advances
@@ -93,5 +94,8 @@ def judge(subject: Subject, run: Run) -> Inquiry:
     if finding := _earliest(inquiry):
         raise Failure(finding)
     _count_outputs(inquiry)
+    inquiry.evidence.update(run.signs)
+    if inquiry.drafter and not inquiry.trace and run.settings.topk > 1:
+        count_later_branches(inquiry)
     _count_adapter_effects(inquiry)
     return inquiry

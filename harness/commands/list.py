@@ -16,7 +16,7 @@ def main(args: argparse.Namespace) -> int:
     from specparity.harness.runner import collect
 
     ids, broken = collect(options_from(args), args.suites, to_run=False)
-    choice = arguments.choose(args, ids)
+    choice = arguments.choose(arguments.configured(args), ids)
     for id in choice.ids:
         print(id)
     for case in broken:

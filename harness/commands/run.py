@@ -100,6 +100,7 @@ class _Writer:
 def _plan(args: argparse.Namespace, options: Options, write: _Writer) -> tuple["Job", _Writer]:
     from specparity.harness.runner import Job, collect
 
+    args = arguments.configured(args)
     _check(args, options)
     collected, broken = collect(options, args.suites)
     choice = arguments.choose(args, collected)

@@ -20,9 +20,14 @@ class Turns(Protocol):
 
 def open_subject(options: Options) -> Subject:
     """Start or reach the engines, refuse a pair of different models, and measure the noise."""
+    config = load_config(options)
+    if config.bundled:
+        from specparity.harness.outside.bundled import BundledSubject
+
+        return BundledSubject(config)
     from specparity.harness.outside.subject import OutsideSubject
 
-    return OutsideSubject(load_config(options))
+    return OutsideSubject(config)
 
 
 def settable_axes(options: Options) -> frozenset[str]:

@@ -44,6 +44,12 @@ class Config:
     start_timeout: float = START_TIMEOUT
     new_tokens: int | None = None
     prompt_count: int | None = None
+    bundled: bool = False
+    """The candidate serves the bundled models, and the oracle is its baseline."""
+    require: tuple[str, ...] = ()
+    only_required: bool = False
+    """Where no selector is given."""
+    waivers: Path | None = None
 
 
 def load_config(options: Options) -> Config:
@@ -84,8 +90,15 @@ def _config(options: Options, table: Table, folder: Path) -> Config:
         table.positive("start_timeout", float, DAY) or START_TIMEOUT,
         table.positive("new_tokens", int, 1 << 16),
         table.positive("prompt_count", int, 256),
+        bool(table.get("bundled", bool)),
+        table.texts("require"),
+        bool(table.get("only_required", bool)),
+        folder / os.path.expanduser(waivers) if (waivers := table.get("waivers", str)) else None,
     )
     table.finish()
+    own = (config.baseline.given, options.model, options.prompts, options.recording, config.new_tokens)
+    insist(not (config.bundled and any(own)), "bundled = true takes no baseline, model, prompts or recording")
+    insist(config.require or not config.only_required, "only_required needs selectors in require")
     commands = config.baseline.command and config.candidate.command
     insist(commands or not config.in_turn, "in_turn needs a command for both the baseline and the candidate")
     return config

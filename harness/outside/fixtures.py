@@ -35,10 +35,11 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     options = config.stash[OPTIONS]
     if not items:
         return
+    paired = options.outside and not load_config(options).bundled
     present = {
         "engine_option": _option_names(options),
-        "scored_outputs": options.outside,
-        "whole_run": options.outside,
+        "scored_outputs": paired,
+        "whole_run": paired,
         "recording": options.outside and load_config(options).options.recording,
     }
     absent = {name for name, there in present.items() if not there}

@@ -9,7 +9,7 @@ from typing import TypeVar, get_args
 from specparity.engine.errors import InputError
 from specparity.engine.requests import FinishReason, Output, Tokens
 from specparity.harness.adapters.calls import Call, Refused, Row, Stalled
-from specparity.harness.adapters.client import Client
+from specparity.harness.adapters.client import Client, Passes
 from specparity.harness.adapters.protocol import EngineInfo
 from specparity.harness.adapters.web import without_key
 from specparity.harness.outside.precision import ASSUMED, precision_named
@@ -57,6 +57,9 @@ class Guard:
             return rows
 
         return self._call(checked, weight=1 + len(positions))
+
+    def passes(self) -> Passes | None:
+        return self._call(self.client.passes)
 
     def encode(self, text: str) -> Tokens:
         return self._call(lambda: self._ids(self._tokenizer.encode(text)))

@@ -89,7 +89,8 @@ class PairAdapter:
 
     def _candidate(self, settings: Settings, scenario: Scenario) -> Run:
         guard = self._stage.candidate(settings)
-        return Run(guard.client.effective(settings), scenario, play(guard, scenario, settings.prefix_cache))
+        effective = self._stage.took_effect(guard, settings)
+        return Run(effective, scenario, play(guard, scenario, settings.prefix_cache))
 
     def _baseline(self, settings: Settings, scenario: Scenario) -> Run:
         """Without a prefix cache, a request's output depends on the request alone, and the reference may know it."""

@@ -10,6 +10,7 @@ from specparity.harness.adapters.registry import find_client
 from specparity.harness.adapters.web import root_url
 from specparity.harness.outside.command import PORT, Words
 from specparity.harness.outside.config import Config
+from specparity.harness.outside.effective import took_effect
 from specparity.harness.outside.guard import Guard
 from specparity.harness.outside.side import Side
 from specparity.harness.outside.stepwise import Stepwise
@@ -20,7 +21,7 @@ class Stage:
     def __init__(self, config: Config, *, baseline_optional: bool) -> None:
         kind = find_client(config.engine)
         self._config, self._optional = config, baseline_optional
-        self.logs = _log_folder(config)
+        self.logs = log_folder(config)
         self._candidate = Side(config, config.candidate, kind, self.logs)
         self._baseline = Side(config, config.baseline, kind, self.logs) if config.baseline.given else None
         self._twin: tuple[Guard, Guard] | None = None
@@ -44,6 +45,10 @@ class Stage:
         if settings is None and side.words is not None:
             return side.guard(side.words)
         return self._guard(side, settings or self._config.settings)
+
+    def took_effect(self, candidate: Guard, asked: Settings) -> Settings:
+        command = self._candidate.command
+        return took_effect(candidate.client, asked, self._config.settings, command.axes if command else frozenset())
 
     def baseline(self) -> Guard:
         if self._baseline is not None:
@@ -89,7 +94,7 @@ class Stage:
         return side.guard(words)
 
 
-def _log_folder(config: Config) -> Path | None:
+def log_folder(config: Config) -> Path | None:
     if config.baseline.command is None and config.candidate.command is None:
         return None
     folder = config.options.logs or Path(tempfile.mkdtemp(prefix="specparity-logs-"))

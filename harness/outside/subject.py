@@ -25,6 +25,7 @@ PROMPT_COUNTS = {(False, False): 2, (False, True): 12, (True, False): 8, (True, 
 class OutsideSubject:
     def __init__(self, config: Config, *, baseline_optional: bool = False) -> None:
         options = config.options
+        insist(not config.bundled, "a bundled configuration has the goldens, and needs no recording")
         insist(not (options.recording and options.prompts), "a recording brings its own prompts; leave --prompts out")
         if options.prompts is not None:
             read_prompts(options.prompts)  # a bad file should not cost the start of a server

@@ -63,6 +63,22 @@ def _on_real_checkpoints(args: argparse.Namespace) -> bool:
     return bool(options.model) and not (options.outside or options.full) and args.suites == BUNDLED_SUITES
 
 
+def configured(args: argparse.Namespace) -> argparse.Namespace:
+    """With the selectors and the waivers that a configuration file names."""
+    if args.config is None:
+        return args
+    from specparity.harness.outside.config import load_config
+
+    config = load_config(options_from(args))
+    chosen = args.selectors or args.changed or args.failed or not config.only_required
+    added = {
+        "selectors": args.selectors if chosen else list(config.require),
+        "require": [*getattr(args, "require", ()), *config.require],
+        "waivers": getattr(args, "waivers", None) or config.waivers,
+    }
+    return argparse.Namespace(**vars(args) | added)
+
+
 def choose(args: argparse.Namespace, ids: Sequence[str]) -> Choice:
     previous = store.load(args.previous) if args.previous else None
     failed = store.load(args.failed) if args.failed else previous

@@ -41,12 +41,12 @@ class Builder:
         return [self.request(f"{name}{n}", prompt, share, **fields) for n, prompt in enumerate(prompts)]
 
     def ample(self, share: float) -> float:
-        """Without a trace a wrong step shows only where it changes a token, so the main outputs run longer."""
-        return share if Feature.TRACE in self.info.features else LONGEST_SHARE
+        """Without the oracle a wrong step shows only where it changes a token, so the main outputs run longer."""
+        return share if Feature.ORACLE in self.info.features else LONGEST_SHARE
 
     def witness(self, name: str, share: float) -> list[Request]:
-        """A request that any drafter gets right. An engine that shows no trace may have one that knows only lookups."""
-        return [] if Feature.TRACE in self.info.features else [self.request(name, self.prompts.repetitive[0], share)]
+        """A request that any drafter gets right. An engine on models of its own may have one that knows only lookups."""
+        return [] if Feature.ORACLE in self.info.features else [self.request(name, self.prompts.repetitive[0], share)]
 
     @property
     def swayable(self) -> tuple[Tokens, ...]:

@@ -1,0 +1,25 @@
+"""A case runs on the settings that it asked for, or it has not run."""
+
+from dataclasses import replace
+
+from specparity.engine.settings import Settings
+from specparity.harness.adapters.client import Client
+from specparity.harness.verdicts import NotExercised, Unsupported
+
+_LEFT_TO_THE_ENGINE = ("max_total_tokens", "num_draft_tokens")
+"""When a case gives them no value."""
+
+
+def took_effect(client: Client, asked: Settings, usual: Settings, axes: frozenset[str]) -> Settings:
+    """The engine's own account of its settings. `axes` are those that its command sets, and `usual` the rest."""
+    for name, stated in client.stated().items():
+        wanted = getattr(asked, name)
+        if wanted == stated or (None in (wanted, stated) and name in _LEFT_TO_THE_ENGINE):
+            continue
+        if name in axes:
+            raise NotExercised(f"the server was started with {name}={wanted}, and runs with {name}={stated}")
+        # Requests keep out of one another's caches by their keys, which needs no flag.
+        if wanted not in (getattr(usual, name), getattr(Settings, name)) and name != "prefix_cache":
+            raise Unsupported(f"the server runs with {name}={stated}, and no flag sets it to {wanted}")
+    found = client.effective(asked)
+    return replace(found, prefix_cache=asked.prefix_cache and found.prefix_cache)
