@@ -58,8 +58,10 @@ def measure(requests: int, context: int) -> tuple[float, float, float]:
 
 def main() -> None:
     print("| Size | User s | System s | MB | Work / usual | Time / usual | Memory / usual |\n" + "| --- " * 7 + "|")
-    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        results = {name: pool.submit(measure, *size).result() for name, size in SIZES.items()}
+    # Side by side, because a shared machine's speed drifts by more than the effect that is looked for.
+    with ProcessPoolExecutor(len(SIZES), get_context("spawn"), max_tasks_per_child=1) as pool:
+        running = {name: pool.submit(measure, *size) for name, size in SIZES.items()}
+        results = {name: future.result() for name, future in running.items()}
     totals = {name: (work(*SIZES[name]), user + system, grown) for name, (user, system, grown) in results.items()}
     for name, (user, system, grown) in results.items():
         ratios = " | ".join(f"{value / usual:.1f}" for value, usual in zip(totals[name], totals["usual"], strict=True))
