@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     options = config.stash[OPTIONS]
     if options.outside or options.model:
-        items[:] = [item for item in items if not {"serve", "refused"} & set(getattr(item, "fixturenames", ()))]
+        items[:] = [item for item in items if "specparity_cpu_bench" not in getattr(item, "fixturenames", ())]
 
 
 @pytest.fixture(scope="session")
@@ -67,7 +67,7 @@ def edited(tmp_path: Path) -> Callable[..., Path]:
 
 
 @pytest.fixture
-def refused(ledger: Ledger) -> Callable[[str], AbstractContextManager[None]]:
+def refused(specparity_cpu_bench: object, ledger: Ledger) -> Callable[[str], AbstractContextManager[None]]:
     """`with refused(cause)` wants its block to be refused in one line that holds these words."""
     ledger.required.append(Evidence.REFUSALS)
 

@@ -79,3 +79,18 @@ def test_a_short_suite_in_another_project_has_our_fixtures(pytester):
     result = pytester.runpytest_subprocess()
     result.assert_outcomes(passed=2)
     result.stdout.re_match_lines([r"2 passed in \d+ s; [1-9]\d* tokens compared"])
+
+
+def test_a_projects_own_fixtures_may_have_our_names(pytester):
+    pytester.makepyfile("""
+        import pytest
+        from specparity.harness import matrix
+        @pytest.fixture
+        def recording(): return 1
+        @pytest.fixture
+        def whole_run(): return 2
+        def test_theirs(recording, whole_run): assert (recording, whole_run) == (1, 2)
+        @matrix(topk=[1])
+        def test_case(settings, recording): assert recording == 1
+    """)
+    pytester.runpytest_subprocess("--collect-only").stdout.fnmatch_lines(["*2 tests collected*"])

@@ -23,7 +23,10 @@ def _option_names(options: Options) -> tuple[str, ...]:
 
 
 def _fixtures(item: pytest.Item) -> set[str]:
-    return set(getattr(item, "fixturenames", ()))
+    """A project may have fixtures of the same names. Ours are known by the fixture that they build on."""
+    names = set(getattr(item, "fixturenames", ()))
+    bases = {"recording": "scored_outputs"}
+    return {name for name in names if bases.get(name, "specparity_bench") in names}
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
