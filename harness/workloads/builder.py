@@ -45,7 +45,7 @@ class Builder:
         return share if Feature.ORACLE in self.info.features else LONGEST_SHARE
 
     def witness(self, name: str, share: float) -> list[Request]:
-        """A request that any drafter gets right. An engine on models of its own may have one that knows only lookups."""
+        """A request that any drafter gets right. An engine on its own models may have one that only looks up."""
         return [] if Feature.ORACLE in self.info.features else [self.request(name, self.prompts.repetitive[0], share)]
 
     @property

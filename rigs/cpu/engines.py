@@ -126,15 +126,25 @@ SGLANG = Engine(
         --triton-attention-num-kv-splits 1 --lora-backend torch_native
     """,
 )
+_BF16_NEXT = ":\n                if torch.cpu._is_avx512_bf16"
+_TOP_K_NEXT = ":\n        return apply_top_k_top_p_triton("
 VLLM = Engine(
     "vllm",
     installs.VLLM,
     installs.install_vllm,
-    edits=_TRITON,
+    edits=(
+        *_TRITON,
+        # Only the AVX2 kernels are built.
+        Edit("vllm/platforms/cpu.py", f"torch.cpu._is_avx512_supported(){_BF16_NEXT}", f"False{_BF16_NEXT}"),
+        # The interpreter cannot run its kernel for top-k and top-p, and it has them in torch too.
+        Edit("vllm/v1/sample/ops/topk_topp_sampler.py", f"HAS_TRITON{_TOP_K_NEXT}", f"False{_TOP_K_NEXT}"),
+        # Its child process would import everything again.
+        Edit("vllm/platforms/cpu.py", '_METHOD"] = "spawn"', '_METHOD"] = "fork"'),
+    ),
     variables="""
         VLLM_HOST_IP=127.0.0.1 VLLM_LOOPBACK_IP=127.0.0.1 VLLM_NO_USAGE_STATS=1 VLLM_SERVER_DEV_MODE=1
         VLLM_TARGET_DEVICE=cpu VLLM_ENABLE_V1_MULTIPROCESSING=0 VLLM_CPU_OMP_THREADS_BIND=nobind
-        VLLM_CACHE_ROOT="$here/cache"
+        VLLM_CACHE_ROOT="$here/../vllm-cache"
     """,
     module="vllm.entrypoints.cli.main serve",
     flags="""
