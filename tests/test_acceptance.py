@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -246,7 +247,7 @@ class Server(Client):
         return replace(self.adapter.describe(), precision="float64")
 
     def tokenizer(self):
-        return FolderTokenizer(MODELS / "dense")
+        return FolderTokenizer(Path(self.connection.model))
 
     def stated(self):
         return {"num_steps": 3, "topk": 4, "num_draft_tokens": 8}

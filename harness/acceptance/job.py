@@ -139,7 +139,7 @@ def _served(job: Job, server: Options, kind: str, oracle: Oracle, drafter: Draft
         for number, prompt in enumerate(encoded.prompts)
     ]
     asked = shapes[0] if job.num_steps or job.topk or job.num_draft_tokens else None
-    served = ask_server(server, kind, asked, requests, progress)
+    served = ask_server(server, oracle.target.decoder.weights.folder, kind, asked, requests, progress)
     _check_requests(oracle, ((one.place, one.tokens) for one in served.continuations), 0)
     continuations, noise = streamed(oracle, drafter, served.continuations), _noise(served.precision, Noise())
     return Source(continuations, len(requests), (served.shape,), *_described(job, encoded), noise)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 
 from specparity.engine.errors import InputError, insist
 from specparity.engine.requests import Request
@@ -26,10 +27,18 @@ class Served:
 
 
 def ask_server(
-    options: Options, kind: str, shape: TreeShape | None, requests: Sequence[Request], progress: Callable[[str], None]
+    options: Options,
+    target: Path,
+    kind: str,
+    shape: TreeShape | None,
+    requests: Sequence[Request],
+    progress: Callable[[str], None],
 ) -> Served:
     """One request at a time, from cold caches. Without a `shape`, the server runs its own or its configuration's."""
     config = load_config(options)
+    if (connection := config.candidate.connection).model is None and (target / "tokenizer.json").is_file():
+        # A client wants a tokenizer, and the server's own path to it may mean nothing here.
+        config = replace(config, candidate=replace(config.candidate, connection=replace(connection, model=str(target))))
     settings = replace(config.settings, drafter=kind, **(asdict(shape) if shape else {}))
     with closing(Stage(config, baseline_optional=True)) as stage:
         guard = stage.candidate(settings)
