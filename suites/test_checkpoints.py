@@ -32,6 +32,13 @@ def two_heads(tensors):
     return tensors | queries | {f"{key}.weight": one[:, :128] for key, one in modules(tensors, "o_proj").items()}
 
 
+def odd_heads(tensors):
+    """Nine of size 16 over three, so that no count is a power of two."""
+    rows = {"q_proj": 144, "k_proj": 48, "v_proj": 48}
+    cut = {f"{key}.weight": one[: rows[key.rpartition(".")[2]]] for key, one in modules(tensors, *QKV).items()}
+    return tensors | cut | {f"{key}.weight": one[:, :144] for key, one in modules(tensors, "o_proj").items()}
+
+
 def whole_vocabulary(tensors):
     """With an embedding of its own, and its layer under the name that speculators gives it."""
     head = tensors["lm_head.weight"].new_zeros(256, 128)
@@ -45,6 +52,7 @@ UNSTATED = ("hidden_act", "rms_norm_eps", "rope_theta", "tie_word_embeddings", "
 WINDOW = {"sliding_window": 9}
 TARGETS = {
     "defaults": (two_heads, {"num_attention_heads": 2, **dict.fromkeys(UNSTATED)}),
+    "odd-heads": (odd_heads, {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 16}),
     "llama3": (without("lm_head.weight"), {"tie_word_embeddings": True, "rope_scaling": {"type": "llama3", **LLAMA3}}),
     "mistral": (dict, {"model_type": "mistral", "rope_parameters": {"rope_theta": 5000.0}, **WINDOW}),
     "qwen2": (biased(*QKV), {"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 2, **WINDOW}),

@@ -70,6 +70,7 @@ def test_settings_that_rule_each_other_out(refused):
     tree, rows = {"num_steps": 4, "topk": 3}, {"max_num_seqs": 3, "topk": 5, "num_draft_tokens": 4}
     for others, name, possible, impossible, cause in [
         (tree, "num_draft_tokens", 5, 4, "cannot hold the root"),
+        (tree, "num_draft_tokens", 5, 2, "cannot hold the root"),
         (tree, "num_draft_tokens", 31, 32, "give only 31 nodes"),
         ({"drafter": "pard"}, "topk", 1, 2, "chains only"),
         ({"backend": "triton"}, "dtype", "float32", "float64", "no float64"),
@@ -145,6 +146,8 @@ def test_ends_of_the_vocabulary(serve, refused, require, workloads):
             Request("ends", (0, 255), 6, constraint=ends, logprobs=256),
             Request("sampled", (255, 0), 6, constraint=ends, sampling=hot, logprobs=15),
             Request("one", PROMPT, 1),
+            Request("counted", PROMPT, 9, constraint=Automaton((((4, 1),), ((5, 2),), ((6, 0),)))),
+            Request("after", PROMPT, 3, constraint=ends),
             workloads.request("drafted", workloads.prompts.repetitive[0], 0.2),
         )
     )
@@ -202,5 +205,6 @@ def test_a_token_budget_that_runs_out(serve, require, workloads):
     prompts = [workloads.prompts.long[0][start:][: 21 + start] for start in range(4)]
     scenario = workloads.scenario(workloads.requests("r", prompts, 0.3))
     serve(scenario, chunk_size=8, max_num_seqs=4, max_num_batched_tokens=16)
+    serve(scenario, max_model_len=43, max_num_seqs=4, max_num_batched_tokens=43)
     serve(scenario, drafter="ngram", warmup=True, max_model_len=75, max_num_seqs=4, max_num_batched_tokens=300)
     require(Evidence.FULL_BATCHES, Evidence.MIXED_STEPS, Evidence.WARMED_UP)

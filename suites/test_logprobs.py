@@ -1,6 +1,8 @@
 """Every returned logprob is the reference's."""
 
-from specparity.harness import Evidence, Sampling, Wait, each, pairs
+from dataclasses import replace
+
+from specparity.harness import Evidence, Feature, Sampling, Wait, each, pairs
 
 
 @pairs(topk=[1, 4], graphs=[False, True], overlap=[False, True], drafter=["eagle", "draft_model"])
@@ -41,3 +43,13 @@ def test_prompt_logprobs(run, require, settings, workloads):
     first = workloads.request("first", document, 0.2)
     run(settings, workloads.scenario(first, scored[0], Wait(4), scored[1:]))
     require(Evidence.PROMPT_LOGPROBS)
+
+
+@each(overlap=[False, True])
+def test_prompt_logprobs_in_a_crowd(run, needs, require, settings, workloads):
+    """Later chunks of several prompts share a step, and a preempted request reads its prompt again."""
+    needs(Feature.TRACE)
+    prompts = (workloads.prompts.long[0][start:][: 13 + start] for start in range(4))
+    scored = workloads.requests("r", prompts, max_new_tokens=20, prompt_logprobs=True, logprobs=1, ignore_eos=True)
+    run(replace(settings, chunk_size=5, max_total_tokens=104, prefix_cache=False), workloads.scenario(scored))
+    require(Evidence.PROMPT_LOGPROBS, Evidence.PREEMPTIONS)

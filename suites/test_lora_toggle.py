@@ -35,3 +35,15 @@ def test_loading_while_running(run, needs, require, settings, workloads):
     needs(Feature.TRACE)
     assert_matches_golden(run(settings, workloads["swap"]), "swap")
     require(Evidence.ADAPTER_CHANGED_OUTPUT, Evidence.CACHE_HITS)
+
+
+@each(graphs=[False, True])
+def test_more_adapters_than_slots(run, needs, require, settings, workloads):
+    """One request keeps its slot, the first and then the second, while the other slot changes hands."""
+    needs(Feature.TRACE, Feature.LORA)
+    prompt, (a, b, c) = workloads.prompts.repetitive[0], workloads.info.adapters
+    for first in (0, 1):
+        brief = [workloads.request(f"r{n}", prompt, max_new_tokens=4, adapter=one) for n, one in enumerate((a, c) * 2)]
+        stays = workloads.request("stays", prompt, 0.6, adapter=b, ignore_eos=True)
+        run(replace(settings, max_loras=2), workloads.scenario(brief[:first], stays, brief[first:]))
+    require(Evidence.MIXED_ADAPTERS)

@@ -6,9 +6,11 @@ import pytest
 
 from specparity.engine.cache.prefixes import Caches
 from specparity.engine.sampling import draws
+from specparity.engine.trace import Advanced
 from specparity.harness import LoadAdapter, Request, Sampling, Scenario, Submit, Wait, assert_same_tokens, cli
 from specparity.harness.bench import Bench
 from specparity.harness.checkpoints import MODELS
+from specparity.harness.checks.judging import judge
 from specparity.harness.faults.definition import wrapped
 from specparity.harness.inside import ReferenceSubject
 from specparity.harness.options import Options
@@ -26,7 +28,8 @@ def play():
         scenario = Scenario(tuple(Submit(one) if isinstance(one, Request) else one for one in events))
         return bench.judged(replace(bench.subject.settings, **settings), scenario)
 
-    return judged
+    yield judged
+    bench.subject.close()
 
 
 @pytest.mark.parametrize(
@@ -100,6 +103,7 @@ def never_done(call, scheduler, lease, plan):
     [
         ({"scheduler:Scheduler.schedule_decode": starving}, "leaves out a request that could decode"),
         ({"scheduler:Scheduler.schedule_decode": never_done}, "spent on a request that is at its limit"),
+        ({"scheduler:Scheduler.chunk_length": lambda call, *args: min(call(*args), 9)}, "wrong bounds"),
         ({"warmup:WarmUp.sizes": lambda call, own: call(own)[::-2]}, "warm-up skips sizes"),
         ({"engine:Engine.output": lambda call, *args: replace(call(*args), top_logprobs=None)}, "lacks what was asked"),
         ({"engine:Engine.output": lambda call, *args: replace(call(*args), prompt_logprobs=())}, "not asked for"),
@@ -109,3 +113,18 @@ def test_bugs_that_change_no_token_are_seen(play, wrappers, claim):
     requests = [Request(id, PROMPT, 6, ignore_eos=True, logprobs=2) for id in "ab"]
     with wrapped(wrappers), pytest.raises(Failure, match=claim):
         play(*requests, overlap=True, warmup=True, max_num_seqs=2)
+
+
+def test_evicting_too_much_is_seen(play):
+    events = Request("a", PROMPT, 2), Wait(), Request("b", PROMPT[::-1], 2)
+    assert play(*events, max_total_tokens=30).evidence["evictions under pressure"]
+    everything = {"cache.pages:PagePool.victims": lambda call, pool, count: list(pool.idle)}
+    with wrapped(everything), pytest.raises(Failure, match="room that nobody took"):
+        play(*events, max_total_tokens=30)
+
+
+def test_ranks_that_agree_on_a_wrong_length_are_seen(play):
+    run = play(Request("r", PROMPT, 4), tp=2)
+    run.trace.events[:] = [replace(e, length=0) if isinstance(e, Advanced) else e for e in run.trace.events]
+    with pytest.raises(Failure, match="does not hold what its host settled"):
+        judge(run.subject, replace(run.run, replicas=()))

@@ -8,7 +8,7 @@ from specparity.harness.checks.counts import count_later_branches
 from specparity.harness.checks.inquiry import Inquiry
 from specparity.harness.checks.numbers import first_difference
 from specparity.harness.checks.progress import every_request_advances
-from specparity.harness.checks.ranks import count_meetings, each_replica
+from specparity.harness.checks.ranks import count_meetings, devices_match_their_host, each_replica
 from specparity.harness.evidence import Evidence
 from specparity.harness.subject import Subject
 from specparity.harness.verdicts import EngineError, Failure, Finding, Phase
@@ -18,7 +18,9 @@ ON_THE_TRACE = (
     batches.steps_keep_their_limits,
     batches.warm_up_covers_every_batch,
     every_request_advances,
+    devices_match_their_host,
     pages.pages_have_one_owner,
+    pages.pressure_evicts_no_more_than_it_needs,
     reuse.reuse_is_exact,
     drafts.trees_match,
     passes.passes_match,

@@ -4,7 +4,9 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import chain
+from typing import get_args
 
+from specparity.engine.scenario import CacheName
 from specparity.engine.trace import Admitted, Decoded, Evicted, Launched, Pages, Published, Released
 from specparity.harness.checks.inquiry import Inquiry
 from specparity.harness.verdicts import Finding, Phase
@@ -65,3 +67,22 @@ def pages_have_one_owner(inquiry: Inquiry) -> Iterator[Finding]:
                         yield Finding(Phase.ACCOUNTING, claim, step=event.step, actual=actual)
                         return
                 yield from _amounts(inquiry, event, lengths)
+
+
+def pressure_evicts_no_more_than_it_needs(inquiry: Inquiry) -> Iterator[Finding]:
+    """After an eviction for room no page is free, unless something else has freed one since the last report."""
+    assert inquiry.trace is not None
+    pressed: set[str] = set()
+    excused: set[str] = set()
+    for event in inquiry.trace.events:
+        match event:
+            case Evicted():
+                (pressed if event.cause == "pressure" else excused).add(event.cache)
+            case Released():
+                excused.update(get_args(CacheName))
+            case Pages():
+                if event.free and event.cache in pressed - excused:
+                    claim, actual = "blocks were evicted for room that nobody took", f"{len(event.free)} free pages"
+                    yield Finding(Phase.CACHE_REUSE, claim, step=event.step, actual=f"{event.cache} cache: {actual}")
+                pressed.discard(event.cache)
+                excused.discard(event.cache)

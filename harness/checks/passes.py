@@ -23,7 +23,8 @@ def _prefill(inquiry: Inquiry, story: Story, stay: Stay, logits: Array) -> Itera
     position, longest = stay.admitted.hit, inquiry.settings.chunk_size or len(story.tokens)
     end = story.prefill_end(stay.admitted.known)
     for event in stay.prefills:
-        if event.start != position or not position < event.end <= min(end, position + longest):
+        least = position + 1 if inquiry.settings.chunk_size else end
+        if event.start != position or not least <= event.end <= min(end, position + longest):
             claim, expected = "a chunk has the wrong bounds", f"up to {longest} tokens from {position}, within {end}"
             yield story.finding(
                 Phase.PREFILL, claim, event.step, expected=expected, actual=f"{event.start} to {event.end}"

@@ -88,6 +88,16 @@ def hosts_agree(traces: Mapping[int, Trace]) -> Iterator[Finding]:
         yield _finding(Phase.ACCOUNTING, "the schedulers of two ranks decided differently", *parting)
 
 
+def devices_match_their_host(inquiry: Inquiry) -> Iterator[Finding]:
+    """Ranks that agree with each other could all be wrong about the step, the count or the length."""
+    assert inquiry.trace is not None
+    held = set(inquiry.trace.of(Advanced))
+    for event in inquiry.trace.of(Decoded) if inquiry.settings.num_ranks > 1 else ():
+        if (settled := _decision(event)) not in held:
+            claim = "a rank's device does not hold what its host settled"
+            yield Finding(Phase.ACCOUNTING, claim, event.request, event.step, expected=_said(settled))
+
+
 def each_replica(inquiry: Inquiry) -> Iterator[Inquiry]:
     """A replica has its own steps, pages and graphs, so it is judged as an engine of its own."""
     if not inquiry.run.replicas:
