@@ -7,12 +7,13 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from rigs import llamacpp, releases
+from rigs.cpu import trials as cpu
 from rigs.kit import DEFAULT_FOLDER, Kit
 from rigs.trial import Bench, Unexpected
 
 
 def main() -> int:
-    trials = [*llamacpp.trials(), *releases.trials()]
+    trials = [*llamacpp.trials(), *releases.trials(), *cpu.trials()]
     parser = argparse.ArgumentParser(prog="python -m rigs", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="trials, or globs such as 'wrong-*'; default: all")
     parser.add_argument("--short", action="store_true", help="a few trials, in their expected cases")

@@ -42,6 +42,8 @@ class Bench:
     def __init__(self, kit: Kit, reports: Path, expected_only: bool) -> None:
         self.kit, self.reports, self.expected_only = kit, reports.absolute(), expected_only
         self.reports.mkdir(parents=True, exist_ok=True)
+        self.programs: Path | None = None
+        """A folder for the front of `PATH`."""
         self._runs = 0
 
     def run(self, *args: object, python_path: Path | None = None) -> Outcome:
@@ -58,6 +60,7 @@ class Bench:
     def call(self, *args: object, python_path: Path | None = None) -> Outcome:
         paths = os.pathsep.join(str(path) for path in (python_path, os.environ.get("PYTHONPATH")) if path)
         env = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": str(self.kit.threads)}
+        env |= {"PATH": f"{self.programs}{os.pathsep}{env['PATH']}"} if self.programs else {}
         command = [sys.executable, "-P", "-m", "specparity.harness.cli", *map(str, args)]
         began = os.times()
         with (self.reports / f"{self._runs}.log").open("wb") as log:

@@ -12,6 +12,9 @@ from specparity.harness.goldens.summaries import kv_summary, request_digest, spe
 from specparity.harness.subject import HasOracle
 from specparity.harness.verdicts import Failure, Phase
 
+_OF_PROMPTS_ALONE = ("repeat", "fork")
+"""Workloads whose hits do not depend on what an engine keeps of outputs, or on the order of arrival."""
+
 
 def _decided(run: Inquiry, margins: list[float], noise: float) -> int:
     """How many decisions come before the first near tie."""
@@ -58,10 +61,14 @@ def _match_hit(run: Inquiry, story: Story, reusable: dict[str, int]) -> None:
     backed = [reusable["target"], len(story.request.prompt) - 1]
     if run.drafter:
         backed.append(reusable["shifted draft" if run.drafter.shifted else "plain draft"])
-    expected = min(backed) // settings.page_size * settings.page_size * settings.prefix_cache
-    if story.output.cached_tokens != expected:
-        claim, actual = "a cache hit is not the golden's", str(story.output.cached_tokens)
-        raise Failure(story.finding(Phase.CACHE_REUSE, claim, expected=str(expected), actual=actual))
+    # An outside engine may stop one token short, as SGLang does.
+    lengths = (max(min(backed) - (not run.trace), 0), min(backed))
+    least, most = (length // settings.page_size * settings.page_size * settings.prefix_cache for length in lengths)
+    if not least <= (story.output.cached_tokens or 0) <= most:
+        claim, expected = "a cache hit is not the golden's", str(most) if least == most else f"{least} to {most}"
+        raise Failure(
+            story.finding(Phase.CACHE_REUSE, claim, expected=expected, actual=str(story.output.cached_tokens))
+        )
 
 
 def assert_matches_golden(run: Inquiry, workload: str) -> None:
@@ -75,6 +82,8 @@ def assert_matches_golden(run: Inquiry, workload: str) -> None:
         if story is None or golden["request"] != request_digest(story.request, story.adapter):
             raise unusable(name, f"was written for another request {id}")
         _match_tokens(run, story, golden)
+        if not run.trace and workload in _OF_PROMPTS_ALONE:
+            _match_hit(run, story, golden["reusable"])
         if not run.trace or list(story.output.tokens) != golden["tokens"]:
             continue
         if not run.forced(story.stays[-1]):

@@ -70,7 +70,7 @@ def _with_ids(dialect: Dialect, attempt: Try, fields: dict[str, Any]) -> Dialect
         "stop_token_ids": len(greedy) > 1 and 0 < len(_ids(attempt(max_tokens=8, stop_token_ids=greedy[1:2]))) <= 2,
         "top_k": _ids(attempt(max_tokens=8, temperature=2, top_k=1)) == greedy,
         "ignore_eos": bool(attempt(ignore_eos=True)),
-        "cache_salt": _salts_work(attempt, fields["prompt"] * 16),
+        "cache_salt": _salts_work(attempt, (fields["prompt"] * 16)[:400]),
     }
     honoured = frozenset(name for name, seen in effects.items() if seen)
     return replace(dialect, ids=True, depth=_depth(attempt, ID_PREFIX), honoured=honoured)

@@ -1,0 +1,115 @@
+"""Public bugs, put into throwaway copies of the engines. Each names the ready case that must catch it."""
+
+from dataclasses import dataclass
+
+from rigs.cpu.engines import SGLANG, VLLM, Engine
+from rigs.cpu.overlays import Edit
+
+
+@dataclass(frozen=True)
+class Plant:
+    name: str
+    engine: Engine
+    edit: Edit
+    case: str
+    claim: str = ""
+    """Words of the failure, for a bug that changes no token. Tokens are judged first, so these prove that."""
+
+
+_ACCEPTANCE = "the accepted drafts are not the oracle's"
+_PARITY = "test_tree_matches_chain_alone_and_together[topk=4]"
+_SHALLOW = "test_batched[topk=4,num_steps=2]"
+_VERIFY = "sglang/srt/speculative/eagle_worker_common.py"
+_MOVE = "sglang/srt/speculative/spec_utils.py"
+_DRAFT = "sglang/srt/speculative/eagle_worker_v2.py"
+_SPECULATORS = "vllm/v1/worker/gpu/spec_decode"
+_EMPTY_PREFIX = """        pool = self.draft_runner.token_to_kv_pool
+        for req in batch.reqs:
+            pool.k_buffer[0][req.prefix_indices] = pool.v_buffer[0][req.prefix_indices] = 0
+"""
+_OLD_BOUNDS = """        starts = forward_batch.extend_prefix_lens.repeat_interleave(forward_batch.extend_seq_lens)
+        forward_batch.positions = forward_batch.positions - starts
+"""
+
+
+def _before(file: str, line: str, added: str) -> Edit:
+    return Edit(file, line, added + line)
+
+
+PLANTS = (
+    Plant("path-not-compacted", SGLANG, _before(_VERIFY, "    nd = num_draft_tokens\n", "    return x\n"), _PARITY),
+    Plant(
+        "kv-not-moved",
+        SGLANG,
+        _before(_MOVE, "    size = bs * accept_index.shape[1]\n", "    return\n"),
+        _SHALLOW,
+    ),
+    Plant(
+        "kv-move-overreads",
+        SGLANG,
+        Edit(_MOVE, "size = bs * accept_index.shape[1]", "size = batch.out_cache_loc.size(0)"),
+        _PARITY,
+    ),
+    Plant(
+        "bonus-stride",
+        SGLANG,
+        Edit(_VERIFY, "accept_index.shape[1],\n            bs,", "num_draft_tokens,\n            bs,"),
+        _SHALLOW,
+    ),
+    Plant(
+        "states-not-compacted",
+        SGLANG,
+        Edit(_VERIFY, "if logits_output.hidden_states is not None:", "if False:"),
+        _SHALLOW,
+        _ACCEPTANCE,
+    ),
+    Plant(
+        "prefix-not-backed",
+        SGLANG,
+        _before(_DRAFT, "        # Construct input_ids\n", _EMPTY_PREFIX),
+        "test_warm[default]",
+        _ACCEPTANCE,
+    ),
+    Plant(
+        "stale-draft-bounds",
+        SGLANG,
+        _before(_DRAFT, "        # Seed the first draft-decode loop from each request's last prefill\n", _OLD_BOUNDS),
+        "test_chunked[page_size=4,overlap=True]",
+        _ACCEPTANCE,
+    ),
+    Plant(
+        "wrong-stream",
+        VLLM,
+        Edit(f"{_SPECULATORS}/eagle/config.py", "depends_on_lookahead = True", "depends_on_lookahead = False"),
+        "test_warm[default]",
+        _ACCEPTANCE,
+    ),
+    Plant(
+        "never-committed",
+        VLLM,
+        _before(
+            "vllm/v1/core/kv_cache_manager.py",
+            "        self.coordinator.cache_blocks(request, num_tokens_to_cache)\n",
+            "        num_tokens_to_cache *= not self.block_pool.num_hash_lookahead_tokens\n",
+        ),
+        "test_warm_equals_cold[workload=repeat]",
+        "a cache hit is not the golden's",
+    ),
+    Plant(
+        "warm-up-bound",
+        VLLM,
+        Edit(
+            "vllm/v1/worker/gpu/model_runner.py",
+            "num_tokens = min(num_tokens, self.max_num_tokens - num_reqs * draft_slots)",
+            "num_tokens += num_reqs * draft_slots",
+        ),
+        "test_batched[drafter=draft_model]",
+    ),
+    Plant(
+        "chunk-filler",
+        VLLM,
+        Edit(f"{_SPECULATORS}/target_dependent_ar/speculator.py", "if num_sampled > 0:", "if num_sampled >= 0:"),
+        "test_chunked[default]",
+        _ACCEPTANCE,
+    ),
+)

@@ -1,0 +1,43 @@
+"""The ready configurations on both engines as released, and with one bug planted at a time."""
+
+import shutil
+from collections.abc import Iterator
+from functools import partial
+
+from rigs.cpu.engines import SGLANG, VLLM, Engine, launcher
+from rigs.cpu.overlays import Edit
+from rigs.cpu.plants import PLANTS, Plant
+from rigs.trial import BROKEN, Bench, Outcome, Trial, expect, expect_pass
+
+DEEP_TREE = "suites/test_acceptance.py::test_batched[topk=4,num_steps=5,num_draft_tokens=16]"
+
+
+def _run(bench: Bench, engine: Engine, planted: tuple[Edit, ...] = (), *selectors: str) -> Outcome:
+    models = bench.reports / "models"
+    shutil.rmtree(models, ignore_errors=True)
+    expect(bench.call("models", models).status == 0, "the models were not written")
+    bench.programs = launcher(bench.kit, engine, planted)
+    return bench.run(f"--config={models / f'{engine.name}-cpu.toml'}", *selectors)
+
+
+def _as_released(engine: Engine, waived: set[str], bench: Bench) -> None:
+    outcome = _run(bench, engine)
+    expect_pass(outcome)
+    expect(outcome.having(("waived",)) == waived, f"the waived cases must be {sorted(waived)}")
+    others = sorted(outcome.cases.keys() - waived - outcome.having(("passed",)))
+    expect(not others, f"in float32 these must pass exactly: {others}")
+
+
+def _planted(plant: Plant, bench: Bench) -> None:
+    outcome = _run(bench, plant.engine, (plant.edit,), plant.case)
+    reasons = [outcome.cases[case]["reason"] for case in outcome.having(BROKEN)]
+    expect(outcome.status == 1 and reasons, f"{plant.case} must go red")
+    print(f"  {reasons[0]}", flush=True)
+    expect(plant.claim in reasons[0], f"the failure must say: {plant.claim}")
+
+
+def trials() -> Iterator[Trial]:
+    yield Trial("sglang-ready", partial(_as_released, SGLANG, {DEEP_TREE}))
+    yield Trial("vllm-ready", partial(_as_released, VLLM, set()))
+    for plant in PLANTS:
+        yield Trial(f"{plant.engine.name}-planted-{plant.name}", partial(_planted, plant))
