@@ -139,7 +139,7 @@ class SGLangClient(Client):
         output = Output(
             tokens,
             meta["finish_reason"]["type"],
-            comparable_text(reply["text"], self._tokenizer.decode(tokens)),
+            comparable_text(reply["text"], request, tokens, self._tokenizer.decode(tokens)),
             cached_tokens=meta["cached_tokens"],
             acceptance=Acceptance(
                 meta.get("spec_num_correct_drafts", 0),

@@ -64,11 +64,9 @@ def _match_hit(run: Inquiry, story: Story, reusable: dict[str, int]) -> None:
     # An outside engine may stop one token short, as SGLang does.
     lengths = (max(min(backed) - (not run.trace), 0), min(backed))
     least, most = (length // settings.page_size * settings.page_size * settings.prefix_cache for length in lengths)
-    if not least <= (story.output.cached_tokens or 0) <= most:
+    if not least <= (hit := story.output.cached_tokens or 0) <= most:
         claim, expected = "a cache hit is not the golden's", str(most) if least == most else f"{least} to {most}"
-        raise Failure(
-            story.finding(Phase.CACHE_REUSE, claim, expected=expected, actual=str(story.output.cached_tokens))
-        )
+        raise Failure(story.finding(Phase.CACHE_REUSE, claim, expected=expected, actual=str(hit)))
 
 
 def assert_matches_golden(run: Inquiry, workload: str) -> None:

@@ -144,7 +144,7 @@ class OpenAIClient(Client):
         rows = replies.listings(choice) if "logprobs" in body else []
         tokens = tuple(choice["token_ids"]) if self.real_tokens else self._numbered(choice, usage, rows)
         decoded = self._tokenizer.decode(tokens)
-        text = None if "detokenize" in body else comparable_text(replies.text_of(choice), decoded)
+        text = None if "detokenize" in body else comparable_text(replies.text_of(choice), request, tokens, decoded)
         cut_by_string = any(stop in decoded for stop in request.stop_strings)
         if finish == "stop" and not cut_by_string and not set(tokens[-1:]) & {*self._eos, *request.stop_tokens}:
             # Some servers leave out the token that ended the output.
@@ -193,9 +193,9 @@ def _features(dialect: Dialect, adapters: tuple[str, ...]) -> frozenset[Feature]
     return frozenset(feature for feature, present in has.items() if present)
 
 
-def comparable_text(text: str, decoded: str) -> str | None:
-    """Tokenizers differ in how they print a broken character, and some drop the space before the first word."""
-    if "\ufffd" in decoded:
+def comparable_text(text: str, request: Request, tokens: Tokens, decoded: str) -> str | None:
+    """Servers differ in how they print a broken character or a stop token, and in the space before the first word."""
+    if "\ufffd" in decoded or set(tokens[-1:]) & set(request.stop_tokens):
         return None
     return text[1:] if text.startswith(" " + decoded[: len(text) - 1]) and not decoded.startswith(text) else text
 

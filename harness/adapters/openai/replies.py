@@ -38,8 +38,9 @@ def acceptance(reply: dict[str, Any]) -> Acceptance | None:
     choice, usage = reply["choices"][0], reply.get("usage") or {}
     if (timings := reply.get("timings")) is not None:
         return Acceptance(timings.get("draft_n_accepted", 0), timings.get("draft_n", 0))
-    if per_step := ((reply.get("metrics") or {}).get("speculative_decoding") or {}).get("per_step_accepted"):
-        return Acceptance(sum(per_step), per_step=tuple(per_step))
+    speculation = (reply.get("metrics") or {}).get("speculative_decoding") or {}
+    if per_step := speculation.get("per_step_accepted"):
+        return Acceptance(sum(per_step), speculation.get("num_draft_tokens"), tuple(per_step))
     if per_iteration := choice.get("avg_decoded_tokens_per_iter"):
         count = usage["completion_tokens"]
         return Acceptance(max(round(count - count / per_iteration), 0))
