@@ -13,7 +13,7 @@ from specparity.harness.adapters.openai.client import comparable_text, named_tok
 from specparity.harness.adapters.protocol import EngineInfo, Feature
 from specparity.harness.adapters.web import Web
 from specparity.harness.prompts import FolderTokenizer
-from specparity.harness.verdicts import EngineError
+from specparity.harness.verdicts import EngineError, Unsupported
 
 _DRAFTERS = {None: None, "EAGLE": "eagle", "EAGLE3": "eagle3", "STANDALONE": "draft_model"}
 """The algorithms whose shape is that of `Settings`."""
@@ -106,6 +106,8 @@ class SGLangClient(Client):
     def _body(self, call: Call) -> dict[str, Any]:
         """Names every sampling value, so that the checkpoint's defaults play no part."""
         request, sampling = call.request, call.request.sampling
+        if request.ignore_eos and request.stop_tokens:
+            raise Unsupported("SGLang ignores stop tokens when it ignores EOS")
         parameters = {
             "max_new_tokens": request.max_new_tokens,
             "temperature": sampling.temperature,

@@ -42,7 +42,7 @@ def exercise(client: Client) -> Iterator[tuple[Call, Output]]:
         long.asking(id="again"),
         short.asking(id="one", max_new_tokens=1),
         short.asking(id="logprobs", max_new_tokens=4, logprobs=2),
-        short.asking(id="stop_token", stop_tokens=free.tokens[2:3]),
+        short.asking(id="stop_token", stop_tokens=free.tokens[2:3], ignore_eos=False),
         short.asking(id="stop_string", stop_strings=(guard.decode(free.tokens[2:3]),)),
         replace(short.asking(id="adapted", max_new_tokens=4), adapter="lora_a"),
     ]
