@@ -149,9 +149,9 @@ class Settings:
 
     @property
     def capture_sizes(self) -> tuple[int, ...]:
-        """A padded batch keeps to the token budget too."""
+        """Under a token budget no graph is larger than the largest batch, whose rows the budget allows for."""
         if self.graph_sizes is not None:
-            most = (self.max_num_batched_tokens or 0) // self.shape.num_draft_tokens or max(self.graph_sizes)
+            most = self.max_num_seqs if self.max_num_batched_tokens else max(self.graph_sizes)
             return tuple(sorted({min(size, most) for size in self.graph_sizes}))
         return (*(1 << n for n in range((self.max_num_seqs - 1).bit_length())), self.max_num_seqs)
 

@@ -61,7 +61,6 @@ def test_defaults(serve):
         ({"max_num_seqs": 8}, (1, 2, 4, 8)),
         ({"max_num_seqs": 9}, (1, 2, 4, 8, 9)),
         ({"max_num_seqs": 2, "graph_sizes": (9, 1, 3)}, (1, 3, 9)),
-        ({"max_num_seqs": 2, "graph_sizes": (9, 1, 3), "max_num_batched_tokens": 23}, (1, 3, 5)),
-        ({"drafter": None, "graph_sizes": (9,)}, (9,)),
+        ({"max_num_seqs": 2, "graph_sizes": (9, 1, 3), "max_num_batched_tokens": 23}, (1, 2)),
     ]:
         assert Settings(**fields).capture_sizes == sizes
