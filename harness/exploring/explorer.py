@@ -30,6 +30,11 @@ _NEVER_GENERATED = (
     Evidence.UNEQUAL_PHASES,
     Evidence.ATTENTION_ROWS,
     Evidence.IDENTICAL_ROWS,
+    Evidence.REFUSALS,
+    Evidence.COUNTED_REQUESTS,
+    Evidence.COUNTED_STEPS,
+    Evidence.GRAPHED_STEPS,
+    Evidence.SHARED_STEPS,
 )
 _AXES_SHOWN = ("target", "drafter", "topk", "page_size", "commit_policy", "backend")
 
