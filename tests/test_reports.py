@@ -143,3 +143,15 @@ def test_compare_exits_with_its_answer(project):
     assert project.cli("compare", "old", "new").out.startswith("new failure: suites/test_a.py::test_0\n")
     pairs = [("old", "new"), ("new", "old"), ("empty", "empty")]
     assert [project.cli("compare", *pair).status for pair in pairs] == [1, 0, 3]
+
+
+def test_what_an_engine_lacks_takes_one_line_unless_a_flag_supplies_it():
+    lacks = ("trace", "trace", "stop tokens", "lora; it needs --lora")
+    report = run_of(len(lacks))
+    cases = [
+        replace(case, verdict=Verdict.UNSUPPORTED, reason=f"mine does not offer {lack}")
+        for case, lack in zip(report.cases, lacks, strict=True)
+    ]
+    lines = [line for line in terminal.render(replace(report, cases=cases)).splitlines() if "not judged" in line]
+    assert lines[0] == "not judged (unsupported): mine does not offer trace (2), stop tokens (1)"
+    assert len(lines) == 2 and lines[1].endswith("it needs --lora")

@@ -1,5 +1,6 @@
 """The figures and groupings that every format of a report shows."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,9 @@ from specparity.harness.reports.plain import counted
 from specparity.harness.reports.records import HELD, RED, Case, Report
 from specparity.harness.selection.ids import CaseId
 from specparity.harness.verdicts import Verdict
+
+_LACK = re.compile(r"(\S+ does not offer) ([a-z ]+)")
+"""What an engine lacks and no flag supplies. These reasons share one line."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,13 @@ def figures(report: Report) -> list[str]:
 def remarks(report: Report) -> list[str]:
     """What was waived, not judged or not run: all that a green count does not cover."""
     lines = []
-    for cause in causes(report, (Verdict.WAIVED, Verdict.UNSUPPORTED)):
+    found = causes(report, (Verdict.WAIVED, Verdict.UNSUPPORTED))
+    lacks = {cause.title: match for cause in found if (match := _LACK.fullmatch(cause.title))}
+    if len(lacks) > 1:
+        counts = [f"{lacks[cause.title][2]} ({len(cause.cases)})" for cause in found if cause.title in lacks]
+        lines.append(f"not judged (unsupported): {next(iter(lacks.values()))[1]} {', '.join(counts)}")
+        found = [cause for cause in found if cause.title not in lacks]
+    for cause in found:
         word = "waived" if cause.verdict is Verdict.WAIVED else "not judged (unsupported)"
         suites = ", ".join(dict.fromkeys(case.suite for case in cause.cases))
         lines.append(f"{word}: {counted(len(cause.cases), 'case')} of {suites}: {cause.title}")
