@@ -124,7 +124,7 @@ class SGLangClient(Client):
             "stop_token_ids": request.stop_tokens,
         }
         parameters |= {"sampling_seed": sampling.seed} if sampling.seed is not None else {}
-        body = {
+        body: dict[str, Any] = {
             "input_ids": request.prompt,
             "sampling_params": parameters | {name: value for name, value in optional.items() if value},
             "cache_salt": call.cache or fresh_cache(),

@@ -90,7 +90,7 @@ def assert_acceptance_is_the_oracles(run: Inquiry) -> None:
             details = {"expected": expected, "actual": actual, "margin": wrong[0].margin}
             raise Failure(story.finding(Phase.DRAFT, CLAIM, wrong[0].step, **details))
         due, reported = due + sum(counts), reported + acceptance.accepted
-        run.ledger.evidence[Evidence.COUNTED_REQUESTS] += not comparison.differences
+        run.ledger.evidence[Evidence.COUNTED_REQUESTS] += bool(comparison.steps and not comparison.differences)
         run.ledger.evidence[Evidence.COUNTED_STEPS] += comparison.steps
         run.ledger.within_noise |= bool(comparison.differences)
     if abs(reported - due) > (limit := loss_limit(due)):
