@@ -1,4 +1,4 @@
-"""`python conda_forge.py PREFIX SPEC` installs a package from conda-forge, on a machine with py-rattler and no conda."""
+"""`python conda_forge.py PREFIX SPEC` installs a package from conda-forge with py-rattler, which needs no conda."""
 
 import asyncio
 import sys

@@ -164,6 +164,13 @@ class TestRecording:
         assert against("test_regression.py", PARITY, STOPS, HITS, "test_options.py", noise=0.001).status == 0
         assert project.cases()["test_acceptance_holds"]["evidence"]["recorded drafts compared"] > 30
 
+    def test_another_kernel_may_move_one_position_but_not_all(self, against):
+        recording = json.loads(Path("old.json").read_text())
+        recording["takes"][0]["top_logprobs"][0][1][1] -= 0.15
+        Path("old.json").write_text(json.dumps(recording))
+        assert against(SCORES).status == 0
+        assert "by more than noise on average" in against(SCORES, noise=0.015).out
+
     def test_lower_acceptance_fails_alone(self, against, project):
         assert against("test_regression.py", PARITY, drafts=1).status == 1
         assert [name for name, verdict in project.verdicts().items() if verdict != "passed"] == [

@@ -11,7 +11,7 @@ from specparity.harness.adapters.calls import Call, Row, fresh_cache
 from specparity.harness.adapters.scoring import rows_along
 from specparity.harness.outside.baseline import ranked
 from specparity.harness.outside.guard import Guard
-from specparity.harness.outside.precision import FLOORS
+from specparity.harness.outside.precision import FLOORS, floor_between_kernels
 from specparity.harness.outside.threads import results, started
 from specparity.harness.tolerance import Tolerance
 from specparity.harness.verdicts import Unsupported
@@ -51,8 +51,8 @@ class Noise:
     worst_logprob: float = 0.0
     positions: int = 0
 
-    def tolerance(self, precision: str) -> Tolerance:
-        floor = FLOORS[precision]
+    def tolerance(self, precision: str, *, other_kernels: bool = False) -> Tolerance:
+        floor = floor_between_kernels(precision) if other_kernels else FLOORS[precision]
         regret = max(floor.error, HEADROOM * self.worst)
         logprob = max(2 * floor.error, HEADROOM * self.worst_logprob, regret)
         return Tolerance(logprob, regret, max(floor.scale, 2 * self.mean))

@@ -35,6 +35,15 @@ _SPELLINGS = {
 }
 
 
+def floor_between_kernels(precision: str) -> Floor:
+    """For two releases, whose kernels may differ in a way that no control on one of them shows.
+
+    A float32 model may keep its KV and its attention's sums in float16, and a rare position magnifies that rounding.
+    """
+    floor = FLOORS[precision]
+    return Floor(FLOORS["float16"].error, floor.scale) if precision == "float32" else floor
+
+
 def precision_named(name: str) -> str:
     for precision, spellings in _SPELLINGS.items():
         if re.fullmatch(spellings, name.strip().lower()):

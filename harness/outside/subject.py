@@ -44,7 +44,7 @@ class OutsideSubject:
         return self._reference
 
     def tolerance(self, settings: Settings) -> Tolerance:
-        return self.noise.tolerance(str(self.adapter.describe().precision))
+        return self.noise.tolerance(str(self.adapter.describe().precision), other_kernels=self.recording is not None)
 
     def decode(self, tokens: Tokens) -> str:
         if tokens not in self._texts:
