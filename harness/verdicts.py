@@ -33,7 +33,7 @@ class Phase(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
-    """One broken property. Findings with the same phase and claim are summarized as one cause."""
+    """One broken property."""
 
     phase: Phase
     claim: str

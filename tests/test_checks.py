@@ -7,7 +7,17 @@ import pytest
 from specparity.engine.cache.prefixes import Caches
 from specparity.engine.sampling import draws
 from specparity.engine.trace import Advanced
-from specparity.harness import LoadAdapter, Request, Sampling, Scenario, Submit, Wait, assert_same_tokens, cli
+from specparity.harness import (
+    Automaton,
+    LoadAdapter,
+    Request,
+    Sampling,
+    Scenario,
+    Submit,
+    Wait,
+    assert_same_tokens,
+    cli,
+)
 from specparity.harness.bench import Bench
 from specparity.harness.checkpoints import MODELS
 from specparity.harness.checks.judging import judge
@@ -128,3 +138,17 @@ def test_ranks_that_agree_on_a_wrong_length_are_seen(play):
     run.trace.events[:] = [replace(e, length=0) if isinstance(e, Advanced) else e for e in run.trace.events]
     with pytest.raises(Failure, match="does not hold what its host settled"):
         judge(run.subject, replace(run.run, replicas=()))
+
+
+def test_a_graph_larger_than_any_batch_leaves_no_gap_in_warm_up(play):
+    run = play(Request("r", PROMPT[:5], 8), topk=4, graphs=True, graph_sizes=(8,), max_num_seqs=2, warmup=True)
+    assert run.evidence["warm-up passes"]
+
+
+def test_a_wrongly_accepted_draft_is_not_drawn_as_expected(play):
+    request = Request("r", PROMPT, 12, ignore_eos=True)
+    draft = next(event.tokens[0] for event in play(request).stories["r"].decodes if len(event.tokens) > 1)
+    without_it = Automaton((tuple((token, 0) for token in range(256) if token != draft),))
+    unmasked = {"sampling.masks:Masks.forbidden": lambda call, *args: call(*args) & False}
+    with wrapped(unmasked), pytest.raises(Failure, match=rf"\n  `- {draft} \S+ +<- actual path\n"):
+        play(replace(request, constraint=without_it))

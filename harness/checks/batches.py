@@ -101,8 +101,9 @@ def warm_up_covers_every_batch(inquiry: Inquiry) -> Iterator[Finding]:
         claim = "warm-up stops short of the largest batch"
         yield Finding(Phase.WARMUP, claim, step=0, expected=f"{bound} rows", actual=f"{max(largest.values())} rows")
     sizes = sorted({0, *(event.rows for event in passes if event.warmup and event.model == "target")})
-    for low, high in pairwise(sizes):
-        if high > (low + 1 if low < _EVERY_SIZE_BELOW else 2 * low):
+    needed = bound or max((event.rows for event in passes if not event.warmup and event.model == "target"), default=0)
+    for low, high in pairwise(sizes):  # Beyond what is needed lie only the captures of padded graphs.
+        if low < needed and high > (low + 1 if low < _EVERY_SIZE_BELOW else 2 * low):
             yield Finding(Phase.WARMUP, "warm-up skips sizes", step=0, actual=f"none between {low} and {high} rows")
     for event in passes:
         if event.rows > largest[event.model]:

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from specparity.engine.requests import Tokens
 from specparity.engine.trace import Decoded, DraftTree
 from specparity.harness.checks.drawing import draw
 from specparity.harness.checks.inquiry import Inquiry, Stay, Story
-from specparity.harness.checks.numbers import difference
+from specparity.harness.checks.numbers import difference, first_difference
 from specparity.harness.evidence import Evidence
 from specparity.harness.verdicts import Finding, Phase
 
@@ -39,12 +40,21 @@ def expected_trees(inquiry: Inquiry, story: Story, stay: Stay) -> list[tuple[Dec
     return list(zip(events, trees, strict=True))
 
 
-def drawing(story: Story, event: Decoded, expected: DraftTree) -> str:
+def _following(inquiry: Inquiry, story: Story, event: Decoded) -> Tokens:
+    """What should come after the root: the committed tokens, up to the right one in place of the first wrong one."""
+    tokens = max(story.tokens[event.root + 1 :], event.tokens, key=len)  # A stop cuts the output, not the path.
+    if not story.request.sampling.greedy or not story.output.tokens:
+        return tokens
+    best = tuple(inquiry.scores(story).ids[event.root + 1 - len(story.request.prompt) :, 0].tolist())
+    same = first_difference(best, tokens)
+    return best[: same + 1] if same < len(best) else tokens
+
+
+def drawing(inquiry: Inquiry, story: Story, event: Decoded, expected: DraftTree) -> str:
     from specparity.harness.oracle import accepted_path  # torch comes with it, which an outside engine does without
 
     taken = tuple(event.tree.tokens[node] for node in event.path[1:] if 0 <= node < len(event.tree.tokens))
-    following = max(story.tokens[event.root + 1 :], event.tokens, key=len)  # A stop cuts the output, not the path.
-    return draw(event.tree, expected, taken, accepted_path(expected, following))
+    return draw(event.tree, expected, taken, accepted_path(expected, _following(inquiry, story, event)))
 
 
 def _judge(inquiry: Inquiry, story: Story, event: Decoded, expected: DraftTree) -> Finding | None:
@@ -65,7 +75,7 @@ def _judge(inquiry: Inquiry, story: Story, event: Decoded, expected: DraftTree) 
         if not (wrong := difference(per_token[0], per_token[1], inquiry.tolerance.logprob)):
             return None
         claim, details = "a draft's score is not the oracle's", wrong[1]
-    picture = drawing(story, event, expected)
+    picture = drawing(inquiry, story, event, expected)
     return story.finding(Phase.DRAFT, claim, event.step, position=event.root, drawing=picture, **details)
 
 

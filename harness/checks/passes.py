@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from specparity.engine.trace import Decoded
 from specparity.harness.checks.drafts import drawing, is_tree
 from specparity.harness.checks.inquiry import Inquiry, Stay, Story
-from specparity.harness.checks.numbers import difference
+from specparity.harness.checks.numbers import difference, first_difference
 from specparity.harness.evidence import Evidence
 from specparity.harness.verdicts import Finding, Phase
 
@@ -38,18 +38,27 @@ def _prefill(inquiry: Inquiry, story: Story, stay: Stay, logits: Array) -> Itera
     inquiry.evidence[Evidence.CHUNKED] += len(stay.prefills) > 1
 
 
-def _walk(story: Story, event: Decoded) -> tuple[Phase, str] | None:
+def _walk(story: Story, event: Decoded) -> Finding | None:
     """What is wrong with the accepted path and the tokens, given the tree and the engine's own logits."""
     tree, path, tokens = event.tree, event.path, event.tokens
+
+    def found(phase: Phase, claim: str, expected: str, offset: int = 0, margin: float | None = None) -> Finding:
+        values = {"expected": expected, "actual": f"nodes {path}, tokens {tokens}", "margin": margin}
+        return story.finding(phase, claim, event.step, position=event.root + offset, **values)
+
     nodes = range(len(tree.tokens))
     if path[:1] != (0,) or not all(node in nodes and tree.parents[node] == up for up, node in pairwise(path)):
-        return Phase.ACCEPT, "the accepted nodes are not a path from the root"
-    if tuple(tree.tokens[node] for node in path[1:]) != tokens[:-1]:
-        return Phase.COMPACT, "the committed tokens are not those of the accepted path"
-    if story.plain_greedy and tuple(event.logits.argmax(1).tolist()) != tokens:
-        return Phase.ACCEPT, "a committed token is not the best of its own logits"
+        return found(Phase.ACCEPT, "the accepted nodes are not a path from the root", f"parents {tree.parents}")
+    if (drafts := tuple(tree.tokens[node] for node in path[1:])) != tokens[:-1]:
+        claim = "the committed tokens are not those of the accepted path"
+        return found(Phase.COMPACT, claim, f"tokens {drafts}, then the bonus token")
+    if story.plain_greedy and (best := tuple(event.logits.argmax(1).tolist())) != tokens:
+        at, claim = first_difference(best, tokens), "a committed token is not the best of its own logits"
+        lost = float(event.logits[at].max() - event.logits[at, tokens[at]])
+        return found(Phase.ACCEPT, claim, f"tokens {best[: at + 1]}", at, lost)
     if tokens in tree.paths:
-        return Phase.ACCEPT, "a draft that equals the target's choice was not accepted"
+        claim = "a draft that equals the target's choice was not accepted"
+        return found(Phase.ACCEPT, claim, f"nodes {(*path, tree.paths.index(tokens))}")
     return None
 
 
@@ -66,7 +75,7 @@ def _decode(inquiry: Inquiry, story: Story, event: Decoded, logits: Array) -> It
     if not is_tree(event.tree):
         return
     if fault := _walk(story, event):
-        yield replace(found(*fault), actual=f"nodes {event.path}, tokens {event.tokens}")
+        yield fault
     elif not kept or kept != event.tokens[: len(kept)]:
         finding = found(Phase.STOP, "the output is not what the step committed")
         yield replace(finding, expected=f"tokens {event.tokens}", actual=f"tokens {kept}")
@@ -94,13 +103,18 @@ def passes_match(inquiry: Inquiry) -> Iterator[Finding]:
             yield from _progress(story, stay)
             for event in stay.decodes:
                 if findings := list(_decode(inquiry, story, event, logits)):
-                    picture = drawing(story, event, event.tree) if is_tree(event.tree) else None
+                    picture = drawing(inquiry, story, event, event.tree) if is_tree(event.tree) else None
                     yield from (replace(finding, drawing=picture) for finding in findings)
                     break
         if story.plain_greedy and story.output.tokens and story.stays:
             last = [event for stay in story.stays for event in stay.prefills if event.end == len(story.request.prompt)]
-            if last and last[0].logits.argmax() != story.output.tokens[0]:
-                yield story.finding_at(Phase.PREFILL, "the first token is not the best of its own logits", 0)
+            if last and (best := (row := last[0].logits).argmax()) != (token := story.output.tokens[0]):
+                values = {
+                    "expected": f"token {best}",
+                    "actual": f"token {token}",
+                    "margin": float(row[best] - row[token]),
+                }
+                yield story.finding_at(Phase.PREFILL, "the first token is not the best of its own logits", 0, **values)
 
 
 def _leaves_first_branch(event: Decoded) -> bool:

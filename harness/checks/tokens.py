@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from specparity.harness.checks.drafts import drawing, is_tree
 from specparity.harness.checks.inquiry import Inquiry, Story
 from specparity.harness.checks.numbers import at_ranks, first, token_ranks
 from specparity.harness.checks.regrets import RIVALS, Choice, too_much_regret
@@ -32,8 +33,14 @@ def regrets(scores: Scores, story: Story) -> Array:
     return lost
 
 
-def _wrong_token(story: Story, scores: Scores, index: int, claim: str, margin: float) -> Finding:
-    tokens, best = story.output.tokens, int(scores.ids[index, 0])
+def _tree_behind(inquiry: Inquiry, story: Story, index: int) -> str | None:
+    step = story.step_of(len(story.request.prompt) + index)
+    events = (event for event in story.decodes if event.step == step and is_tree(event.tree))
+    return next((drawing(inquiry, story, event, event.tree) for event in events), None)
+
+
+def _wrong_token(inquiry: Inquiry, story: Story, index: int, claim: str, margin: float) -> Finding:
+    tokens, best = story.output.tokens, int(inquiry.scores(story).ids[index, 0])
     return story.finding_at(
         Phase.ACCEPT if index else Phase.PREFILL,
         claim,
@@ -43,6 +50,7 @@ def _wrong_token(story: Story, scores: Scores, index: int, claim: str, margin: f
         margin=margin,
         expected_tokens=(*tokens[:index], best),
         actual_tokens=tokens[: index + 1],
+        drawing=_tree_behind(inquiry, story, index),
     )
 
 
@@ -52,9 +60,8 @@ def constraints_hold(inquiry: Inquiry) -> Iterator[Finding]:
             state: int | None = 0
             for index, token in enumerate(story.output.tokens):
                 if (state := dict(constraint.edges[state or 0]).get(token)) is None:
-                    yield story.finding_at(
-                        Phase.ACCEPT, "a forbidden token was committed", index, actual=f"token {token}"
-                    )
+                    claim, tree = "a forbidden token was committed", _tree_behind(inquiry, story, index)
+                    yield story.finding_at(Phase.ACCEPT, claim, index, actual=f"token {token}", drawing=tree)
                     break
 
 
@@ -67,7 +74,7 @@ def greedy_tokens_are_best(inquiry: Inquiry) -> Iterator[Finding]:
         lost, differs = regrets(scores, story), scores.ids[:, 0] != story.output.tokens
         unlisted = token_ranks(scores, story.output.tokens) < 0
         if (index := first(differs if tolerance.exact else unlisted | (lost > tolerance.regret))) is not None:
-            yield _wrong_token(story, scores, index, "a greedy token is not the reference's", float(lost[index]))
+            yield _wrong_token(inquiry, story, index, "a greedy token is not the reference's", float(lost[index]))
             continue
         inquiry.within_noise |= bool(differs.any())
         _count_rules_at_work(inquiry, story, scores)
@@ -108,7 +115,7 @@ def sampled_tokens_are_possible(inquiry: Inquiry) -> Iterator[Finding]:
         short = regrets(scores, story) - (scores.logprobs[:, 0] - lowest)
         inquiry.evidence[Evidence.SAMPLED] += len(short)
         if (index := first(short > slack)) is not None:
-            yield _wrong_token(story, scores, index, "a sampled token has no probability", float(short[index]))
+            yield _wrong_token(inquiry, story, index, "a sampled token has no probability", float(short[index]))
 
 
 def samples_are_independent(inquiry: Inquiry) -> Iterator[Finding]:

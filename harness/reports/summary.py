@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from statistics import mode
 
 from specparity.harness.evidence import Evidence
 from specparity.harness.reports.plain import counted
@@ -26,7 +27,11 @@ class Cause:
     @property
     def example(self) -> Case:
         """The case with the fewest axes off their default is the simplest to debug."""
-        return min(self.cases, key=lambda case: case.id.count("="))
+        return min(self.cases, key=lambda case: (_title(case) != self.title, case.id.count("=")))
+
+    @property
+    def other_symptoms(self) -> list[str]:
+        return [title for title in dict.fromkeys(map(_title, self.cases)) if title != self.title]
 
     @property
     def shared_axes(self) -> str:
@@ -46,12 +51,16 @@ def _title(case: Case) -> str:
 
 
 def causes(report: Report, verdicts: Sequence[Verdict] = RED) -> list[Cause]:
-    """In the order of `verdicts`, the commonest first."""
+    """In the order of `verdicts`, the commonest first.
+
+    A trace shows where a run first went wrong, so there one phase is one cause, whichever check saw it.
+    """
     groups: dict[tuple[Verdict, str], list[Case]] = defaultdict(list)
     for case in report.cases:
         if case.verdict in verdicts:
-            groups[case.verdict, _title(case)].append(case)
-    found = [Cause(verdict, title, tuple(cases)) for (verdict, title), cases in groups.items()]
+            traced = case.finding if case.verdict is Verdict.FAILED and not report.outside else None
+            groups[case.verdict, traced.phase if traced else _title(case)].append(case)
+    found = [Cause(verdict, mode(map(_title, cases)), tuple(cases)) for (verdict, _), cases in groups.items()]
     return sorted(found, key=lambda cause: (verdicts.index(cause.verdict), -len(cause.cases)))
 
 

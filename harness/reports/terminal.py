@@ -24,6 +24,7 @@ def _heading(cause: summary.Cause) -> str:
 def _cause_in_full(cause: summary.Cause) -> str:
     example, others = cause.example, cause.others
     lines = [example.label, textwrap.indent(example.detail or cause.title, "  ")]
+    lines += [f"in other cases: {symptom}" for symptom in cause.other_symptoms]
     lines += [f"also: {case.label}" for case in others[:OTHERS_NAMED]]
     lines += [f"and {len(others) - OTHERS_NAMED:,} more"] if len(others) > OTHERS_NAMED else []
     lines += [f"reproduce: {example.command}"] if example.command else []
