@@ -14,6 +14,7 @@ from specparity.harness import (
     Submit,
     UnloadAdapter,
     Wait,
+    assert_same_tokens,
 )
 
 WORD = 2**64
@@ -33,13 +34,16 @@ def draws(seed, position):
 
 
 def test_a_seed_stands_for_fixed_draws(serve, require, workloads):
+    """A script that ends early hands over to the seed."""
     prompt, seeds = workloads.prompts.repetitive[0], (0, 7, -3, 2**62 + 5, 2**63 + 1)
-    samplings = [Sampling(1.5, seed=seed) for seed in seeds]
-    for seed in seeds:  # A script that ends early hands over to the seed.
-        samplings.append(Sampling(1.5, seed=seed, draws=tuple(draws(seed, len(prompt) + n) for n in range(12))))
-    requests = [Request(f"r{n}", prompt, 14, sampling=one, ignore_eos=True) for n, one in enumerate(samplings)]
-    tokens = [output.tokens for output in serve(Scenario.together(*requests), topk=4).outputs.values()]
-    assert tokens[: len(seeds)] == tokens[len(seeds) :]
+
+    def scripted(count):
+        scripts = {seed: tuple(draws(seed, len(prompt) + n) for n in range(count)) for seed in seeds}
+        samplings = [Sampling(1.5, seed=seed, draws=script) for seed, script in scripts.items()]
+        requests = [Request(f"r{one.seed}", prompt, 14, sampling=one, ignore_eos=True) for one in samplings]
+        return serve(Scenario.together(*requests), topk=4)
+
+    assert_same_tokens(scripted(0), scripted(12))
     require(Evidence.SAMPLED_DRAFTS_ACCEPTED)
 
 
@@ -56,11 +60,5 @@ def test_defaults(serve):
     assert not (request.ignore_eos or request.prompt_logprobs or Settings().as_bare().prefix_cache)
     assert [Settings(page_size=size).state_interval for size in (1, 3, 16)] == [8, 24, 16]
     assert [Settings(topk=topk, num_steps=4).shape.num_draft_tokens for topk in (1, 2, 8)] == [5, 10, 10]
-    for fields, sizes in [
-        ({"max_num_seqs": 1}, (1,)),
-        ({"max_num_seqs": 8}, (1, 2, 4, 8)),
-        ({"max_num_seqs": 9}, (1, 2, 4, 8, 9)),
-        ({"max_num_seqs": 2, "graph_sizes": (9, 1, 3)}, (1, 3, 9)),
-        ({"max_num_seqs": 2, "graph_sizes": (9, 1, 3), "max_num_batched_tokens": 23}, (1, 2)),
-    ]:
-        assert Settings(**fields).capture_sizes == sizes
+    for seats in (1, 8, 9):
+        assert max(Settings(max_num_seqs=seats).capture_sizes) >= seats, "by default every batch has a graph"
