@@ -14,7 +14,6 @@ import pytest
 from specparity.engine.errors import InputError
 from specparity.engine.scenario import Scenario
 from specparity.harness.evidence import Evidence
-from specparity.harness.options import Options
 from specparity.harness.stash import OPTIONS
 from specparity.harness.verdicts import Failure, Finding, Ledger, Phase
 
@@ -31,14 +30,17 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 @pytest.fixture(scope="session")
 def specparity_cpu_bench(specparity_bench: Bench) -> Callable[[Path | None, Path | None], Bench]:
-    """It follows the run's own bench, which plants the faults."""
+    """It follows the run's own bench, which has planted the faults in this process."""
     from specparity.harness.bench import Bench
     from specparity.harness.inside import ReferenceSubject
 
     @lru_cache(1)
     def bench(model: Path | None, draft: Path | None) -> Bench:
-        options = Options(dtype="float64", model=str(model) if model else None, draft=str(draft) if draft else None)
-        return Bench(ReferenceSubject(options))
+        options = replace(specparity_bench.options, device="cpu", dtype="float64", backend=None, attention=None)
+        options = replace(options, model=str(model) if model else None, draft=str(draft) if draft else None)
+        subject = ReferenceSubject(replace(options, faults=()))
+        subject.adapter.faults = options.faults
+        return Bench(subject, options)
 
     return bench
 

@@ -16,6 +16,7 @@ from specparity.harness.verdicts import Finding, Phase, Verdict
 CHAIN = "suites/test_graphs.py::test_replay_equals_eager[batch_size=1]"
 TREE = "suites/test_graphs.py::test_replay_equals_eager[topk=4,batch_size=2]"
 CONSTRAINED = "suites/test_constraints.py::test_constrained_output_matches_plain[topk=4]"
+REFUSING = "--cases=test_drafters_and_adapters_that_do_not_fit"
 
 
 def score(project, *args):
@@ -37,7 +38,7 @@ def test_faults_are_caught_one_at_a_time_and_harmless_changes_are_not(project):
 
 
 def test_full_measures_token_equality(project):
-    result, faults, _ = score(project, "kv-not-moved", "qo-indptr-stride", "--full", f"--cases={TREE}")
+    result, faults, _ = score(project, "kv-not-moved", "qo-indptr-stride", "--full", f"--cases={TREE}", REFUSING)
     assert result.status == 0
     assert [(one["caught_by"], one["token_equality_alone"]) for one in faults.values()] == [
         ([TREE], True),

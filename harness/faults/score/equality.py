@@ -9,8 +9,10 @@ from multiprocessing import get_context
 from unittest.mock import patch
 
 from specparity.engine.requests import Tokens
-from specparity.engine.scenario import Scenario
+from specparity.engine.scenario import LoadAdapter, Scenario
 from specparity.engine.settings import Settings
+from specparity.harness.adapters.protocol import Run
+from specparity.harness.adapters.reference import BUNDLED_ADAPTERS
 from specparity.harness.adapters.reference_ranks import RanksAdapter
 from specparity.harness.faults.definition import BrokenWrapper
 from specparity.harness.faults.planting import planted
@@ -23,9 +25,20 @@ Play = tuple[Settings, Scenario]
 
 def speculative_runs(job: Job) -> list[Play]:
     """They are taken from the clean engine, because a fault ends a case at its first finding."""
-    with patch.object(RanksAdapter, "run", autospec=True, side_effect=RanksAdapter.run) as run:
+    plays: dict[Play, None] = {}
+    play = RanksAdapter.run
+
+    def noting(adapter: RanksAdapter, settings: Settings, scenario: Scenario) -> Run:
+        """Runs that are refused, or that need a case's own files, cannot be played again."""
+        run = play(adapter, settings, scenario)
+        sources = {event.source for event in scenario.events if isinstance(event, LoadAdapter)}
+        if settings.drafter and adapter.model is None and sources <= set(BUNDLED_ADAPTERS):
+            plays[settings, scenario] = None
+        return run
+
+    with patch.object(RanksAdapter, "run", noting):
         execute(replace(job, workers=0))
-    return list(dict.fromkeys(call.args[1:] for call in run.call_args_list if call.args[1].drafter))
+    return list(plays)
 
 
 def _greedy_tokens(adapter: RanksAdapter, settings: Settings, scenario: Scenario) -> dict[str, Tokens] | None:
