@@ -13,6 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from tools.mutant_runs import DIED
 from tools.mutations import Mutant, applied
 
 FOLDERS = ("engine", "kernels", "harness", "suites", "golden")
@@ -69,6 +70,8 @@ class Runner:
                 own = [mutant for mutant in mutants if mutant.file == file]
                 (tree / file).write_text(applied((tree / file).read_text("utf-8"), own), "utf-8")
             answer = self.ask(tree, ids=ids, patience=patience)
+            if answer["problem"] == DIED:  # The machine may have been at fault, which would flatter the score.
+                answer = self.ask(tree, ids=ids, patience=patience)
         return Kill(ids[min(answer["green"], len(ids) - 1)], answer["problem"]) if answer["problem"] else None
 
     def close(self) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 
 import coverage
 
+DIED = "hung or died"
 _MOST_MEMORY = 16 << 30
 """A mutated size must not take the machine down."""
 _SLOW_IMPORTS = ("torch", "pytest", "hypothesis", "numpy", "tokenizers")
@@ -92,7 +93,7 @@ def main() -> None:
         importlib.import_module(name)
     gc.freeze()
     for line in sys.stdin:
-        tell(problem="hung or died", green=0)
+        tell(problem=DIED, green=0)
         if not (fork := os.fork()):
             tell(**perform(json.loads(line), tell))
             sys.exit()
