@@ -138,7 +138,7 @@ def trials() -> Iterator[Trial]:
     yield Trial("wrong-kv-8bit", partial(wrong_flags, precision="f32", flags="-ctk q8_0 -ctv q8_0"))
     yield Trial("wrong-rope-base", partial(wrong_flags, precision="f32", flags="--rope-freq-base 95000"))
     yield Trial("wrong-kv-4bit", partial(wrong_flags, precision="q8_0", flags="-ctk q4_0 -ctv q4_0"))
-    yield Trial("wrong-rope-scale", partial(wrong_flags, precision="q8_0", flags="--rope-freq-scale 0.9"))
+    yield Trial("wrong-rope-scale", partial(wrong_flags, precision="q8_0", flags="--rope-freq-scale 0.8"))
     yield Trial("different-models", different_models)
     yield Trial("never-drafts", never_drafts)
     for precision in ("f32", "q8_0"):

@@ -1,1 +1,1 @@
-"""vLLM and SGLang on a CPU. docs/rigs-cpu.md lists every change that this makes to them."""
+"""vLLM and SGLang on a CPU. docs/vllm-sglang.md lists every change that this makes to them."""

@@ -24,8 +24,9 @@ _MOVE = "sglang/srt/speculative/spec_utils.py"
 _DRAFT = "sglang/srt/speculative/eagle_worker_v2.py"
 _SPECULATORS = "vllm/v1/worker/gpu/spec_decode"
 _EMPTY_PREFIX = """        pool = self.draft_runner.token_to_kv_pool
-        for req in batch.reqs:
-            pool.k_buffer[0][req.prefix_indices] = pool.v_buffer[0][req.prefix_indices] = 0
+        for row, length in zip(batch.req_pool_indices, batch.prefix_lens):
+            slots = batch.req_to_token_pool.req_to_token[row, :length].long()
+            pool.k_buffer[0][slots] = pool.v_buffer[0][slots] = 0
 """
 _OLD_BOUNDS = """        starts = forward_batch.extend_prefix_lens.repeat_interleave(forward_batch.extend_seq_lens)
         forward_batch.positions = forward_batch.positions - starts
