@@ -24,4 +24,4 @@ def test_the_command_line_says_it_in_one_line(tmp_path, capsys, damaged, cause):
         file.write_bytes(file.read_bytes()[:200])
     assert cli.main(["run", "--model", str(folder)]) == 2
     (line,) = capsys.readouterr().err.splitlines()
-    assert cause.split()[0] in line and str(folder) in line
+    assert cause in line and str(folder) in line
