@@ -150,11 +150,11 @@ def lint(session: nox.Session) -> None:
     interpreter = python(session)
     session.run(interpreter, "-m", "ruff", "check")
     session.run(interpreter, "-m", "ruff", "format", "--check")
-    scripts = [f"--package={name}" for name in SCRIPT_FOLDERS if any((ROOT / name).glob("*.py"))]
+    scripts = [f"--package={name}" for name in SCRIPT_FOLDERS]
     # Away from the root, where `kernels` and the others would be found under a second name.
     with session.chdir(links()):
         for name in (*SCRIPT_FOLDERS, "noxfile.py"):
-            if (ROOT / name).exists() and not Path(name).is_symlink():
+            if not Path(name).is_symlink():
                 Path(name).symlink_to(os.path.relpath(ROOT / name))
         config = f"--config-file={ROOT / 'pyproject.toml'}"
         session.run(interpreter, "-m", "mypy", config, "--package=specparity", "--module=noxfile", *scripts)

@@ -1,1 +1,1 @@
-"""Speed, as ratios measured in one run."""
+"""Measurements: speed against peers, scaling, the engine's numerical noise, and the time of `specparity acceptance`."""

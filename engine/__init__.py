@@ -1,1 +1,1 @@
-"""The reference engine. Its plain records (settings, requests, scenario, trace, errors) import no torch."""
+"""The reference engine. Its plain records (settings, requests, scenario, constraints, trace, errors) need no torch."""

@@ -20,14 +20,14 @@ from specparity.engine.rows import Batch, Span
 from specparity.engine.runtime import Download, Runtime
 from specparity.engine.sampling.sampler import Sampler
 from specparity.engine.scenario import CacheName
-from specparity.engine.scheduler import Ending, Scheduler
+from specparity.engine.scheduler import Scheduler
 from specparity.engine.seats import Seats
 from specparity.engine.sequence import Chunk, Lease, Plan, Sequence
 from specparity.engine.settings import Settings
 from specparity.engine.settling import InFlight, Settler
 from specparity.engine.stops import Stops
 from specparity.engine.target import Target
-from specparity.engine.trace import Admitted, Launched, Released, Settled
+from specparity.engine.trace import Admitted, Ending, Launched, Released, Settled
 from specparity.engine.warmup import WarmUp
 from specparity.engine.worker import Result, Worker
 

@@ -2,15 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import Literal
 
 from specparity.engine.cache.prefixes import Caches
 from specparity.engine.limits import Limits
 from specparity.engine.model.lora import LoraSlots
 from specparity.engine.sequence import Chunk, Lease, Plan, Sequence
 from specparity.engine.settings import Settings
-
-Ending = Literal["finished", "aborted", "preempted"]
+from specparity.engine.trace import Ending
 
 
 class Scheduler:

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     Array = NDArray[Any]
 
 GraphKind = Literal["decode", "draft", "verify", "draft_extend"]
+Ending = Literal["finished", "aborted", "preempted"]
+EvictionCause = Literal["pressure", "asked", "superseded"]
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,7 @@ class Released(Event):
     """A request gave its pages back."""
 
     request: str
-    reason: Literal["finished", "aborted", "preempted"]
+    reason: Ending
     kv: Mapping[str, Array]
     """By cache, [layers, 2, positions, kv_heads, head_dim] for the positions that it had settled."""
     routing: tuple[Tokens, ...] | None
@@ -117,7 +119,7 @@ class Published(Event):
 class Evicted(Event):
     cache: CacheName
     page: int
-    cause: Literal["pressure", "asked", "superseded"]
+    cause: EvictionCause
 
 
 @dataclass(frozen=True)

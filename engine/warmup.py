@@ -6,7 +6,7 @@ from specparity.engine.limits import Limits
 from specparity.engine.rows import Batch, Span
 from specparity.engine.worker import Worker
 
-_EVERY_SIZE_UP_TO = 64
+_EVERY_SIZE_BELOW = 64
 
 
 class WarmUp:
@@ -21,7 +21,7 @@ class WarmUp:
     def sizes(self) -> list[int]:
         """Every small size, then doubling, and the two largest: the target's and the drafter's."""
         doubling = (1 << n for n in range(self.row_bound.bit_length()))
-        small = range(1, min(self.row_bound, _EVERY_SIZE_UP_TO))
+        small = range(1, min(self.row_bound, _EVERY_SIZE_BELOW))
         return sorted({*small, *doubling, self.limits.token_budget, self.row_bound})
 
     def check_size(self, rows: int, bound: int) -> None:

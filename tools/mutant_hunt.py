@@ -87,12 +87,12 @@ def case_order(survey: dict[str, Any], mutant: Mutant | None = None) -> list[str
     if mutant:
         namesakes = {id for id in survey["seconds"] if f"test_{Path(mutant.file).parent.name}" in id}
         reaching = set(survey["reach"].get(f"{mutant.file}:{mutant.line}", namesakes))
-    turns, ranks = Counter[object](), {}
+    turns, keys = Counter[object](), {}
     for id in sorted(survey["seconds"], key=survey["seconds"].get):
         group = id not in reaching, id.partition("[")[0]
         turns[group] += 1
-        ranks[id] = id not in reaching, turns[group]
-    return sorted(ranks, key=ranks.__getitem__)
+        keys[id] = id not in reaching, turns[group]
+    return sorted(keys, key=keys.__getitem__)
 
 
 def _culprits(meet: Meet, mutants: Sequence[Mutant], kill: Kill | None) -> dict[Mutant, Kill]:

@@ -11,13 +11,15 @@ from specparity.engine.settings import Settings
 from specparity.engine.target import Target
 
 
-def build_caches(settings: Settings, limits: Limits, target: Target, drafter: Drafter | None, log: Recorder) -> Caches:
+def build_caches(
+    settings: Settings, limits: Limits, target: Target, drafter: Drafter | None, recorder: Recorder
+) -> Caches:
     def pool(name: CacheName, store: KVCache | StateCache, page_size: int) -> PagePool:
         def poison(pages: list[int]) -> None:
             if settings.strict:
                 store.poison(page_slots(target.runtime.upload(pages), page_size))
 
-        return PagePool(name, page_size, limits.pool_tokens, (limits.seats, limits.positions), poison, log)
+        return PagePool(name, page_size, limits.pool_tokens, (limits.seats, limits.positions), poison, recorder)
 
     streams = [Stream(pool("target", target.cache, settings.page_size))]
     if drafter and drafter.cache:

@@ -3,13 +3,12 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Literal
 
 import numpy as np
 
 from specparity.engine.recorder import Recorder
 from specparity.engine.scenario import CacheName
-from specparity.engine.trace import Evicted, Pages, Published
+from specparity.engine.trace import Evicted, EvictionCause, Pages, Published
 
 
 class PagePool:
@@ -75,7 +74,7 @@ class PagePool:
             self.by_key[key], self.blocks[page] = page, (key, end)
             self.recorder.emit(Published, self.name, page, request, end)
 
-    def evict(self, pages: list[int], cause: Literal["pressure", "asked", "superseded"]) -> None:
+    def evict(self, pages: list[int], cause: EvictionCause) -> None:
         for page in pages:
             del self.idle[page], self.by_key[self.blocks.pop(page)[0]]
             self.recorder.emit(Evicted, self.name, page, cause)
