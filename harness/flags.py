@@ -2,13 +2,16 @@
 
 import re
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import fields, replace
 from pathlib import Path
 
 from specparity.harness.options import Options
 
 PYTEST_PREFIX = "specparity-"
+OF_THE_ENGINE = ("device", "dtype", "backend", "attention", "faults")
+OF_ITS_MODELS = ("model", "draft")
+"""These two groups say which reference engine runs a scenario."""
 
 
 def _flag(name: str, prefix: str) -> str:
@@ -19,15 +22,18 @@ def _dest(name: str, prefix: str) -> str:
     return prefix.replace("-", "_") + name
 
 
-def add_flags(add_argument: Callable[..., object], prefix: str = "") -> None:
+def add_flags(add_argument: Callable[..., object], prefix: str = "", only: Collection[str] | None = None) -> None:
     for option in fields(Options):
+        if only is not None and option.name not in only:
+            continue
         action = {bool: "store_true", tuple: "append"}.get(type(option.default), "store")
         dest = _dest(option.name, prefix)
         add_argument(_flag(option.name, prefix), dest=dest, action=action, default=None, **option.metadata)
 
 
 def options_from(args: Namespace, prefix: str = "") -> Options:
-    given = {option.name: getattr(args, _dest(option.name, prefix)) for option in fields(Options)}
+    """An option that the command has no flag for keeps its default."""
+    given = {option.name: getattr(args, _dest(option.name, prefix), None) for option in fields(Options)}
     given["faults"] = tuple(given["faults"] or ())
     return Options(**{name: value for name, value in given.items() if value is not None})
 

@@ -1,6 +1,5 @@
 """From options to the subject that they name."""
 
-from specparity.engine.errors import insist
 from specparity.harness.options import Options
 from specparity.harness.subject import Subject
 
@@ -9,7 +8,6 @@ def open_subject(options: Options) -> Subject:
     if options.outside:
         from specparity.harness import outside
 
-        insist(not options.faults, "--fault plants a fault in the reference engine, not in an outside one")
         return outside.open_subject(options)
     from specparity.harness.inside import ReferenceSubject
 

@@ -23,7 +23,7 @@ class Options:
     seed: int = field(default=0, metadata=_flag("which of the text prompts a run starts from", "N", type=int))
     model: str | None = field(default=None, metadata=_flag("a checkpoint: a folder or a Hugging Face name", "NAME"))
     draft: str | None = field(default=None, metadata=_flag("the drafter's checkpoint", "NAME"))
-    engine: str | None = field(default=None, metadata=_flag("vllm, sglang, llamacpp or another adapter", "NAME"))
+    engine: str | None = field(default=None, metadata=_flag("such as vllm, sglang, llamacpp or openai", "NAME"))
     """None is the reference engine."""
     baseline: str | None = field(default=None, metadata=_flag("the server without speculation", "URL"))
     candidate: str | None = field(default=None, metadata=_flag("the server to judge", "URL"))
@@ -46,7 +46,8 @@ class Options:
     def __post_init__(self) -> None:
         insist(0 < self.timeout < math.inf, f"--timeout {self.timeout} is not a positive number of seconds")
         insist(0 <= self.seed < 1 << 32, f"--seed {self.seed} is not a whole number from 0 to {(1 << 32) - 1}")
-        insist(not (self.narrows and self.outside), "--narrow switches features of the reference engine only")
+        for flag, given in {"--backend": self.backend, "--attention": self.attention, "--narrow": self.narrows}.items():
+            insist(not (given and self.outside), f"{flag} is for the reference engine only")
 
     @property
     def narrows(self) -> bool:

@@ -1,10 +1,12 @@
 """`specparity run` on fake suites: verdicts, exit status and the report."""
 
+import pkgutil
 import shlex
 from dataclasses import fields
 
 import pytest
 
+from specparity.harness import commands
 from specparity.harness.options import Options
 
 EVERY_ENDING = """
@@ -130,6 +132,10 @@ def test_bad_input_is_one_line_once(project, place):
         "--shard=x",
         "-n-1",
         "--engine=openai -n2",
+        "--engine=openai --attention=mine:kernel",
+        "--engine=openai --backend=triton",
+        "--engine=openai --narrow",
+        "--engine=openai --fault=kv-not-moved",
         "--engine=nonesuch",
         "--oops",
     ],
@@ -167,6 +173,13 @@ def test_every_option_is_a_flag(project, capsys):
         project.cli("run", "--help")
     usage = capsys.readouterr().out
     assert all(f"--{field.name.replace('_', '-').removesuffix('s')}" in usage for field in fields(Options))
+
+
+@pytest.mark.parametrize("name", [module.name for module in pkgutil.iter_modules(commands.__path__)])
+def test_every_command_has_its_help(project, capsys, name):
+    with pytest.raises(SystemExit):
+        project.cli(name, "--help")
+    assert capsys.readouterr().out.startswith(f"usage: specparity {name} ")
 
 
 def test_cuda_without_a_gpu_is_one_line(project, fake_gpus):

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from specparity.engine.errors import insist
-from specparity.harness.exploring.flags import ENGINE, add_some_flags, some_options
+from specparity.harness.flags import OF_THE_ENGINE, add_flags, options_from
 from specparity.harness.reports import terminal
 from specparity.harness.reports.plain import counted, one_line
 from specparity.harness.reports.records import Case, Report
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, default=Path("reports/replays"), metavar="DIR", help="for failures (default: %(default)s)")
     add("--shrink", type=float, default=60.0, metavar="SECONDS", help="further time to shrink a failure (default: 60)")
     add("--keep-going", action="store_true", help="go on after a failure, and save one for each cause")
-    add_some_flags(parser, ENGINE)
+    add_flags(add, only=OF_THE_ENGINE)
 
 
 def _coverage(tally: Tally) -> Iterator[str]:
@@ -57,7 +57,7 @@ def _show(case: Case) -> None:
 
 def main(args: argparse.Namespace) -> int:
     started = logged = time.monotonic()
-    options = some_options(args)
+    options = options_from(args)
     insist(0 < args.minutes < math.inf, f"--minutes {args.minutes} is not a positive number")
     insist(0 <= args.shrink < math.inf, f"--shrink {args.shrink} is not a number of seconds")
     insist(args.scenarios is None or args.scenarios > 0, f"--scenarios {args.scenarios} is not a positive number")

@@ -9,10 +9,15 @@ from specparity.harness.reports.plain import one_line
 from specparity.harness.status import Status
 from specparity.harness.verdicts import EngineError, NotExercised, Unsupported
 
+DEFAULT_FILE = Path("recording.json")
+_OF_THE_SERVERS = ("engine", "baseline", "candidate", "candidate_args", "config", "allow_flush", "timeout", "logs")
+_OF_THE_OUTPUTS = ("model", "device", "dtype", "precision", "prompts", "seed", "full")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("output", nargs="?", type=Path, default=Path("recording.json"), help="default: recording.json")
-    add_flags(parser.add_argument)
+    add = parser.add_argument
+    add("output", nargs="?", type=Path, default=DEFAULT_FILE, metavar="FILE", help=f"default: {DEFAULT_FILE}")
+    add_flags(add, only=(*_OF_THE_SERVERS, *_OF_THE_OUTPUTS))
 
 
 def main(args: argparse.Namespace) -> int:

@@ -7,8 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from specparity.engine.errors import InputError
-from specparity.harness.exploring.flags import ENGINE, MODELS, add_some_flags, some_options
-from specparity.harness.flags import as_public_flags
+from specparity.harness.flags import OF_ITS_MODELS, OF_THE_ENGINE, add_flags, as_public_flags, options_from
 from specparity.harness.reports import store, terminal
 from specparity.harness.reports.plain import one_line
 from specparity.harness.reports.records import Report
@@ -22,14 +21,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("paths", nargs="+", type=Path, metavar="FILE_OR_FOLDER", help="replay files, or folders of them")
     add("--report", type=Path, metavar="DIR", help="write JSON, JUnit XML, Markdown and HTML there")
     add("-v", "--verbose", action="store_true", help="print every case's verdict")
-    add_some_flags(parser, ("narrow", "narrow_to", *ENGINE, *MODELS))
+    add_flags(add, only=("narrow", "narrow_to", *OF_THE_ENGINE, *OF_ITS_MODELS))
 
 
 def main(args: argparse.Namespace) -> int:
     from specparity.harness.exploring import files
     from specparity.harness.reports.provenance import provenance
 
-    started, options = time.monotonic(), some_options(args)
+    started, options = time.monotonic(), options_from(args)
     report = Report(environment=provenance(options) if args.report else {}, flags=as_public_flags(options))
 
     def save(complete: bool) -> Report:

@@ -14,10 +14,9 @@ from specparity.engine.errors import InputError, insist
 from specparity.engine.requests import Request
 from specparity.engine.scenario import Abort, Event, Evict, LoadAdapter, Scenario, Submit, UnloadAdapter, Wait
 from specparity.engine.settings import Settings
-from specparity.harness.exploring.flags import ENGINE, MODELS
 from specparity.harness.exploring.records import from_json, known, to_json
 from specparity.harness.exploring.trials import Trial
-from specparity.harness.flags import as_public_flags
+from specparity.harness.flags import OF_ITS_MODELS, OF_THE_ENGINE, as_public_flags
 from specparity.harness.options import Options
 from specparity.harness.user_files import read_text
 
@@ -136,5 +135,5 @@ def find(paths: Sequence[Path]) -> list[Path]:
 def command(path: Path, options: Options) -> str:
     """The command that replays a file on the same engine."""
     word = os.path.join(os.curdir, path) if str(path).startswith("-") else str(path)
-    engine = Options(**{name: getattr(options, name) for name in (*ENGINE, *MODELS)})
+    engine = Options(**{name: getattr(options, name) for name in (*OF_THE_ENGINE, *OF_ITS_MODELS)})
     return shlex.join(["specparity", "replay", word, *as_public_flags(engine)])
