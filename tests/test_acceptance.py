@@ -309,6 +309,12 @@ def test_a_server_that_cannot_be_judged(acceptance, prompts, monkeypatch, capsys
     assert message in capsys.readouterr().err
 
 
+def test_a_run_that_ends_without_a_result_leaves_no_earlier_one(acceptance, prompts, monkeypatch):
+    assert acceptance(*prompts, *SERVER)["reached"]
+    monkeypatch.setattr(Server, "shows", staticmethod(lambda one: replace(one, per_step=(3,) * 20)))
+    assert acceptance(*prompts, *SERVER, status=1) is None
+
+
 def test_given_tokens_are_verified(acceptance, correct, tmp_path, capsys):
     line = {"input_ids": correct[0]["input_ids"], "output_ids": correct[0]["output_ids"]}
     line["output_ids"][-1] ^= 1

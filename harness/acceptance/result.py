@@ -6,12 +6,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from specparity.engine.errors import InputError, insist
 from specparity.engine.settings import TreeShape
 from specparity.harness.acceptance.comparing import Comparison, Difference
 from specparity.harness.acceptance.counting import Counted
 from specparity.harness.reports.plain import one_line
 
 SCHEMA = 1
+FILE_NAME, TOKENS_FILE_NAME = "acceptance.json", "tokens.jsonl"
 DIFFERENCES_SHOWN = 10
 
 
@@ -99,8 +101,11 @@ class Result:
         }
 
     def save(self, folder: Path) -> None:
-        (folder / "acceptance.json").write_text(json.dumps(self.as_json()) + "\n")
-        (folder / "tokens.jsonl").write_text("".join(request.continuation.as_line() for request in self.requests))
+        try:
+            (folder / FILE_NAME).write_text(json.dumps(self.as_json()) + "\n")
+            (folder / TOKENS_FILE_NAME).write_text("".join(one.continuation.as_line() for one in self.requests))
+        except OSError as error:
+            raise InputError(f"--report {folder}: {error.strerror}") from error
 
     def as_text(self) -> str:
         setup, data = self.setup, self.as_json()
@@ -133,6 +138,17 @@ class Result:
             f"Differences      {len(self.differences) - len(unexplained)} at near-ties, {len(unexplained)} otherwise",
             *(_line(self.requests[number].continuation.place, one) for number, one in unexplained[:DIFFERENCES_SHOWN]),
         ]
+
+
+def prepare_folder(folder: Path, source: Path | None) -> None:
+    """Before the work, so that a run which ends without a result leaves no earlier verdict."""
+    written = [(folder / name).resolve() for name in (FILE_NAME, TOKENS_FILE_NAME)]
+    insist(not (source and source.resolve() in written), f"--report {folder} would overwrite {source}")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / FILE_NAME).unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"--report {folder}: {error.strerror}") from error
 
 
 def _line(place: str, one: Difference) -> str:

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from specparity.engine.errors import InputError, insist
+from specparity.engine.errors import insist
 from specparity.engine.settings import DEVICES
 from specparity.harness.options import Options
 from specparity.harness.reports.plain import one_line
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         help="an engine's count may differ where the tree's margin is this small (default: by its precision)",
     )
-    parser.add_argument("--device", choices=DEVICES, default="cpu")
+    parser.add_argument("--device", choices=DEVICES, default="cpu", help="where the engine and the oracle compute")
     parser.add_argument("--report", type=Path, metavar="DIR", help="write acceptance.json and tokens.jsonl there")
 
 
@@ -54,6 +54,7 @@ def main(args: argparse.Namespace) -> int:
     import torch
 
     from specparity.harness.acceptance.job import Job, run
+    from specparity.harness.acceptance.result import prepare_folder
 
     generating = args.max_new_tokens is not None or args.ignore_eos or args.no_chat_template
     insist(
@@ -77,10 +78,10 @@ def main(args: argparse.Namespace) -> int:
         noise=args.noise,
         device=args.device,
     )
+    if args.report:
+        prepare_folder(args.report, args.tokens or args.recording or args.prompts)
     if args.device == "cuda" and not torch.cuda.is_available():
         return _give_up("--device cuda: torch finds no CUDA device")
-    if args.report:
-        _make_folder(args.report, args.tokens or args.recording or args.prompts)
     try:
         result = run(job, _show_progress)
     except (EngineError, NotExercised, Unsupported) as error:
@@ -107,17 +108,6 @@ def _give_up(reason: str, status: Status = Status.UNDECIDED) -> int:
     _show_progress("")
     print(f"specparity: {one_line(reason)}", file=sys.stderr)
     return status
-
-
-def _make_folder(folder: Path, source: Path | None) -> None:
-    overwrites = source and source.resolve() in (
-        (folder / name).resolve() for name in ("tokens.jsonl", "acceptance.json")
-    )
-    insist(not overwrites, f"--report {folder} would overwrite {source}")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"--report {folder}: {error.strerror}") from error
 
 
 def _show_progress(text: str) -> None:
