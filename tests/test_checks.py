@@ -8,6 +8,7 @@ from specparity.engine.cache.prefixes import Caches
 from specparity.engine.sampling import draws
 from specparity.engine.trace import Advanced
 from specparity.harness import (
+    Acceptance,
     Automaton,
     LoadAdapter,
     Request,
@@ -15,6 +16,7 @@ from specparity.harness import (
     Scenario,
     Submit,
     Wait,
+    assert_acceptance_is_the_oracles,
     assert_same_tokens,
     cli,
 )
@@ -85,6 +87,15 @@ def test_an_ignored_seed_is_seen_under_noise(play, monkeypatch):
     )
     with pytest.raises(Failure, match="do not repeat"):
         assert_same_tokens(play(*requests, dtype="float32"), first)
+
+
+def test_a_wrong_count_in_the_first_step_is_not_put_down_to_start_up(play):
+    run = play(Request("r", PROMPT, 12, ignore_eos=True))
+    story = run.stories["r"]
+    per_step = (0,) * 11 if story.output.acceptance.per_step[0] else (1, *(0,) * 9)
+    story.output = replace(story.output, acceptance=Acceptance(sum(per_step), per_step=per_step))
+    with pytest.raises(Failure, match=r"request r, step 1\)"):
+        assert_acceptance_is_the_oracles(run)
 
 
 def test_comparing_nothing_is_no_pass(play):

@@ -18,6 +18,7 @@ class Difference:
     expected: int
     near_tie: bool
     step: int | None = None
+    """An index into the counts by step."""
     margin: float | None = None
     """The closest decision in the step's tree. None if no scores decided it."""
 

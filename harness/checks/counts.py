@@ -88,7 +88,8 @@ def assert_acceptance_is_the_oracles(run: Inquiry) -> None:
         if wrong := [difference for difference in comparison.differences if not difference.near_tie]:
             expected, actual = _in_its_terms(counts, acceptance)
             details = {"expected": expected, "actual": actual, "margin": wrong[0].margin}
-            raise Failure(story.finding(Phase.DRAFT, CLAIM, wrong[0].step, **details))
+            step = None if wrong[0].step is None else wrong[0].step + 1  # In a finding, step 0 is start-up.
+            raise Failure(story.finding(Phase.DRAFT, CLAIM, step, **details))
         due, reported = due + sum(counts), reported + acceptance.accepted
         run.ledger.evidence[Evidence.COUNTED_REQUESTS] += bool(comparison.steps and not comparison.differences)
         run.ledger.evidence[Evidence.COUNTED_STEPS] += comparison.steps
