@@ -51,12 +51,17 @@ class Finding:
     reproduce: str | None = None
     """A command that shows the failure on an outside engine without specparity."""
 
+    @property
+    def title(self) -> str:
+        """The same for every case that went wrong in this way."""
+        return f"{self.phase}: {self.claim}"
+
     def __str__(self) -> str:
         places = (("request", self.request), ("step", self.step), ("position", self.position))
         where = ", ".join(f"{name} {value}" for name, value in places if value is not None)
         margin = None if self.margin is None else f"{self.margin:.3g}"
         values = (("expected", self.expected), ("actual", self.actual), ("margin", margin), ("request", self.reproduce))
-        lines = [f"{self.phase}: {self.claim}" + (f" ({where})" if where else "")]
+        lines = [self.title + (f" ({where})" if where else "")]
         lines += [f"  {name + ':':<10}{value}" for name, value in values if value is not None]
         return "\n".join(lines + [f"  {line}" for line in (self.drawing or "").splitlines()])
 

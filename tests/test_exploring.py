@@ -2,7 +2,7 @@
 
 import shlex
 from dataclasses import fields
-from itertools import product
+from itertools import cycle, product
 from pathlib import Path
 
 import pytest
@@ -12,6 +12,7 @@ from specparity.engine.errors import insist
 from specparity.engine.limits import Limits
 from specparity.harness import LoadAdapter, Request, Scenario, Settings, Submit
 from specparity.harness.adapters.reference import fitted
+from specparity.harness.adapters.reference_ranks import RanksAdapter
 from specparity.harness.exploring import files
 from specparity.harness.exploring.scenarios import trials
 from specparity.harness.exploring.search import search
@@ -20,6 +21,7 @@ from specparity.harness.exploring.trials import Trial
 from specparity.harness.inside import ReferenceSubject
 from specparity.harness.options import Options
 from specparity.harness.oracle import Oracle
+from specparity.harness.verdicts import Crash, Finding, Phase
 
 REPLAYS = Path(__file__).with_name("replays")
 PLAIN = Trial(Settings(), Scenario.together(Request("a", (5, 9), 3)))
@@ -82,6 +84,18 @@ def test_a_fault_is_found_shrunk_and_replayed(project):
     assert project.cli(*command[1:], "--report=out").status == 1
     assert project.report()["cases"][0]["finding"]["phase"] == "cache reuse"
     assert project.cli("replay", path).status == 0
+
+
+def test_crashes_in_two_places_are_two_causes(project, monkeypatch):
+    def crashes(adapter, settings, scenario):
+        place = next(places)
+        raise Crash(place, Finding(Phase.VERIFY, f"the engine crashed with IndexError in {place}")) from IndexError()
+
+    places = cycle(("here", "there"))
+    monkeypatch.setattr(RanksAdapter, "run", crashes)
+    result = project.cli("explore", f"--minutes={FOREVER}", "--scenarios=4", "--shrink=0", "--keep-going", "--out=out")
+    assert result.status == 1 and result.out.count("failed in 2 scenarios: verify: the engine crashed") == 2
+    assert len(list(Path("out").iterdir())) == 2
 
 
 def test_a_refusal_of_a_valid_scenario_is_a_failure(project, monkeypatch):

@@ -19,7 +19,7 @@ from specparity.harness.exploring.search import search
 from specparity.harness.exploring.trials import Trial
 from specparity.harness.inside import ReferenceSubject
 from specparity.harness.reports.records import Case
-from specparity.harness.verdicts import EngineError, Failure
+from specparity.harness.verdicts import Crash, EngineError, Failure
 
 _NEVER_GENERATED = (
     Evidence.GOLDEN_TOKENS,
@@ -62,9 +62,9 @@ class Tally:
 
 
 def _cause(error: Exception) -> str:
-    """Crashes are told apart by their kind, since their messages hold steps and sizes."""
-    if isinstance(error, Failure):
-        return f"{error.finding.phase}: {error.finding.claim}"
+    """Errors without a finding are told apart by their kind, since their messages hold steps and sizes."""
+    if isinstance(error, Failure | Crash):
+        return error.finding.title
     return "refused" if isinstance(error, InputError) else type(error.__cause__ or error).__name__
 
 

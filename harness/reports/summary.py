@@ -47,7 +47,7 @@ class Cause:
 def _title(case: Case) -> str:
     if case.verdict is Verdict.WAIVED and case.waiver:
         return case.waiver
-    return f"{case.finding.phase}: {case.finding.claim}" if case.finding else case.reason or "no reason was given"
+    return case.finding.title if case.finding else case.reason or "no reason was given"
 
 
 def causes(report: Report, verdicts: Sequence[Verdict] = RED) -> list[Cause]:
