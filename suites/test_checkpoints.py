@@ -108,7 +108,7 @@ def test_adapters(serve, edited, require, workloads):
     }
     prompt = workloads.prompts.repetitive[0]
     loads = [LoadAdapter(name, str(folder)) for name, folder in folders.items()]
-    requests = [Submit(Request(str(name), prompt, 10, name)) for name in (*folders, None)]
+    requests = [Submit(Request(name or "base", prompt, 10, name)) for name in (*folders, None)]
     serve(Scenario((*loads, *requests)), max_lora_rank=11)
     require(Evidence.ADAPTER_CHANGED_OUTPUT)
 

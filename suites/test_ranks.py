@@ -50,7 +50,7 @@ def test_ranks_equal_one(run, baseline, needs, require, settings, workloads):
 def test_more_than_two_ranks(serve, require, settings, workloads):
     """Only here do a rank's stage and shard differ, or does a stage stand between two others."""
     prompt, split = workloads.prompts.repetitive[0], {"tp": settings.tp, "pp": settings.pp}
-    requests = [workloads.request(str(name), prompt, 0.2, adapter=name) for name in (None, "lora_a")]
+    requests = [workloads.request(name or "base", prompt, 0.2, adapter=name) for name in (None, "lora_a")]
     serve(workloads.scenario(requests), drafter=settings.drafter, topk=2, **split)
     require(Evidence.ADAPTER_CHANGED_OUTPUT)
 

@@ -20,7 +20,8 @@ def distribution(runtime: Runtime, samplings: list[Sampling], logits: Tensor) ->
     temperature, top_k, top_p = runtime.upload(values, torch.float64).T[..., None, None]
     ranked, order = (logits.double() / temperature).sort(dim=-1, descending=True, stable=True)
     shares = ranked.masked_fill(runtime.arange(vocab_size) >= top_k, -torch.inf).softmax(-1)
-    shares = shares.masked_fill(shares.cumsum(-1) - shares >= top_p, 0)
+    # Rounding can bring the sum to 1 early, and a top_p of 1 must cut nothing.
+    shares = shares.masked_fill((shares.cumsum(-1) - shares >= top_p) & (top_p < 1), 0)
     return torch.empty_like(shares).scatter(-1, order, shares / shares.sum(-1, keepdim=True))
 
 
