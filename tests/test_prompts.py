@@ -57,6 +57,12 @@ def test_plain_text_has_a_prompt_a_line(tmp_path):
     assert contents(tmp_path, "b.txt", '{"prompt": "one"}\n') == ["one"]
 
 
+def test_json_lists_are_known_under_any_name(tmp_path):
+    assert contents(tmp_path, "a.txt", '[\n  "one",\n  "two"\n]\n') == ["one", "two"]
+    assert contents(tmp_path, "ids", "[5, 9]\n[7]\n") == [(5, 9), (7,)]
+    assert contents(tmp_path, "b.txt", "[3, 1] sorted is\n") == ["[3, 1] sorted is"]
+
+
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
@@ -66,6 +72,7 @@ def test_plain_text_has_a_prompt_a_line(tmp_path):
         ("a.csv", "prompt\none\n", "save it as text"),
         ("a.jsonl", '"one"\n{"prompt": "two",}\n', "line 2: not JSON"),
         ("a.json", '[\n"one",\n{"input": "two"}\n]', "line 3: no \"prompt\".*'input'"),
+        ("a.json", '["one", "two", ""]', "line 1, column 16: the prompt is empty"),
         ("a.jsonl", '"one"\n\n{"input_ids": [5, -1]}', "line 3: -1 is not a token id"),
         ("a.jsonl", '{"input_ids": [true]}', "True is not a token id"),
         ("a.jsonl", '{"input_ids": "5 9"}', "is text, not a list"),

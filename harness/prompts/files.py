@@ -22,10 +22,18 @@ def read_prompts(path: Path) -> tuple[Prompt, ...]:
     suffix = path.suffix.lower()
     insist(suffix not in OTHER_FORMATS, f"{path}: {suffix} files are not read; save it as text, JSON or JSON Lines")
     text = read_text(path, MAX_FILE_BYTES)
-    is_json = suffix in JSON_SUFFIXES or _OPENS_AS_JSON.match(text)
+    is_json = suffix in JSON_SUFFIXES or _OPENS_AS_JSON.match(text) or _is_json_lists(text, path)
     prompts = tuple(_json_prompts(text, path) if is_json else _text_prompts(text, path))
     insist(prompts, f"{path}: the file holds no prompt")
     return prompts
+
+
+def _is_json_lists(text: str, path: Path) -> bool:
+    """Text may begin with a bracket too, so all of it must read as lists."""
+    try:
+        return all(isinstance(value, list) for _, _, value in _values(text, 0, len(text), path))
+    except InputError:
+        return False
 
 
 def _text_prompts(text: str, path: Path) -> Iterator[Prompt]:
@@ -36,10 +44,13 @@ def _text_prompts(text: str, path: Path) -> Iterator[Prompt]:
 
 def json_entries(text: str, path: Path) -> Iterator[tuple[str, object]]:
     """Each with its place. A document is a row of values, so JSON Lines and JSON read alike under any suffix."""
-    line, counted = 1, 0
-    for start, value in _entries(text, path):
-        line, counted = line + text.count("\n", counted, start), start
-        yield f"{path}, line {line}", value
+    line, line_start, previous = 1, 0, 0
+    for number, (start, value) in enumerate(_entries(text, path)):
+        if breaks := text.count("\n", previous, start):
+            line, line_start = line + breaks, text.rindex("\n", previous, start) + 1
+        shares_its_line = number and not breaks
+        yield f"{path}, line {line}" + (f", column {start - line_start + 1}" if shares_its_line else ""), value
+        previous = start
 
 
 def _json_prompts(text: str, path: Path) -> Iterator[Prompt]:
