@@ -2,9 +2,11 @@
 
 import json
 import subprocess
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import toy_engine
 from tokenizers import Tokenizer, decoders, models
@@ -13,6 +15,7 @@ from toy_server import serving
 from specparity import golden
 from specparity.engine.errors import InputError
 from specparity.engine.requests import Output, Request, Sampling
+from specparity.engine.scenario import Scenario
 from specparity.harness.adapters.calls import Call
 from specparity.harness.adapters.client import Client, Connection
 from specparity.harness.adapters.conformance import ClientTests
@@ -22,6 +25,8 @@ from specparity.harness.adapters.protocol import EngineInfo, Feature
 from specparity.harness.adapters.registry import find_client
 from specparity.harness.adapters.transformers import TransformersClient
 from specparity.harness.adapters.web import root_url
+from specparity.harness.options import Options
+from specparity.harness.outside import open_subject
 from specparity.harness.outside.guard import Guard
 from specparity.harness.verdicts import EngineError
 
@@ -135,8 +140,43 @@ def test_the_ready_made_test_catches_a_wrong_client(spoil, test):
     call = Call(Request("r", engine.encode("one two three one two"), 8))
     method = next(getattr(ClientTests(), name) for name in dir(ClientTests) if test in name)
     arguments = {"engine": engine, "call": call, "greedy": engine.generate(call)}
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match=r"\d"):  # pytest does not explain the asserts of an installed package
         method(**{name: arguments[name] for name in method.__code__.co_varnames[1 : method.__code__.co_argcount]})
+
+
+def test_numpy_tokens_are_tokens():
+    class Arrays(ToyClient):
+        def generate(self, call):
+            return Output(np.array([5, 9]), "length")
+
+    assert json.dumps(Guard(Arrays(Connection())).generate(Call(Request("r", (1,), 2))).tokens) == "[5, 9]"
+
+
+class Careless(ToyClient):
+    """Raises its key from the method that its arguments name."""
+
+    def without_speculation(self):
+        self._slip("without_speculation")
+        return ToyClient(Connection(role="baseline"))
+
+    def stated(self):
+        return self._slip("stated") or {}
+
+    def generate(self, call):
+        self._slip("generate")
+
+    def _slip(self, method):
+        if method == self.connection.args["method"]:
+            raise RuntimeError("hunter2")
+
+
+@pytest.mark.parametrize("method", ["without_speculation", "stated", "generate"])
+def test_an_own_adapters_exception_shows_its_line_and_no_key(monkeypatch, method):
+    monkeypatch.setenv("SPECPARITY_API_KEY", "hunter2")
+    options = Options(engine="test_clients:Careless", candidate_args=json.dumps({"method": method}))
+    message = r"RuntimeError: \$SPECPARITY_API_KEY \(test_clients.py, line \d+\)"
+    with pytest.raises(EngineError, match=message), closing(open_subject(options)) as subject:
+        subject.adapter.run(subject.settings, Scenario.together(Request("r", (1,), 2)))
 
 
 def test_llama_cpp_rows_end_where_the_server_leaves_one_out():

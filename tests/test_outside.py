@@ -9,9 +9,11 @@ import traceback
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from test_clients import toy_tokenizer
 from toy_server import serving
 
 from specparity.engine.errors import InputError
@@ -136,14 +138,33 @@ def test_a_pair_that_cannot_be_compared_is_refused(pair, sides, message):
         pair(**sides)
 
 
+def test_names_that_the_user_gave_are_no_sign_of_different_models(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", Mock(side_effect=OSError))  # no tokenizer of those names
+    with serving(dialect="text") as first, serving(dialect="text", model="toy-spec") as second:
+        sides = {"engine": "openai", "baseline": first.url, "candidate": second.url}
+        with pytest.raises(InputError, match=r"model is toy and toy-spec; .* each side's `model`"):
+            open_subject(Options(**sides))
+        named = configured(tmp_path, "baseline.model = 'toy'\ncandidate.model = 'toy-spec'", **sides)
+        with closing(open_subject(named)) as subject:
+            assert subject.adapter.describe().model == "toy-spec"
+
+
+def test_token_ids_are_not_given_to_a_server_that_takes_text(pair, tmp_path):
+    (tmp_path / "ids.jsonl").write_text('"one"\n[5, 9]')
+    with pytest.raises(InputError, match="line 2: token ids cannot be sent"):
+        pair({"dialect": "logprobs"}, prompts=tmp_path / "ids.jsonl")
+    with pytest.raises(InputError, match="only the baseline shows token ids"):
+        pair({"dialect": "ids"}, candidate={"dialect": "logprobs"}, model=toy_tokenizer(tmp_path))
+
+
 @pytest.mark.parametrize(
     ("trouble", "message"),
     [
         ("stall", "no answer within 5 s"),
         ("dribble", "no answer within 5 s"),
         ("drop", "broke off"),
-        ("html", r"no JSON: <html> \[2Jhello"),
-        ("shape", "makes no sense"),
+        ("html", r"no JSON: <html> \[2Jhello\n  request:  curl"),
+        ("shape", r'makes no sense.*\n  answer:   {"tokens": 3}\n  request:  curl'),
         ("token", "'256' is not a token"),
         ("400", "HTTP 400"),
         ("500", "HTTP 500"),
@@ -156,6 +177,23 @@ def test_a_server_in_trouble_is_an_engine_error_and_later_cases_go_on(pair, trou
         output(subject)
     candidate.trouble = ""
     assert output(subject).acceptance.accepted
+
+
+def test_nonsense_from_an_openai_server_comes_with_its_request(pair):
+    subject, _, candidate = pair({"dialect": "logprobs"})
+    candidate.trouble = "shape"
+    with pytest.raises(EngineError, match=r"makes no sense: KeyError.*\n  answer: .*\n  request:  curl"):
+        output(subject, Scenario.together(replace(LOOP, prompt=subject.prompts.short[0])))
+
+
+def test_a_refused_first_request_keeps_its_cause(pair):
+    with pytest.raises(EngineError, match=r"/v1/completions answered HTTP 400.*extra fields.*colour"):
+        pair({"dialect": "text"}, candidate_args='{"colour": 1}')
+
+
+def test_another_kind_of_server_is_told_from_llama_cpp(pair):
+    with pytest.raises(EngineError, match=r"candidate: .*/props answered HTTP 404.*--engine openai"):
+        pair(candidate={"dialect": "text"})
 
 
 def test_a_request_that_both_sides_refuse_is_unsupported(pair):
@@ -206,6 +244,13 @@ def test_started_servers_are_logged_without_the_key_restarted_and_stopped(tmp_pa
     assert "key ***" in (tmp_path / "logs" / "candidate.log").read_text()
 
 
+def test_a_log_holds_no_key_of_the_other_side(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPECPARITY_API_KEY", "hunter2-for-the-baseline")
+    monkeypatch.setenv("SPECPARITY_CANDIDATE_API_KEY", "hunter2")
+    open_subject(configured(tmp_path, commands())).close()
+    assert "key ***\n" in (tmp_path / "logs" / "candidate.log").read_text()
+
+
 def test_servers_stop_when_the_harness_is_killed(tmp_path):
     options = configured(tmp_path, commands())
     code = (
@@ -225,12 +270,13 @@ def test_servers_stop_when_the_harness_is_killed(tmp_path):
     [
         ("no-such-program {port}", InputError, "cannot run no-such-program"),
         (f"{TOY} colour=1", EngineError, "did not start: it ended with status 1, after: TypeError.*candidate.log"),
-        ("sleep 60 {port}", EngineError, "not healthy within 3 s"),
+        ("sleep 60 {port}", EngineError, "not healthy within 3 s.*/health gave no answer"),
+        (TOY + r""" key='\"hunter2\"'""", EngineError, r"/health answered HTTP 401: set \$SPECPARITY_API_KEY"),
     ],
-    ids=["missing", "crashes", "never healthy"],
+    ids=["missing", "crashes", "never healthy", "wants a key"],
 )
 def test_a_server_that_does_not_start_says_why(tmp_path, command, error, message):
-    patience = 3 if command.startswith("sleep") else 60
+    patience = 3 if command.startswith("sleep") else 30
     text = f'start_timeout = {patience}\n[candidate]\ncommand = "{command}"'
     with serving() as baseline, pytest.raises(error, match=message):
         open_subject(configured(tmp_path, text, baseline=baseline.url))
@@ -291,6 +337,10 @@ def test_settings_become_flags_and_each_group_starts_once(tmp_path):
         ("[candidate]\ncommand = 'serve \"x'", "no closing quotation"),
         ("[candidate]\ncommand = 'serve\xa0{port}'", "no-break space"),
         ("[candidate]\nkey_variable = 'sk-secret'", "must name an environment variable"),
+        ("[candidate]\nkey_variable = 'hf_secret'", "must name an environment variable"),
+        ("[candidate]\ncommand = ''", "candidate.command is empty"),
+        ("[candidate]\ncommand = 'GPU=1 serve {port}'", "put GPU into candidate.env"),
+        ("[baseline]\nhealth = '/ok'", "baseline has flags, env or health, and no command"),
         ("[settings]\ntopk = 0", "topk=0"),
         ("[candidate", "not valid TOML"),
     ],
@@ -307,6 +357,12 @@ def test_the_command_line_wins_over_the_file_whose_paths_are_its_own(tmp_path):
     assert (config.options.prompts, config.options.timeout) == (tmp_path / "p.txt", 9)
     assert (config.candidate.command, config.candidate.connection.may_flush) == (None, False)
     assert config.baseline.connection.may_flush
+
+
+def test_a_sides_own_model_is_used_and_may_lie_beside_the_file(tmp_path):
+    (tmp_path / "plain").mkdir()
+    config = load_config(configured(tmp_path, "model = 'other'\nbaseline.model = 'plain'"))
+    assert config.baseline.given and config.baseline.connection.model == str(tmp_path / "plain")
 
 
 def test_precisions_go_by_their_usual_names():

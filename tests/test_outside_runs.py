@@ -41,6 +41,11 @@ def test_a_correct_pair_passes_every_case_that_it_can_be_asked(judge, project):
     assert judged == set(suites.split())
 
 
+def test_two_urls_are_enough(project, serve):
+    result = project.cli("run", "--baseline", serve(), "--candidate", serve(drafts=4), "--assume-speculation", STOPS)
+    assert result.status == 0 and "it needs --engine llamacpp" in result.out
+
+
 @pytest.mark.parametrize("dialect", ["ids", "trt", "logprobs", "text", "chat"])
 def test_each_openai_dialect_passes_when_right_and_fails_when_wrong(judge, tmp_path, dialect):
     flags = (
@@ -180,6 +185,10 @@ class TestRecording:
     def test_other_scores_fail_and_another_model_is_refused(self, against):
         assert "logprobs after given tokens" in against(SCORES, noise=0.2).out
         assert "the recording and the candidate are different models" in against(SCORES, parameters=5).err
+
+    def test_a_server_that_takes_text_cannot_read_the_recorded_tokens(self, against):
+        result = against("--engine=openai", PARITY, dialect="logprobs")
+        assert result.status == 2 and "a recording holds token ids" in result.err
 
     def test_a_damaged_recording_is_refused_with_the_cause(self, against):
         whole = json.loads(Path("old.json").read_text())

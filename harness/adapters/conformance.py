@@ -52,36 +52,40 @@ class ClientTests:
         return engine.generate(call)
 
     def test_the_tokenizer_reads_back_what_it_wrote(self, engine: Guard) -> None:
-        assert engine.decode(engine.encode(TEXT)).strip() == TEXT
+        _same(engine.decode(engine.encode(TEXT)).strip(), TEXT, "the text that was encoded and decoded")
         assert engine.decode(engine.info.eos_tokens) == "", "decode must leave out special tokens"
 
     def test_an_output_holds_the_new_tokens_only(self, engine: Guard, greedy: Output) -> None:
-        assert (len(greedy.tokens), greedy.finish_reason) == (LENGTH, "length")
-        assert greedy.text is None or greedy.text.strip() == engine.decode(greedy.tokens).strip()
+        _same((len(greedy.tokens), greedy.finish_reason), (LENGTH, "length"), "the count of tokens and the reason")
+        if greedy.text is not None:
+            _same(greedy.text.strip(), engine.decode(greedy.tokens).strip(), "the text of the tokens")
 
     def test_greedy_output_repeats(self, engine: Guard, call: Call, greedy: Output) -> None:
-        assert engine.generate(call).tokens == greedy.tokens, "temperature 0 must be greedy, and cache=None cold"
+        _same(engine.generate(call).tokens, greedy.tokens, "a second output at temperature 0 with cache=None")
 
     def test_scores_rank_the_greedy_tokens_first(self, engine: Guard, call: Call, greedy: Output) -> None:
-        rows = engine.score(call, greedy.tokens, range(LENGTH))
+        rows = engine.score(call, greedy.tokens, range(len(greedy.tokens)))
         for token, row in zip(greedy.tokens, rows, strict=True):
             scores = dict(row)
             assert token in scores, "row n must hold the scores that token n was chosen from"
-            assert max(scores.values()) - scores[token] <= FLOORS[str(engine.info.precision)].error
+            regret = max(scores.values()) - scores[token]
+            assert regret <= FLOORS[str(engine.info.precision)].error, f"token {token} is not the best of {row[:4]}"
 
     def test_logprobs_belong_to_their_tokens(self, engine: Guard, call: Call) -> None:
         _needs(engine, Feature.LOGPROBS)
         output = engine.generate(call.asking(logprobs=2))
         assert output.logprobs and output.top_logprobs, "describe lists LOGPROBS, but none came"
         for token, logprob, top in zip(output.tokens, output.logprobs, output.top_logprobs, strict=True):
-            assert logprob is not None and logprob <= 0
-            assert len(top) == 2 and dict(top).get(token) == pytest.approx(logprob, abs=1e-4)
+            assert logprob is not None and logprob <= 0, f"token {token} has the logprob {logprob}"
+            _same(len(top), 2, "the length of a top list")
+            _same(dict(top).get(token), pytest.approx(logprob, abs=1e-4), f"the top list's logprob of token {token}")
 
     def test_a_stop_token_is_the_last_token(self, engine: Guard, call: Call, greedy: Output) -> None:
         _needs(engine, Feature.STOP_TOKENS)
         stop = greedy.tokens[2]
         output = engine.generate(call.asking(stop_tokens=(stop,)))
-        assert (output.tokens, output.finish_reason) == (greedy.tokens[: greedy.tokens.index(stop) + 1], "stop")
+        up_to_stop = greedy.tokens[: greedy.tokens.index(stop) + 1]
+        _same((output.tokens, output.finish_reason), (up_to_stop, "stop"), f"the output that stops at token {stop}")
 
     def test_a_stop_string_is_in_the_tokens_and_not_in_the_text(
         self, engine: Guard, call: Call, greedy: Output
@@ -89,36 +93,45 @@ class ClientTests:
         _needs(engine, Feature.STOP_STRINGS)
         stop = engine.decode(greedy.tokens[:3]).removeprefix(engine.decode(greedy.tokens[:2]))
         output = engine.generate(call.asking(stop_strings=(stop,)))
-        assert output.finish_reason == "stop" and stop not in (output.text or "")
-        assert stop in engine.decode(output.tokens) and stop not in engine.decode(output.tokens[:-1])
+        _same(output.finish_reason, "stop", f"the finish reason at {stop!r}")
+        assert stop not in (output.text or ""), f"the text {output.text!r} must be cut before {stop!r}"
+        whole, before_last = engine.decode(output.tokens), engine.decode(output.tokens[:-1])
+        assert stop in whole and stop not in before_last, f"the last token of {whole!r} must complete {stop!r}"
 
     def test_a_seed_decides_the_sample(self, engine: Guard, call: Call) -> None:
         _needs(engine, Feature.SEED)
         calls = [call.asking(sampling=Sampling(temperature=2.0, top_k=20, seed=seed)) for seed in (1, 1, 2, 3, 4)]
         first, again, *others = (engine.generate(each).tokens for each in calls)
-        assert first == again and set(others) != {first}
+        _same(again, first, "a second sample with the same seed")
+        assert set(others) != {first}, "four seeds gave the same sample"
 
     def test_only_a_shared_key_shares_the_cache(self, engine: Guard, call: Call) -> None:
         _needs(engine, Feature.PREFIX_CACHE)
         call, key = call.asking(prompt=call.request.prompt * 8, max_new_tokens=1), fresh_cache()
         hits = [engine.generate(replace(call, cache=cache)).cached_tokens for cache in (key, key, fresh_cache(), None)]
-        assert [bool(hit) for hit in hits] == [False, True, False, False]
+        _same([bool(hit) for hit in hits], [False, True, False, False], "hits with a key, again, another and none")
 
     def test_an_adapter_is_off_unless_named(self, engine: Guard, call: Call, greedy: Output) -> None:
         _needs(engine, Feature.LORA)
         assert engine.info.adapters, "describe lists LORA, but no adapter"
         engine.generate(replace(call, adapter=engine.info.adapters[0]))
-        assert engine.generate(call).tokens == greedy.tokens
+        _same(engine.generate(call).tokens, greedy.tokens, "the base model's output after an adapter's")
 
     def test_an_aborted_request_leaves_the_engine_serving(self, engine: Guard, call: Call, greedy: Output) -> None:
         _needs(engine, Feature.ABORT)
         output = engine.abandon(call.asking(max_new_tokens=8 * LENGTH), 2)
-        assert output.finish_reason == "abort" and output.tokens[:2] == greedy.tokens[: len(output.tokens[:2])]
-        assert engine.generate(call).tokens == greedy.tokens
+        seen = output.tokens[:2]
+        _same((seen, output.finish_reason), (greedy.tokens[: len(seen)], "abort"), "the start of an aborted output")
+        _same(engine.generate(call).tokens, greedy.tokens, "the output after an abort")
 
     def test_acceptance_is_reported_and_is_zero_without_speculation(self, engine: Guard, greedy: Output) -> None:
         _needs(engine, Feature.ACCEPTANCE)
-        assert greedy.acceptance is not None and greedy.acceptance.accepted == 0
+        _same(greedy.acceptance and greedy.acceptance.accepted, 0, "the count of accepted drafts")
+
+
+def _same(actual: object, expected: object, what: str) -> None:
+    """pytest shows no values for an assert outside a test module."""
+    assert actual == expected, f"{what}: expected {expected!r}, got {actual!r}"
 
 
 def _needs(engine: Guard, feature: Feature) -> None:

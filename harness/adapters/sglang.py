@@ -60,7 +60,8 @@ class SGLangClient(Client):
 
     def generate(self, call: Call) -> Output:
         body = self._body(call)
-        return self._output(call.request, self._web.post("/generate", body), body)
+        with self._web.answer("/generate", body) as reply:
+            return self._output(call.request, reply, body)
 
     def abandon(self, call: Call, after: int) -> Output:
         body = self._body(call) | {"stream": True}

@@ -20,6 +20,7 @@ MAX_REPLY_BYTES = 256 << 20
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _REFUSALS = (400, 404, 405, 413, 422, 501)
 """Statuses that speak of the request. The others speak of the server."""
+UNAUTHORIZED = (401, 403)
 _API_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/models", "/v1", "/completion")
 
 
@@ -47,6 +48,15 @@ def api_key(connection: Connection) -> str:
     return key
 
 
+def authorization(connection: Connection) -> dict[str, str]:
+    key = api_key(connection)
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+def key_advice(connection: Connection) -> str:
+    return f"set ${connection.key_variable} to the server's API key"
+
+
 def without_key(text: str, connection: Connection) -> str:
     key = api_key(connection)
     return text.replace(key, f"${connection.key_variable}") if key else text
@@ -56,9 +66,8 @@ class Web:
     def __init__(self, connection: Connection) -> None:
         self.root = root_url(connection.url, connection.role)
         self._connection = connection
-        key = api_key(connection)
         self._client = httpx.Client(
-            headers={"Authorization": f"Bearer {key}"} if key else {},
+            headers=authorization(connection),
             timeout=connection.timeout,
             # A connection that the server has since closed would look like a crash.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
@@ -67,7 +76,7 @@ class Web:
 
     def get(self, path: str) -> Any:
         with self._reply("GET", path, None) as chunks:
-            return self._json(b"".join(chunks), path)
+            return self._json(b"".join(chunks), path, None)
 
     def text(self, path: str) -> str:
         with self._reply("GET", path, None) as chunks:
@@ -75,14 +84,27 @@ class Web:
 
     def post(self, path: str, body: Mapping[str, Any]) -> Any:
         with self._reply("POST", path, body) as chunks:
-            return self._json(b"".join(chunks), path)
+            return self._json(b"".join(chunks), path, body)
+
+    @contextmanager
+    def answer(self, path: str, body: Mapping[str, Any]) -> Iterator[Any]:
+        """As `post`. If the block trips over the answer's shape, the error shows the answer and its request."""
+        reply = self.post(path, body)
+        try:
+            yield reply
+        except InputError:
+            raise
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            cause = self._brief(f"{type(error).__name__}: {error}")
+            shown = f"\n  answer:   {self._brief(json.dumps(reply))}{self._request_line(path, body)}"
+            raise EngineError(f"the answer of {self.root}{path} makes no sense: {cause}{shown}") from None
 
     @contextmanager
     def events(self, path: str, body: Mapping[str, Any]) -> Iterator[Iterator[Any]]:
         """Server-sent events. Leaving the block drops the connection, which is how a client aborts."""
         with self._reply("POST", path, body) as chunks:
             data = (line.removeprefix(b"data:").strip() for line in _lines(chunks) if line.startswith(b"data:"))
-            yield (self._json(text, path) for text in data if text != b"[DONE]")
+            yield (self._json(text, path, body) for text in data if text != b"[DONE]")
 
     def curl(self, path: str, body: Mapping[str, Any]) -> str:
         """A shell command that sends the same request."""
@@ -96,8 +118,7 @@ class Web:
 
     @contextmanager
     def _reply(self, method: str, path: str, body: Mapping[str, Any] | None) -> Iterator[Iterator[bytes]]:
-        timeout = self._connection.timeout
-        again = "" if body is None else f"\n  request:  {self.curl(path, body)}"
+        timeout, again = self._connection.timeout, self._request_line(path, body)
         try:
             with self._client.stream(method, self.root + path, json=body) as response:
                 chunks = self._limited(response, time.monotonic() + timeout)
@@ -113,6 +134,9 @@ class Web:
         except httpx.HTTPError as error:
             raise EngineError(f"{self.root}{path} broke off: {self._brief(str(error))}{again}") from None
 
+    def _request_line(self, path: str, body: Mapping[str, Any] | None) -> str:
+        return "" if body is None else f"\n  request:  {self.curl(path, body)}"
+
     def _limited(self, response: httpx.Response, deadline: float) -> Iterator[bytes]:
         size = 0
         for chunk in response.iter_bytes():
@@ -123,17 +147,16 @@ class Web:
                 raise httpx.ReadTimeout("the answer never ended")
             yield chunk
 
-    def _reason(self, status: int, body: bytes) -> str:
-        if status in (401, 403):
-            return f"set ${self._connection.key_variable} to the server's API key"
-        return self._brief(body.decode(errors="replace"))
+    def _reason(self, status: int, reply: bytes) -> str:
+        return key_advice(self._connection) if status in UNAUTHORIZED else self._brief(reply.decode(errors="replace"))
 
-    def _json(self, body: bytes, path: str) -> Any:
-        text = body.decode(errors="replace")
+    def _json(self, reply: bytes, path: str, body: Mapping[str, Any] | None) -> Any:
+        text = reply.decode(errors="replace")
         try:
             return json.loads(text)
         except (ValueError, RecursionError):
-            raise EngineError(f"{self.root}{path} answered with no JSON: {self._brief(text)}") from None
+            again = self._request_line(path, body)
+            raise EngineError(f"{self.root}{path} answered with no JSON: {self._brief(text)}{again}") from None
 
     def _brief(self, text: str) -> str:
         text = without_key(text, self._connection)[:300]

@@ -30,7 +30,6 @@ class Command:
     """A path that answers 200 when the server is ready. By default `/health`, or `/v1/models` without that."""
 
     def __post_init__(self) -> None:
-        insist(self.words, "the command is empty")
         for name in self._names():
             insist(name in _SETTINGS or name == "port", f"{name!r} is neither port nor a setting, such as num_steps")
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from specparity.harness.user_files import read_toml
 
 SCHEMA = 1
 KEY_VARIABLE = "SPECPARITY_API_KEY"
+COMMON_ENGINE = "openai"
+"""For two URLs and no --engine: the interface that all servers have."""
 START_TIMEOUT = 900.0
 DAY = 86400
 
@@ -25,10 +28,12 @@ DAY = 86400
 class SideConfig:
     connection: Connection
     command: Command | None = None
+    own_model: bool = False
+    """The side's table names a model."""
 
     @property
     def given(self) -> bool:
-        return self.connection.url is not None or bool(self.connection.args)
+        return self.connection.url is not None or bool(self.connection.args) or self.own_model
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,11 @@ class Config:
     """Where no selector is given."""
     waivers: Path | None = None
 
+    @property
+    def key_variables(self) -> tuple[str, ...]:
+        """A server inherits the whole environment, with the keys of both sides."""
+        return KEY_VARIABLE, *(str(side.connection.key_variable) for side in (self.baseline, self.candidate))
+
 
 def load_config(options: Options) -> Config:
     insist(options.draft is None, "--draft is for the reference engine; an outside engine has its own drafter")
@@ -68,6 +78,8 @@ def _config(options: Options, table: Table, folder: Path) -> Config:
     schema = table.get("schema", int)
     insist(schema in (None, SCHEMA), f"schema {schema} is not known; this release reads schema {SCHEMA}")
     options = _merged(options, table, folder)
+    if options.engine is None and options.baseline and options.candidate:
+        options = replace(options, engine=COMMON_ENGINE)
     if options.engine is None:
         raise InputError("name the engine, as in --engine llamacpp or, in a file, engine = 'llamacpp'")
     shared = Connection(
@@ -121,29 +133,34 @@ def _side(connection: Connection, table: Table, folder: Path) -> SideConfig:
     role = connection.role
     own_key = f"SPECPARITY_{role.upper()}_API_KEY"
     key_variable = table.get("key_variable", str) or (own_key if own_key in os.environ else KEY_VARIABLE)
-    insist(key_variable.isidentifier(), f"{role}.key_variable must name an environment variable, not hold the key")
-    url, command = table.get("url", str), _command(table, folder)
+    # Messages repeat the name, and some keys look like one.
+    is_name = key_variable.isidentifier() and (key_variable.isupper() or key_variable in os.environ)
+    insist(is_name, f"{role}.key_variable must name an environment variable, not hold the key")
+    url, model, command = table.get("url", str), table.get("model", str), _command(table, folder, role)
     connection = replace(
         connection,
-        model=table.get("model", str) or connection.model,
+        model=_local(model, folder) if model else connection.model,
         args={**table.table("args").values, **connection.args},
         key_variable=key_variable,
     )
     table.finish()
     if command is None or connection.url is not None:
-        return SideConfig(replace(connection, url=connection.url or url))
+        return SideConfig(replace(connection, url=connection.url or url), own_model=bool(model))
     told = any(PORT in text for text in (*command.words, *command.env.values()))
     insist(url or told, f"{role}.command needs {PORT} in it, or else {role}.url")
     insist(told or PORT not in str(url), f"{role}.url holds {PORT}, but {role}.command does not")
-    return SideConfig(replace(connection, url=url or f"http://127.0.0.1:{PORT}", may_flush=True), command)
+    return SideConfig(replace(connection, url=url or f"http://127.0.0.1:{PORT}", may_flush=True), command, bool(model))
 
 
-def _command(table: Table, folder: Path) -> Command | None:
+def _command(table: Table, folder: Path, role: str) -> Command | None:
     words, flags, health = table.words("command"), table.table("flags"), table.get("health", str)
     env = {name: str(value) for name, value in table.table("env").values.items()}
     if "command" not in table.values:
-        insist(not (flags.values or env or health), "flags, env and health belong to a command, and there is none")
+        insist(not (flags.values or env or health), f"{role} has flags, env or health, and no command")
         return None
+    insist(words, f"{role}.command is empty")
+    if assigned := re.match(r"(\w+)=", words[0]):
+        raise InputError(f"{role}.command is not run by a shell, so put {assigned[1]} into {role}.env")
     tables = {name: flags.table(name) for name in flags.values}
     by_value = {name: {value: each.words(value) for value in each.values} for name, each in tables.items()}
     return Command(words, folder, by_value, env, health)

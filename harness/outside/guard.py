@@ -1,9 +1,12 @@
 """Whatever a client does, its caller gets a well-formed answer or an `EngineError`, and gets it in time."""
 
 import math
+import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from dataclasses import replace
+from numbers import Integral
+from pathlib import PurePath
 from typing import TypeVar, get_args
 
 from specparity.engine.errors import InputError
@@ -21,7 +24,7 @@ T = TypeVar("T")
 
 GRACE_SECONDS = 5
 """A client that keeps its own deadline gives the better message, so it gets to it first."""
-DESCRIBE_SECONDS = 3600
+LOAD_SECONDS = 3600
 """An engine in the client's own process loads its model by then."""
 
 
@@ -35,17 +38,17 @@ class Guard:
         """Set when a call fails in a way that the death of the engine would explain, for the owner to clear."""
         self.generated = False
         """Set when a request is answered, for the owner to clear."""
-        found = info or self._call(client.describe, DESCRIBE_SECONDS / client.connection.timeout)
+        found = info or self.while_loading(client.describe)
         self._expect(isinstance(found, EngineInfo), "describe() returned no EngineInfo")
         self.precision_known = bool(precision or found.precision)
         self.info = replace(found, precision=precision_named(precision or found.precision or ASSUMED))
-        self._tokenizer = self._call(client.tokenizer, DESCRIBE_SECONDS / client.connection.timeout)
+        self._tokenizer = self.while_loading(client.tokenizer)
 
     def generate(self, call: Call) -> Output:
-        return self._call(lambda: self._checked(self.client.generate(call), aborted=False))
+        return self.run(lambda: self._checked(self.client.generate(call), aborted=False))
 
     def abandon(self, call: Call, after: int) -> Output:
-        return self._call(lambda: self._checked(self.client.abandon(call, after), aborted=True))
+        return self.run(lambda: self._checked(self.client.abandon(call, after), aborted=True))
 
     def score(self, call: Call, tokens: Sequence[int], positions: Sequence[int]) -> list[Row]:
         def checked() -> list[Row]:
@@ -56,21 +59,25 @@ class Guard:
                 self._expect(scores and math.isfinite(max(scores)) and not math.isnan(sum(scores)), "scores of NaN")
             return rows
 
-        return self._call(checked, weight=1 + len(positions))
+        return self.run(checked, weight=1 + len(positions))
 
     def passes(self) -> Passes | None:
-        return self._call(self.client.passes)
+        return self.run(self.client.passes)
 
     def encode(self, text: str) -> Tokens:
-        return self._call(lambda: self._ids(self._tokenizer.encode(text)))
+        return self.run(lambda: self._ids(self._tokenizer.encode(text)))
 
     def encode_chat(self, chat: Chat) -> Tokens:
-        return self._call(lambda: self._ids(self._tokenizer.encode_chat(chat)))
+        return self.run(lambda: self._ids(self._tokenizer.encode_chat(chat)))
 
     def decode(self, tokens: Tokens) -> str:
-        return self._call(lambda: self._tokenizer.decode(tokens))
+        return self.run(lambda: self._tokenizer.decode(tokens))
 
-    def _call(self, work: Callable[[], T], weight: float = 1) -> T:
+    def while_loading(self, work: Callable[[], T]) -> T:
+        return self.run(work, LOAD_SECONDS / self.client.connection.timeout)
+
+    def run(self, work: Callable[[], T], weight: float = 1) -> T:
+        """Any work that runs the client's code. `weight` stretches the timeout."""
         seconds = self.client.connection.timeout * weight
         future = started(work)
         try:
@@ -83,7 +90,9 @@ class Guard:
             self.broke |= not isinstance(error, Refused)
             raise type(error)(self._blame(str(error))) from None
         except Exception as error:  # a reply of another shape trips the client up in any way
-            raise EngineError(self._blame(f"its answer makes no sense: {type(error).__name__}: {error}")) from None
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            cause = f"{type(error).__name__}: {error} ({PurePath(frame.filename).name}, line {frame.lineno})"
+            raise EngineError(self._blame(f"its answer makes no sense: {cause}")) from None
         finally:
             if not future.done() or isinstance(future.exception(), Stalled):
                 self.stalled = True
@@ -100,15 +109,16 @@ class Guard:
         counts = [output.cached_tokens, *((a.accepted, a.drafted) if (a := output.acceptance) else ())]
         self._expect(all(n is None or (type(n) is int and n >= 0) for n in counts), f"counts of {counts}{again}")
         values = [*(output.logprobs or ()), *(value for row in output.top_logprobs or () for _, value in row)]
-        self._expect(all(isinstance(value, float | int | None) for value in values), f"a logprob is no number{again}")
+        self._expect(all(isinstance(value, float | int | None) for value in values), f"a logprob is no float{again}")
         self.generated = True
         return output
 
     def _ids(self, tokens: Sequence[int], again: str = "") -> Tokens:
         for token in tokens:
-            known = type(token) is int and 0 <= token < (self.info.vocab_size or 1 << 63)
+            whole = isinstance(token, int | Integral) and not isinstance(token, bool)  # numpy's too
+            known = whole and 0 <= token < (self.info.vocab_size or 1 << 63)
             self._expect(known, f"{str(token)[:40]!r} is not a token of its vocabulary{again}")
-        return tuple(tokens)
+        return tuple(map(int, tokens))
 
     @staticmethod
     def _expect(condition: object, message: str) -> None:

@@ -1,7 +1,7 @@
 """Runs a server, copies its output without the keys, and ends all its processes when standard input closes.
 
 The harness holds the other end of that pipe, so the server stops even when the harness is killed.
-Usage: keeper.py KEY_VARIABLE COMMAND...
+Usage: keeper.py KEY_VARIABLE[,KEY_VARIABLE...] COMMAND...
 """
 
 import contextlib
@@ -16,9 +16,12 @@ from typing import IO
 GRACE_SECONDS = 15
 
 
-def copy_output(output: IO[bytes], key: bytes) -> None:
+def copy_output(output: IO[bytes], keys: set[bytes]) -> None:
+    longest_first = sorted(keys, key=len, reverse=True)  # one key may be part of another
     for line in output:
-        os.write(1, line.replace(key, b"***") if key else line)
+        for key in longest_first:
+            line = line.replace(key, b"***")
+        os.write(1, line)
 
 
 def end_group(server: subprocess.Popen[bytes]) -> None:
@@ -32,7 +35,7 @@ def end_group(server: subprocess.Popen[bytes]) -> None:
 
 
 def main() -> int:
-    key_variable, *command = sys.argv[1:]
+    key_variables, *command = sys.argv[1:]
     try:
         server = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, process_group=0
@@ -40,8 +43,8 @@ def main() -> int:
     except OSError as error:
         print(f"cannot run {command[0]}: {error.strerror}")
         return 127
-    key = os.environ.get(key_variable, "").strip().encode()
-    copier = threading.Thread(target=copy_output, args=(server.stdout, key), daemon=True)
+    keys = {os.fsencode(os.environ.get(name, "").strip()) for name in key_variables.split(",")} - {b""}
+    copier = threading.Thread(target=copy_output, args=(server.stdout, keys), daemon=True)
     copier.start()
     released = threading.Event()
 

@@ -1,8 +1,9 @@
 """The adapter for an outside engine: the baseline when `drafter` is None, and else the candidate."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import PurePath
 
 from specparity.engine.errors import insist
 from specparity.engine.requests import Output
@@ -18,10 +19,16 @@ from specparity.harness.verdicts import EngineError, Unsupported
 _CANDIDATE_ALONE = frozenset({Feature.ACCEPTANCE, Feature.PREFIX_CACHE, Feature.ABORT, Feature.GRAPHS})
 
 
-def refuse_different_models(first: EngineInfo, second: EngineInfo, name: str) -> None:
+def refuse_different_models(first: EngineInfo, second: EngineInfo, name: str, aliases: Sequence[str] = ()) -> None:
+    """`aliases` are the names under which the user says that the two serve one model."""
     for key in sorted(first.identity.keys() & second.identity.keys()):
         ours, theirs = first.identity[key], second.identity[key]
-        insist(ours == theirs, f"the {name} and the candidate are different models: {key} is {ours} and {theirs}")
+        message = f"the {name} and the candidate are different models: {key} is {ours} and {theirs}"
+        if key == "model" and name == "baseline":
+            if [ours, theirs] == [PurePath(alias).name.lower() for alias in aliases]:
+                continue
+            message += "; if these are names of one model, give them as each side's `model` in a --config file"
+        insist(ours == theirs, message)
 
 
 def common_ground(baseline: EngineInfo, candidate: EngineInfo) -> EngineInfo:

@@ -14,7 +14,7 @@ import httpx
 
 from specparity.engine.errors import InputError, insist
 from specparity.harness.adapters.client import Connection
-from specparity.harness.adapters.web import api_key, root_url, without_key
+from specparity.harness.adapters.web import UNAUTHORIZED, authorization, key_advice, root_url, without_key
 from specparity.harness.outside.command import PORT, Command, Words
 from specparity.harness.verdicts import EngineError
 
@@ -22,7 +22,8 @@ NOT_RUNNABLE = 127
 
 
 class Server:
-    def __init__(self, command: Command, words: Words, connection: Connection, log: Path) -> None:
+    def __init__(self, command: Command, words: Words, connection: Connection, log: Path, secrets: Words) -> None:
+        """`secrets` are the environment variables whose values the log must not hold."""
         port = str(_free_port())
         self.url = root_url(str(connection.url).replace(PORT, port), connection.role)
         self.log = log
@@ -30,7 +31,7 @@ class Server:
         insist(not _listening(self.url), f"something already listens at {self.url}, the {connection.role}'s address")
         words = tuple(word.replace(PORT, port) for word in words)
         env = {name: _expand(value.replace(PORT, port)) for name, value in command.env.items()}
-        keeper = (sys.executable, "-I", str(Path(__file__).with_name("keeper.py")), str(connection.key_variable))
+        keeper = (sys.executable, "-I", str(Path(__file__).with_name("keeper.py")), ",".join(secrets))
         with log.open("a", encoding="utf-8") as file:
             print("$", without_key(shlex.join(words), connection), file=file, flush=True)
             self._keeper = subprocess.Popen(
@@ -51,16 +52,15 @@ class Server:
 
     def wait_until_healthy(self, seconds: float) -> None:
         role, deadline = self._connection.role, time.monotonic() + seconds
-        key = api_key(self._connection)
-        with httpx.Client(headers={"Authorization": f"Bearer {key}"} if key else {}, trust_env=False) as client:
-            while not self._healthy(client):
+        with httpx.Client(headers=authorization(self._connection), trust_env=False) as client:
+            while symptom := self._symptom(client):
                 if self._keeper.poll() == NOT_RUNNABLE:
                     raise InputError(f"the {role}'s command failed: {self._last_line()}")
                 if not self.alive():
                     raise EngineError(f"the {role} did not start: {self.obituary()}")
                 if time.monotonic() > deadline:
                     raise EngineError(
-                        f"the {role} was not healthy within {seconds:g} s (start_timeout); see {self.log}"
+                        f"the {role} was not healthy within {seconds:g} s (start_timeout): {symptom}; see {self.log}"
                     )
                 time.sleep(0.1)
 
@@ -72,14 +72,19 @@ class Server:
         self._keeper.stdin.close()
         self._keeper.wait()
 
-    def _healthy(self, client: httpx.Client) -> bool:
+    def _symptom(self, client: httpx.Client) -> str | None:
+        """None once the server is healthy."""
+        url = f"{self.url}/{(self._health or 'health').lstrip('/')}"
         try:
-            response = client.get(f"{self.url}/{(self._health or 'health').lstrip('/')}")
+            response = client.get(url)
             if response.status_code == 404 and self._health is None:
-                response = client.get(f"{self.url}/v1/models")
+                response = client.get(url := f"{self.url}/v1/models")
         except httpx.HTTPError:
-            return False
-        return response.is_success
+            return f"{url} gave no answer"
+        symptom = f"{url} answered HTTP {response.status_code}"
+        if response.status_code in UNAUTHORIZED:  # no wait mends that
+            raise EngineError(f"{self._connection.role}: {symptom}: {key_advice(self._connection)}")
+        return None if response.is_success else symptom
 
     def _last_line(self) -> str:
         return self.log.read_text(encoding="utf-8", errors="replace").strip().splitlines()[-1][:300]

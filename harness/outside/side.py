@@ -67,7 +67,8 @@ class Side:
         connection, client = self._connection, None
         try:
             if self.command is not None and self._logs is not None:
-                self._server = Server(self.command, words, connection, self._logs / f"{self.role}.log")
+                log = self._logs / f"{self.role}.log"
+                self._server = Server(self.command, words, connection, log, self._config.key_variables)
                 self._server.wait_until_healthy(self._config.start_timeout)
                 connection = replace(connection, url=self._server.url)
             client = self._client(connection)

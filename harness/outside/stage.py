@@ -48,14 +48,15 @@ class Stage:
 
     def took_effect(self, candidate: Guard, asked: Settings) -> Settings:
         command = self._candidate.command
-        return took_effect(candidate.client, asked, self._config.settings, command.axes if command else frozenset())
+        axes = command.axes if command else frozenset()
+        return candidate.run(lambda: took_effect(candidate.client, asked, self._config.settings, axes))
 
     def baseline(self) -> Guard:
         if self._baseline is not None:
             return self._guard(self._baseline, self._config.settings)
         candidate = self.candidate()
         if self._twin is None or self._twin[0] is not candidate:
-            client = candidate.client.without_speculation()
+            client = candidate.while_loading(candidate.client.without_speculation)
             insist(client or self._optional, "give --baseline URL, a server without speculation, or --recording FILE")
             self._twin = candidate, Guard(client or Stepwise(candidate.client), info=candidate.info)
         return self._twin[1]

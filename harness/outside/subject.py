@@ -80,7 +80,9 @@ class OutsideSubject:
 
     def _open(self) -> None:
         in_turn = self._config.in_turn
-        baseline = self._baseline_info = self.stage.baseline().info
+        guard = self.stage.baseline()
+        baseline = self._baseline_info = guard.info
+        self._real_tokens = guard.client.real_tokens
         self._baseline_name = f"{baseline.name} {baseline.version}"
         self._reference = BaselineReference(self.stage.baseline)
         # A wrong pair is refused before the controls run, where both sides can be up.
@@ -99,7 +101,13 @@ class OutsideSubject:
 
     def _meet_candidate(self) -> EngineInfo:
         candidate = self.stage.candidate(self.settings)
-        refuse_different_models(self._baseline_info, candidate.info, "baseline")
+        aliases = [side.connection.model or "" for side in (self._config.baseline, self._config.candidate)]
+        refuse_different_models(self._baseline_info, candidate.info, "baseline", aliases)
+        insist(
+            candidate.client.real_tokens == self._real_tokens,
+            f"only the {'baseline' if self._real_tokens else 'candidate'} shows token ids; "
+            "leave --model out to judge both sides by their text",
+        )
         self._precision_known = candidate.precision_known
         return common_ground(self._baseline_info, candidate.info)
 
@@ -117,7 +125,7 @@ class OutsideSubject:
             eos_tokens=info.eos_tokens,
             vocab_size=info.vocab_size,
             context=None if self._context is None else self._context - 1 - (LONGEST_SHARE - 1) * new_tokens,
-            ascii_only=not tokenizer.client.real_tokens,
+            text_only=not self._real_tokens,
         )
 
     def _own_outputs(self) -> tuple[Take, ...]:
@@ -140,6 +148,7 @@ class OutsideSubject:
         return tuple(takes)
 
     def _adopt(self, recording: Recording) -> None:
+        insist(self._real_tokens, "a recording holds token ids; pass --model with a server that returns them")
         refuse_different_models(recording.info, self._baseline_info, "recording")
         self.prompts, self.noise, self.takes = recording.prompts, recording.noise, recording.takes
         self._baseline_name = f"a recording of {recording.info.name} {recording.info.version}"

@@ -26,36 +26,35 @@ def text_prompts(
     eos_tokens: Tokens = (),
     vocab_size: int | None = None,
     context: int | None = None,
-    ascii_only: bool = False,
+    text_only: bool = False,
 ) -> Prompts:
     """Up to `count` prompts a group, from the `seed`th on.
 
     A file supplies the short and the long ones, and built-in prompts fill a group that it leaves empty.
-    `ascii_only` is for an engine that is given text, and so cannot show special tokens or pieces of characters.
+    `text_only` is for an engine that is given text, and so cannot show special tokens or pieces of characters.
     """
     room = (context or MAX_PROMPT_TOKENS) - new_tokens
     insist(room > SHORT_TOKENS, f"a context of {context} tokens is too small: {SHORT_TOKENS + new_tokens + 1} needed")
-    own = () if path is None else _from_file(tokenizer, path, vocab_size, room)
+    own = () if path is None else _from_file(tokenizer, path, vocab_size, room, text_only)
 
     def encoded(*texts: str) -> list[Tokens]:
-        return [tokenizer.encode(text)[-room:] for text in texts if text.isascii() or not ascii_only]
+        return [tokenizer.encode(text)[-room:] for text in texts if text.isascii() or not text_only]
 
     ours, repetitive = encoded(*builtin.SHORT, *builtin.LONG), encoded(*builtin.REPETITIVE)
     # A byte-level vocabulary makes every text long.
     short = _short(own) or _short(ours) or [tokens[:SHORT_TOKENS] for tokens in ours]
     long = _long(own) or _long(ours)
-    odd = _odd(
-        tokenizer, () if ascii_only else eos_tokens, [tokens[:-1] for tokens in encoded(builtin.RARE_CHARACTERS)]
-    )
+    odd = _odd(tokenizer, () if text_only else eos_tokens, [tokens[:-1] for tokens in encoded(builtin.RARE_CHARACTERS)])
     # Workloads count on the first repetitive prompt for their evidence of drafting, so no seed replaces it.
     repeating = (repetitive[0], *_few(repetitive[1:], count - 1, seed))
     return Prompts(_few(short, count, seed), _few(long, count, seed), repeating, odd, new_tokens)
 
 
-def _from_file(tokenizer: Tokenizer, path: Path, vocab_size: int | None, room: int) -> list[Tokens]:
+def _from_file(tokenizer: Tokenizer, path: Path, vocab_size: int | None, room: int, text_only: bool) -> list[Tokens]:
     encoded = []
-    prompts = read_prompts(path)[:PROMPTS_READ]
-    for prompt in prompts:
+    for prompt in read_prompts(path)[:PROMPTS_READ]:
+        sendable = not (text_only and isinstance(prompt.content, tuple))
+        insist(sendable, f"{prompt.place}: token ids cannot be sent as text; pass --model with a server that takes ids")
         tokens = prompt.encode(tokenizer)
         known = vocab_size is None or max(tokens) < vocab_size
         insist(known, f"{prompt.place}: token {max(tokens)} is outside the model's vocabulary of {vocab_size}")

@@ -2,13 +2,14 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
 from specparity.engine.requests import Output, Request, Tokens
-from specparity.harness.adapters.calls import Call, Row, Stalled
+from specparity.harness.adapters.calls import Call, Refused, Row, Stalled
 from specparity.harness.adapters.client import Client, Connection
 from specparity.harness.adapters.llamacpp import wire
 from specparity.harness.adapters.llamacpp.tokenizer import ServerTokenizer
@@ -55,7 +56,11 @@ class LlamaCppClient(Client):
         """The cache key and the tokens of the last request in each slot."""
 
     def describe(self) -> EngineInfo:
-        props, model = self._web.get("/props"), self._web.get("/v1/models")["data"][0]
+        try:
+            props = self._web.get("/props")
+        except Refused as error:
+            raise EngineError(f"{error}; a server that is not llama.cpp's needs --engine openai") from None
+        model = self._web.get("/v1/models")["data"][0]
         for lora in self._web.get("/lora-adapters"):
             name = PurePath(lora["path"]).name
             self._loras[f"{name}#{lora['id']}" if name in self._loras else name] = lora["id"]
@@ -81,7 +86,8 @@ class LlamaCppClient(Client):
 
     def generate(self, call: Call) -> Output:
         body = self._body(call)
-        return wire.output(call.request, self._complete(call, body), self._web.curl("/completion", body))
+        with self._completion(call, body) as reply:
+            return wire.output(call.request, reply, self._web.curl("/completion", body))
 
     def abandon(self, call: Call, after: int) -> Output:
         body = self._body(call) | {"stream": True, "timings_per_token": True}
@@ -137,10 +143,11 @@ class LlamaCppClient(Client):
         pairs = list(zip(held, call.request.prompt, strict=False))
         return next((n for n, (theirs, ours) in enumerate(pairs) if theirs != ours), len(pairs))
 
-    def _complete(self, call: Call, body: dict[str, Any]) -> Any:
-        reply = self._web.post("/completion", body)
-        self._slots[reply["id_slot"]] = (call.cache, (*call.request.prompt, *reply["tokens"][:-1]))
-        return reply
+    @contextmanager
+    def _completion(self, call: Call, body: dict[str, Any]) -> Iterator[Any]:
+        with self._web.answer("/completion", body) as reply:
+            self._slots[reply["id_slot"]] = (call.cache, (*call.request.prompt, *reply["tokens"][:-1]))
+            yield reply
 
     def _shaped(self, call: Call) -> Row:
         sampling = replace(call.request.sampling, temperature=1.0, top_k=None, top_p=1.0, seed=0)
@@ -155,4 +162,5 @@ class LlamaCppClient(Client):
         filler = min(self._fillers, key=call.request.prompt.count)
         body = self._body(call) | extras
         body["logit_bias"] = [*body.get("logit_bias", ()), [filler, _FORCING_BIAS]]
-        return filler, wire.top(self._complete(call, body)["completion_probabilities"][0])
+        with self._completion(call, body) as reply:
+            return filler, wire.top(reply["completion_probabilities"][0])

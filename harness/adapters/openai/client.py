@@ -11,7 +11,7 @@ from specparity.engine.errors import InputError
 from specparity.engine.requests import Output, Request, Tokens
 from specparity.harness.adapters.calls import Call, Refused, Row, fresh_cache
 from specparity.harness.adapters.client import Client, Connection
-from specparity.harness.adapters.llamacpp.client import identity_of, precision_of
+from specparity.harness.adapters.llamacpp import client as llamacpp
 from specparity.harness.adapters.openai import replies
 from specparity.harness.adapters.openai.dialect import CHATS, ID_PREFIX, Dialect, discover
 from specparity.harness.adapters.openai.pieces import END, Pieces
@@ -29,6 +29,7 @@ HINTS = {
     Feature.LORA: "the same LoRA adapters on both servers, listed as models with a `parent`",
     Feature.ACCEPTANCE: "a server that reports accepted drafts",
 }
+_LLAMACPP_HINTS = dict.fromkeys((*llamacpp.FEATURES, Feature.LORA), "--engine llamacpp")
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"]
 
 
@@ -52,16 +53,17 @@ class OpenAIClient(Client):
             self._tokenizer, self._eos = folder, folder.eos_tokens
         adapters = tuple(other["id"] for other in cards if other.get("parent") == card["id"])
         meta = card.get("meta") or {}
+        is_llamacpp = "n_params" in meta
         return EngineInfo(
             "openai",
             f"({card.get('owned_by', 'unknown server')})",
             str(card["id"]),
             _features(dialect, adapters),
-            precision_of(meta) if "n_params" in meta else None,
+            llamacpp.precision_of(meta) if is_llamacpp else None,
             self._eos,
-            HINTS,
+            HINTS | _LLAMACPP_HINTS if is_llamacpp else HINTS,
             adapters,
-            identity=identity_of(meta) if "n_params" in meta else _name_of(card),
+            identity=llamacpp.identity_of(meta) if is_llamacpp else _name_of(card),
             context=card.get("max_model_len") or meta.get("n_ctx"),
         )
 
@@ -133,8 +135,12 @@ class OpenAIClient(Client):
 
     def _generate(self, call: Call) -> tuple[Output, int]:
         """The output, and how many tokens the server made of the prompt."""
-        request, body = call.request, self._body(call)
-        reply, reproduce = self._web.post(self._dialect.path, body), self._web.curl(self._dialect.path, body)
+        body = self._body(call)
+        with self._web.answer(self._dialect.path, body) as reply:
+            return self._output(call.request, reply, body), reply["usage"].get("prompt_tokens", 0)
+
+    def _output(self, request: Request, reply: dict[str, Any], body: dict[str, Any]) -> Output:
+        reproduce = self._web.curl(self._dialect.path, body)
         choice, usage = reply["choices"][0], reply["usage"]
         finish = replies.FINISH_REASONS[choice["finish_reason"]]
         if finish == "stop" and request.ignore_eos and not (request.stop_tokens or request.stop_strings):
@@ -156,7 +162,7 @@ class OpenAIClient(Client):
         if request.logprobs is not None and rows:
             tops = tuple(self._top(top)[: request.logprobs] for _, _, top in rows)
             output = replace(output, logprobs=tuple(logprob for _, logprob, _ in rows), top_logprobs=tops)
-        return replace(output, acceptance=replies.acceptance(reply)), usage.get("prompt_tokens", 0)
+        return replace(output, acceptance=replies.acceptance(reply))
 
     def _numbered(self, choice: dict[str, Any], usage: dict[str, Any], rows: list[replies.Listing]) -> Tokens:
         text, count, stopped = replies.text_of(choice), usage["completion_tokens"], choice["finish_reason"] != "length"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from specparity.harness.adapters.calls import Refused, Stalled, fresh_cache
@@ -21,7 +22,8 @@ _WAYS_TO_IDS: tuple[dict[str, bool], ...] = (
 _NEUTRAL = {"repetition_penalty": 1.0, "min_p": 0.0}
 """A checkpoint or a server may have other defaults for these."""
 
-Try = Callable[..., Any]
+Attempt = Callable[..., Any]
+"""Posts a completion with these fields, and gives None if the server does not take it."""
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,11 @@ def discover(web: Web, always: dict[str, Any], tokenizer: Tokenizer | None) -> D
     base = always | {"max_tokens": 1, "temperature": 0}
     try:
         web.post(COMPLETIONS, base | {"prompt": "one"})
-    except Refused:
-        reply = web.post(CHATS, base | {"messages": [{"role": "user", "content": _COUNTING}], "max_tokens": 12})
+    except Refused as refusal:
+        try:
+            reply = web.post(CHATS, base | {"messages": [{"role": "user", "content": _COUNTING}], "max_tokens": 12})
+        except Refused as second:
+            raise Refused(f"{refusal}\n  and {second}") from None
         return Dialect(CHATS, always, acceptance=replies.acceptance(reply) is not None)
 
     def attempt(**fields: Any) -> Any:
@@ -56,21 +61,21 @@ def discover(web: Web, always: dict[str, Any], tokenizer: Tokenizer | None) -> D
     always = {name: value for name, value in _NEUTRAL.items() if attempt(**{name: value})} | always
     counted = web.post(COMPLETIONS, base | {"prompt": _COUNTING, "max_tokens": 8})
     dialect = Dialect(always=always, acceptance=replies.acceptance(counted) is not None)
-    for way in _WAYS_TO_IDS if tokenizer is not None else ():
-        assert tokenizer is not None
-        fields = {"prompt": tokenizer.encode(_COUNTING), **way}
-        if _ids(attempt(**fields)):
-            return _with_ids(replace(dialect, always=always | way), lambda **more: attempt(**fields | more), fields)  # noqa: B023
+    if tokenizer is not None:
+        prompt = tokenizer.encode(_COUNTING)
+        for way in _WAYS_TO_IDS:
+            if _ids(attempt(prompt=prompt, **way)):
+                return _with_ids(replace(dialect, always=always | way), partial(attempt, prompt=prompt, **way), prompt)
     return replace(dialect, depth=_depth(attempt, ""))
 
 
-def _with_ids(dialect: Dialect, attempt: Try, fields: dict[str, Any]) -> Dialect:
+def _with_ids(dialect: Dialect, attempt: Attempt, prompt: tuple[int, ...]) -> Dialect:
     greedy = _ids(attempt(max_tokens=8))
     effects = {
         "stop_token_ids": len(greedy) > 1 and 0 < len(_ids(attempt(max_tokens=8, stop_token_ids=greedy[1:2]))) <= 2,
         "top_k": _ids(attempt(max_tokens=8, temperature=2, top_k=1)) == greedy,
         "ignore_eos": bool(attempt(ignore_eos=True)),
-        "cache_salt": _salts_work(attempt, (fields["prompt"] * 16)[:400]),
+        "cache_salt": _salts_work(attempt, (prompt * 16)[:400]),
     }
     honoured = frozenset(name for name, seen in effects.items() if seen)
     return replace(dialect, ids=True, depth=_depth(attempt, ID_PREFIX), honoured=honoured)
@@ -80,7 +85,7 @@ def _ids(reply: Any) -> list[int]:
     return (reply and reply["choices"][0].get("token_ids")) or []
 
 
-def _depth(attempt: Try, prefix: str) -> int:
+def _depth(attempt: Attempt, prefix: str) -> int:
     for depth in (20, 5):
         reply = attempt(logprobs=depth)
         for token, _, top in replies.listings(reply["choices"][0]) if reply else ():
@@ -89,7 +94,7 @@ def _depth(attempt: Try, prefix: str) -> int:
     return 0
 
 
-def _salts_work(attempt: Try, prompt: tuple[int, ...]) -> bool:
+def _salts_work(attempt: Attempt, prompt: tuple[int, ...]) -> bool:
     first, second = fresh_cache(), fresh_cache()
     answers = [attempt(prompt=prompt, cache_salt=salt) for salt in (first, first, second)]
     return all(answers) and [bool(replies.cached_tokens(reply)) for reply in answers] == [False, True, False]
