@@ -1,10 +1,13 @@
 """The real suites on toy servers, through the command line."""
 
 import json
+import threading
+import zlib
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import toy_engine
 from test_clients import toy_tokenizer
 from test_outside import commands, pids
 from toy_server import Toy, serving
@@ -126,6 +129,27 @@ def test_no_sign_of_speculation_is_never_a_pass(judge, project, both):
     assert "passed" not in project.verdicts().values()
 
 
+def test_an_engine_that_reports_no_draft_is_believed_over_the_user(judge):
+    assert judge(PARITY, STOPS, "--assume-speculation", drafts=0).status == 3
+
+
+@pytest.mark.parametrize(("unsteady", "status"), [(True, 0), (False, 1)])
+def test_a_position_where_the_baseline_differs_from_itself_is_noise(judge, monkeypatch, unsteady, status):
+    """At one position in ten, the baseline has other scores when it decodes than when it reads a prompt."""
+    native, logits, cold = Toy._native, toy_engine._logits, threading.local()
+
+    def noting_the_route(toy, body):
+        cold.reading = bool(toy.drafts) or (unsteady and not body["cache_prompt"] and body["n_predict"] == 1)
+        return native(toy, body)
+
+    def flipping(tokens, adapter):
+        return logits((*tokens, 1) if cold.reading and zlib.crc32(bytes(tokens)) % 10 == 0 else tokens, adapter)
+
+    monkeypatch.setattr(Toy, "_native", noting_the_route)
+    monkeypatch.setattr(toy_engine, "_logits", flipping)
+    assert judge(PARITY, "--precision=q8_0").status == status
+
+
 def test_different_models_are_bad_input_and_a_broken_server_is_not(judge, project):
     refused = judge(PARITY, parameters=5)
     assert refused.status == 2 and "different models" in refused.err
@@ -175,6 +199,14 @@ class TestRecording:
         Path("old.json").write_text(json.dumps(recording))
         assert against(SCORES).status == 0
         assert "by more than noise on average" in against(SCORES, noise=0.015).out
+
+    def test_a_position_whose_two_recorded_readings_differ_is_noise(self, against):
+        recording = json.loads(Path("old.json").read_text())
+        for key, status in (("top_logprobs", 0), ("cold_top_logprobs", 1)):
+            recording["takes"][0][key][2][0][1] -= 0.6
+            Path("old.json").write_text(json.dumps(recording))
+            assert against(SCORES).status == status
+        assert f"position {len(recording['takes'][0]['prompt']) + 2})" in against(SCORES).out
 
     def test_lower_acceptance_fails_alone(self, against, project):
         assert against("test_regression.py", PARITY, drafts=1).status == 1

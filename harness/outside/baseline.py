@@ -1,5 +1,6 @@
 """The baseline as a reference. Every request is run once and every position scored once, however many cases ask."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
@@ -22,8 +23,11 @@ class BaselineReference:
         self._depth = guard.client.depth
         self._banned = frozenset(guard.info.eos_tokens if guard.client.bans_eos else ())
         self._rows: dict[tuple[Hashable, Tokens], Row] = {}
+        self._cold_rows: dict[tuple[Hashable, Tokens], Row] = {}
         self._outputs: dict[Call, Output] = {}
         self._cache = fresh_cache()
+        self.regret_limit = math.inf
+        """A greedy token that loses more than this gets a cold reading too."""
 
     def score(self, request: Request, tokens: Tokens, adapter: str | None) -> Scores:
         sampling, call = request.sampling, Call(request, adapter)
@@ -31,6 +35,8 @@ class BaselineReference:
             raise Unsupported(f"the baseline lists {self._depth} tokens, too few for top_k={sampling.top_k}")
         rows = self.rows(call, tokens)
         banned = self._banned if request.ignore_eos else frozenset()
+        if sampling.greedy and self._logprobs and not call.shaped:
+            self._read_doubtful_again(call, tokens, rows, banned)
         return _as_scores([_without(row, banned) for row in rows], self._raw(call, tokens) if call.shaped else rows)
 
     def rows(self, call: Call, tokens: Tokens) -> list[Row]:
@@ -39,6 +45,13 @@ class BaselineReference:
             for position, row in zip(missing, self._baseline().score(self._warm(call), tokens, missing), strict=True):
                 self._rows[keys[position]] = row
         return [self._rows[key] for key in keys]
+
+    def cold_row(self, call: Call, tokens: Tokens, position: int) -> Row:
+        """A second reading, from one pass over all earlier tokens. A rare position magnifies rounding many times."""
+        key = self._key(call, tokens[:position])
+        if key not in self._cold_rows:
+            (self._cold_rows[key],) = self._baseline().score(replace(call, cache=fresh_cache()), tokens, [position])
+        return self._cold_rows[key]
 
     def generate(self, call: Call) -> Output:
         """The baseline's output for this request alone. The scores that come with its tokens are kept."""
@@ -54,9 +67,19 @@ class BaselineReference:
             self._outputs[key] = replace(output, cached_tokens=None)
         return self._outputs[key]
 
-    def remember(self, call: Call, tokens: Tokens, rows: Sequence[Row]) -> None:
-        for position, row in enumerate(rows):
-            self._rows.setdefault(self._key(call, tokens[:position]), row)
+    def remember(self, call: Call, tokens: Tokens, rows: Sequence[Row], cold_rows: Sequence[Row] = ()) -> None:
+        for known, given in ((self._rows, rows), (self._cold_rows, cold_rows)):
+            for position, row in enumerate(given):
+                known.setdefault(self._key(call, tokens[:position]), row)
+
+    def _read_doubtful_again(self, call: Call, tokens: Tokens, rows: list[Row], banned: frozenset[int]) -> None:
+        """Both readings are the baseline's, so a token that either allows is right. The first wrong one ends this."""
+        for position, token in enumerate(tokens):
+            if _regret(_without(rows[position], banned), token) > self.regret_limit:
+                cold = self.cold_row(call, tokens, position)
+                if _regret(_without(cold, banned), token) > self.regret_limit:
+                    return
+                rows[position] = cold
 
     def _raw(self, call: Call, tokens: Tokens) -> list[Row]:
         if self._logprobs:
@@ -77,6 +100,11 @@ class BaselineReference:
 
 def ranked(row: Row) -> Row:
     return tuple(sorted(row, key=lambda entry: (-entry[1], entry[0])))
+
+
+def _regret(row: Row, token: int) -> float:
+    scores = dict(row)
+    return max(scores.values()) - scores.get(token, -math.inf)
 
 
 def _anonymous(call: Call) -> Call:

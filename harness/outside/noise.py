@@ -32,6 +32,8 @@ class Take:
     tokens: Tokens
     rows: tuple[Row, ...]
     acceptance: Acceptance | None
+    cold_rows: tuple[Row, ...] = ()
+    """The second readings, which a recording takes while its engine is still there."""
 
     @property
     def accepted(self) -> int | None:

@@ -50,9 +50,10 @@ def _recording(subject: OutsideSubject) -> Recording:
 
 
 def _take(subject: OutsideSubject, request: Request, output: Output) -> Take:
-    rows = subject.reference(subject.settings).rows(Call(request), output.tokens)
-    tops = tuple(ranked(row)[:DEPTH] for row in rows)
-    return Take(request, output.tokens, tops, output.acceptance)
+    reference, call, tokens = subject.reference(subject.settings), Call(request), output.tokens
+    rows = tuple(ranked(row)[:DEPTH] for row in reference.rows(call, tokens))
+    cold_rows = tuple(ranked(reference.cold_row(call, tokens, position))[:DEPTH] for position in range(len(tokens)))
+    return Take(request, tokens, rows, output.acceptance, cold_rows)
 
 
 def _in_its_turn(subject: OutsideSubject, work: Callable[[], T]) -> T:

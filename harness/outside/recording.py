@@ -8,6 +8,7 @@ from typing import Any
 
 from specparity.engine.errors import InputError, insist
 from specparity.engine.requests import Acceptance, Request, Tokens
+from specparity.harness.adapters.calls import Row
 from specparity.harness.adapters.protocol import EngineInfo
 from specparity.harness.outside.noise import Noise, Take
 from specparity.harness.subject import Prompts
@@ -69,7 +70,6 @@ def read_recording(path: Path) -> Recording:
 
 
 def _stored(take: Take) -> dict[str, object]:
-    tops = [[(token, round(score, 5)) for token, score in row if math.isfinite(score)] for row in take.rows]
     request = take.request
     return {
         "prompt": request.prompt,
@@ -78,19 +78,29 @@ def _stored(take: Take) -> dict[str, object]:
         "accepted": take.accepted,
         "accepted_per_step": take.acceptance and take.acceptance.per_step,
         "histogram": take.acceptance and take.acceptance.histogram,
-        "top_logprobs": tops,
+        "top_logprobs": list(map(_rounded, take.rows)),
+        "cold_top_logprobs": list(map(_rounded, take.cold_rows)),
     }
+
+
+def _rounded(row: Row) -> Row:
+    return tuple((token, round(score, 5)) for token, score in row if math.isfinite(score))
 
 
 def _take(number: int, stored: dict[str, Any]) -> Take:
     request = Request(f"recorded-{number}", _ids(stored["prompt"]), _count(stored["max_new_tokens"]))
     tokens, accepted = _ids(stored["tokens"]), stored["accepted"]
-    tops = [tuple((_count(token), _number(score)) for token, score in _some(top)) for top in stored["top_logprobs"]]
-    insist(len(tops) == len(tokens), f"take {number} has {len(tokens)} tokens and {len(tops)} rows of logprobs")
+    rows, cold_rows = (tuple(map(_row, stored[key])) for key in ("top_logprobs", "cold_top_logprobs"))
+    for count in (len(rows), len(cold_rows)):
+        insist(count == len(tokens), f"take {number} has {len(tokens)} tokens and {count} rows of logprobs")
     finer = (stored.get(key) for key in ("accepted_per_step", "histogram"))
     per_step, histogram = (None if counts is None else tuple(map(_count, counts)) for counts in finer)
     acceptance = None if accepted is None else Acceptance(_count(accepted), None, per_step, histogram)
-    return Take(request, tokens, tuple(tops), acceptance)
+    return Take(request, tokens, rows, acceptance, cold_rows)
+
+
+def _row(values: Any) -> Row:
+    return tuple((_count(token), _number(score)) for token, score in _some(values))
 
 
 def _some(values: Any) -> list[Any]:

@@ -8,10 +8,10 @@ from specparity.engine.scenario import Scenario
 from specparity.harness.adapters.calls import Row, fresh_cache
 from specparity.harness.outside.baseline import ranked
 from specparity.harness.outside.guard import Guard
-from specparity.harness.outside.noise import Take, noise_between
+from specparity.harness.outside.noise import HEADROOM, Take, noise_between
 from specparity.harness.outside.stepwise import Stepwise
 from specparity.harness.outside.subject import OutsideSubject
-from specparity.harness.tolerance import Tolerance, loss_limit, mean_error_limit
+from specparity.harness.tolerance import loss_limit, mean_error_limit
 from specparity.harness.verdicts import Failure, Finding, Ledger, Phase, Unsupported
 
 COMPARED = "recorded drafts compared"
@@ -39,7 +39,7 @@ class Recorded:
         for number, take in enumerate(self._takes):
             rows = scorer.score(replace(take.call, cache=fresh_cache()), take.tokens, range(len(take.tokens)))
             for position, pair in enumerate(zip(take.rows, rows, strict=True)):
-                _assert_close(scorer, take, position, pair, tolerance)
+                self._assert_close(scorer, take, position, pair, tolerance.logprob)
                 pairs[number, position] = pair
         self._ledger.evidence["positions that the candidate scored"] += len(pairs)
         mean, limit = noise_between(pairs.values()).mean, mean_error_limit(tolerance.scale, len(pairs))
@@ -66,14 +66,18 @@ class Recorded:
             expected = f"{before} as recorded, or at least {least}, in {len(counts)} equal outputs"
             raise Failure(Finding(Phase.DRAFT, claim, expected=expected, actual=str(now), reproduce=worst.reproduce))
 
-
-def _assert_close(scorer: Guard, take: Take, position: int, pair: tuple[Row, Row], tolerance: Tolerance) -> None:
-    error = noise_between([pair]).worst_logprob
-    if error > tolerance.logprob:
-        before, now = (", ".join(f"{t}: {score:.3f}" for t, score in ranked(row)[:4]) for row in pair)
-        claim = "the candidate's logprobs after given tokens are not the reference's"
-        finding = Finding(Phase.PREFILL, claim, take.request.id, None, position, before, now, error)
-        raise Failure(replace(finding, reproduce=_asking_for(scorer, take, position)))
+    def _assert_close(self, scorer: Guard, take: Take, position: int, pair: tuple[Row, Row], limit: float) -> None:
+        """Only the reference's own second reading can widen the limit at a position, never the candidate's."""
+        if (error := noise_between([pair]).worst_logprob) <= limit:
+            return
+        cold = self._subject.reference(self._subject.settings).cold_row(take.call, take.tokens, position)
+        if error > HEADROOM * noise_between([(pair[0], cold)]).worst_logprob:
+            before, now = (", ".join(f"{t}: {score:.3f}" for t, score in ranked(row)[:4]) for row in pair)
+            claim = "the candidate's logprobs after given tokens are not the reference's"
+            place = len(take.request.prompt) + position
+            finding = Finding(Phase.PREFILL, claim, take.request.id, None, place, before, now, error)
+            raise Failure(replace(finding, reproduce=_asking_for(scorer, take, position)))
+        self._ledger.within_noise = True
 
 
 def _asking_for(scorer: Guard, take: Take, position: int) -> str | None:

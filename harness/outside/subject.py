@@ -98,6 +98,7 @@ class OutsideSubject:
             self.stage.close()
             info = self._meet_candidate()
         self.adapter = PairAdapter(self.stage, self._reference, info)
+        self._reference.regret_limit = self.tolerance(self.settings).regret
 
     def _meet_candidate(self) -> EngineInfo:
         candidate = self.stage.candidate(self.settings)
@@ -145,6 +146,8 @@ class OutsideSubject:
             insist(not speculates, "the baseline accepted drafts; it must be the server without speculation")
             if prompt in controls and Feature.LOGPROBS in self._baseline_info.features:
                 takes.append(Take(call.request, output.tokens, tuple(rows), None))
+                for position in range(len(rows) if self._config.in_turn else 0):
+                    self._reference.cold_row(call, output.tokens, position)
         return tuple(takes)
 
     def _adopt(self, recording: Recording) -> None:
@@ -153,4 +156,4 @@ class OutsideSubject:
         self.prompts, self.noise, self.takes = recording.prompts, recording.noise, recording.takes
         self._baseline_name = f"a recording of {recording.info.name} {recording.info.version}"
         for take in recording.takes:
-            self._reference.remember(take.call, take.tokens, take.rows)
+            self._reference.remember(take.call, take.tokens, take.rows, take.cold_rows)
