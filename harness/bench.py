@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from specparity.engine.scenario import Scenario
 from specparity.engine.settings import Settings
+from specparity.harness.adapters.protocol import Feature
 from specparity.harness.checks.inquiry import Inquiry
 from specparity.harness.checks.judging import judge
 from specparity.harness.checks.regrets import Choice
@@ -29,6 +30,11 @@ class Bench:
         self.choices: dict[Hashable, Choice] = {}
         """Those of every run so far that showed no trace."""
 
+    @property
+    def takes_speculation_on_trust(self) -> bool:
+        """An engine that reports its acceptance is believed, whatever the user assumes."""
+        return self.options.assume_speculation and Feature.ACCEPTANCE not in self.subject.adapter.describe().features
+
     def judged(self, settings: Settings, scenario: Scenario) -> Inquiry:
         if not self.options.narrows:
             return self._judged(settings, scenario)
@@ -44,7 +50,7 @@ class Bench:
         return judge(self.subject, self.subject.adapter.run(settings, scenario))
 
     def candidate(self, ledger: Ledger, settings: Settings, scenario: Scenario) -> Inquiry:
-        if settings.drafter and not self.options.assume_speculation:
+        if settings.drafter and not self.takes_speculation_on_trust:
             ledger.required.append(Evidence.ACCEPTED_DRAFTS)
         run = self.judged(settings, scenario)
         ledger.required += evidence_implied(settings) if run.trace else ()

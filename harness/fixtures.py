@@ -128,10 +128,11 @@ def assert_attention(ledger: Ledger) -> Callable[..., None]:
 
 
 @pytest.fixture
-def require(pytestconfig: pytest.Config, ledger: Ledger) -> Callable[..., None]:
+def require(request: pytest.FixtureRequest, ledger: Ledger) -> Callable[..., None]:
     """`require(*evidence)` names what must have happened by the end of the case."""
-    options = pytestconfig.stash[OPTIONS]
-    stand_ins: dict[Evidence, tuple[Evidence, ...]] = dict.fromkeys(OF_DRAFTING * options.assume_speculation, ())
+    options = request.config.stash[OPTIONS]
+    trusted = options.assume_speculation and request.getfixturevalue("specparity_bench").takes_speculation_on_trust
+    stand_ins: dict[Evidence, tuple[Evidence, ...]] = dict.fromkeys(OF_DRAFTING if trusted else (), ())
     stand_ins |= FROM_OUTSIDE if options.outside else {}
     return lambda *evidence: ledger.required.extend(one for name in evidence for one in stand_ins.get(name, (name,)))
 

@@ -12,6 +12,7 @@ PYTEST_PREFIX = "specparity-"
 OF_THE_ENGINE = ("device", "dtype", "backend", "attention", "faults")
 OF_ITS_MODELS = ("model", "draft")
 """These two groups say which reference engine runs a scenario."""
+_CREDENTIALS = re.compile(r"(?:(?<=://)|^(?!\w+://)).*@|[?#].*", re.DOTALL)
 
 
 def _flag(name: str, prefix: str) -> str:
@@ -56,5 +57,6 @@ def as_pytest_flags(options: Options) -> tuple[str, ...]:
 
 
 def as_public_flags(options: Options) -> tuple[str, ...]:
-    """For reports: what decides the verdicts, without any password in a URL."""
-    return tuple(re.sub(r"://[^/]*@", "://", flag) for flag in as_flags(replace(options, logs=None)))
+    """For reports: what decides the verdicts, without the parts of a URL that may hold a key."""
+    baseline, candidate = (url and _CREDENTIALS.sub("", url) for url in (options.baseline, options.candidate))
+    return as_flags(replace(options, baseline=baseline, candidate=candidate, logs=None))

@@ -96,7 +96,7 @@ def finetuned_twin(bench: Bench) -> None:
 
 def different_models(bench: Bench) -> None:
     outcome = bench.run(pair(bench, "q8_0", NGRAM, model=bench.kit.gguf(TARGET, "q4_0")))
-    expect(outcome.status == 2, "a pair of different models must be refused")
+    expect(outcome.status == 2 and "different models" in outcome.text, "a pair of different models must be refused")
 
 
 def never_drafts(bench: Bench) -> None:

@@ -22,6 +22,7 @@ class Bug:
     args: Mapping[str, object]
     case: str
     short: bool = False
+    verdict: str = "failed"
 
 
 BUGS = (
@@ -31,7 +32,7 @@ BUGS = (
     Bug("46993", "5.13.1", "5.14.0", LOOKUP, f"{STOPS}[stop=length]", short=True),
     Bug("47912", "5.17.0", "5.18.0", OTHER_VOCABULARY, f"{STOPS}[stop=token]"),
     Bug("48039-lookup", "5.27.1", None, LOOKUP, f"{STOPS}[stop=string]"),
-    Bug("48039-assistant", "5.27.1", None, ASSISTANT, f"{STOPS}[stop=string]"),
+    Bug("48039-assistant", "5.27.1", None, ASSISTANT, f"{STOPS}[stop=string]", verdict="engine_error"),
 )
 
 
@@ -41,8 +42,8 @@ def _judge(bench: Bench, bug: Bug, version: str) -> Outcome:
 
 
 def caught(bench: Bench, bug: Bug) -> None:
-    broken = _judge(bench, bug, bug.wrong).having(BROKEN)
-    red = {name for name in broken if bug.case in name}
+    outcome = _judge(bench, bug, bug.wrong)
+    broken, red = outcome.having(BROKEN), {name for name in outcome.having((bug.verdict,)) if bug.case in name}
     expect(red, f"{bug.case} must be red in {bug.wrong}")
     if bug.right is None:
         expect(broken == red, f"no other case may be red in the newest release: {sorted(broken - red)}")

@@ -21,6 +21,7 @@ class Outcome:
     seconds: float
     cpu_seconds: float
     """Those of the harness and of the engines that it started."""
+    text: str
     cases: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     def having(self, verdicts: tuple[str, ...]) -> set[str]:
@@ -63,11 +64,12 @@ class Bench:
         env |= {"PATH": f"{self.programs}{os.pathsep}{env['PATH']}"} if self.programs else {}
         command = [sys.executable, "-P", "-m", "specparity.harness.cli", *map(str, args)]
         began = os.times()
-        with (self.reports / f"{self._runs}.log").open("wb") as log:
+        path = self.reports / f"{self._runs}.log"
+        with path.open("wb") as log:
             status = subprocess.run(command, stdout=log, stderr=subprocess.STDOUT, env=env, check=False).returncode
         ended = os.times()
         cpu = ended.children_user + ended.children_system - began.children_user - began.children_system
-        return Outcome(status, ended.elapsed - began.elapsed, cpu)
+        return Outcome(status, ended.elapsed - began.elapsed, cpu, path.read_text("utf-8", "replace"))
 
     def config(self, baseline: str | None, candidate: str, extra: str = "") -> Path:
         """For the next run."""

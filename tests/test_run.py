@@ -197,7 +197,10 @@ def test_shuffle_is_seeded(project):
     assert first == again != plain == sorted(first)
 
 
-def test_an_outside_summary_says_what_was_not_judged_and_hides_passwords(project):
+@pytest.mark.parametrize(
+    "url", ["http://user:hunter2@127.0.0.1:9", "user:hunter2@127.0.0.1:9", "127.0.0.1:9?key=hunter2"]
+)
+def test_an_outside_summary_says_what_was_not_judged_and_hides_passwords(project, url):
     project.suite("lora", 'def test_x(): raise Unsupported("start the server with --lora")')
     project.suite(
         "parity",
@@ -206,7 +209,7 @@ def test_an_outside_summary_says_what_was_not_judged_and_hides_passwords(project
         def test_z(): assert False
         """,
     )
-    out = project.run("--engine=openai", "--candidate=http://user:hunter2@127.0.0.1:9").out
+    out = project.run("--engine=openai", f"--candidate={url}").out
     assert "not judged (unsupported): 1 case of lora: start the server with --lora" in out
     assert "noise: errors above 0.02 are seen" in out
     assert "hunter2" not in out + "".join(file.read_text() for file in (project.root / "out").iterdir())

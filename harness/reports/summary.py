@@ -96,7 +96,7 @@ def figures(report: Report) -> list[str]:
         word = "bit-identical" if identical == rows else "not bit-identical"
         lines.append(f"attention: {word} ({identical:,} of {rows:,} rows equal the same token decoded alone)")
     if report.outside:
-        suites = Counter(case.suite for case in report.cases if case.verdict is not Verdict.UNSUPPORTED)
+        suites = Counter(case.suite for case in report.cases if case.verdict in (*HELD, Verdict.FAILED))
         lines += ["judged: " + ", ".join(f"{suite} ({count})" for suite, count in suites.items())] if suites else []
         shown = ("precision", "sensitivity", "logs")
         lines += [f"{name}: {value}" for name, value in report.environment.items() if "noise" in name or name in shown]
