@@ -48,6 +48,14 @@ def whole_vocabulary(tensors):
     return renamed | {"lm_head.weight": head, "embed_tokens.weight": head.flip(0)}
 
 
+def wider_vocabulary(tensors):
+    """44 more tokens, all of them unlikely."""
+    names = [key for key in tensors if key.endswith(("embed_tokens.weight", "lm_head.weight"))]
+    tables = {key: tensors[key].repeat(2, 1)[:300].clone() for key in names}
+    tables["lm_head.weight"][256:] /= 100
+    return tensors | tables
+
+
 UNSTATED = ("hidden_act", "rms_norm_eps", "rope_theta", "tie_word_embeddings", "head_dim", "num_key_value_heads")
 WINDOW = {"sliding_window": 9}
 TARGETS = {
@@ -94,6 +102,13 @@ def test_eagle3_heads(serve, edited, workloads, head):
     tensors, config = HEADS[head]
     scenario = workloads.scenario(workloads.requests("r", workloads.prompts.repetitive[:3], 0.3))
     serve(scenario, edited("dense"), edited("eagle3", tensors, **config), topk=4)
+
+
+def test_a_vocabulary_wider_than_a_byte(serve, edited, workloads):
+    target = edited("dense", wider_vocabulary, vocab_size=300)
+    config = {TAPS: [0, 2, 3], "vocab_size": 300, "draft_vocab_size": 300}
+    head = edited("eagle3", lambda tensors: wider_vocabulary(whole_vocabulary(tensors)), **config)
+    serve(workloads.scenario(workloads.requests("r", workloads.prompts.repetitive[:2], 0.3)), target, head, topk=4)
 
 
 def test_adapters(serve, edited, require, workloads):

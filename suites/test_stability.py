@@ -34,11 +34,12 @@ def draws(seed, position):
 
 
 def test_a_seed_stands_for_fixed_draws(serve, require, workloads):
-    """A script that ends early hands over to the seed."""
+    """A script that ends early hands over to the seed, whatever the lengths of its neighbours' scripts."""
     prompt, seeds = workloads.prompts.repetitive[0], (0, 7, -3, 2**62 + 5, 2**63 + 1)
 
     def scripted(count):
-        scripts = {seed: tuple(draws(seed, len(prompt) + n) for n in range(count)) for seed in seeds}
+        lengths = dict(zip(seeds, (count, count, count // 2, count // 4, 0), strict=True))
+        scripts = {seed: tuple(draws(seed, len(prompt) + n) for n in range(lengths[seed])) for seed in seeds}
         samplings = [Sampling(1.5, seed=seed, draws=script) for seed, script in scripts.items()]
         requests = [Request(f"r{one.seed}", prompt, 14, sampling=one, ignore_eos=True) for one in samplings]
         return serve(Scenario.together(*requests), topk=4)
