@@ -10,6 +10,7 @@ import pytest
 
 from rigs.cpu.replies import SCHEMA, connect, exercise, question
 from specparity.harness import Feature, LoadAdapter, Scenario, Settings, Submit, assert_acceptance_is_the_oracles
+from specparity.harness.adapters.openai.replies import acceptance
 from specparity.harness.adapters.protocol import Run
 from specparity.harness.checks.judging import judge
 from specparity.harness.inside import ReferenceSubject
@@ -78,6 +79,17 @@ def test_what_the_adapter_reads_is_what_the_oracle_says(replayed, engine):
 def test_another_count_fails_with_its_request(replayed, engine, edit):
     with pytest.raises(Failure, match=r"(?s)accepted drafts are not the oracle's.*curl -s"):
         assert_acceptance_is_the_oracles(judged(replayed(engine, edit), engine))
+
+
+@pytest.mark.parametrize(
+    ("cached", "steps", "kept"), [(32, [0, 3, 2, 0, 2], None), (32, [3, 2, 0, 2], (3, 2, 0, 2)), (0, [0, 7], (0, 7))]
+)
+def test_a_step_that_may_be_a_padded_prefill_leaves_only_the_total(cached, steps, kept):
+    usage = {"prompt_tokens": 33, "prompt_tokens_details": {"cached_tokens": cached}}
+    read = acceptance(
+        {"choices": [{}], "usage": usage, "metrics": {"speculative_decoding": {"per_step_accepted": steps}}}
+    )
+    assert (read.accepted, read.per_step) == (7, kept)
 
 
 @pytest.mark.parametrize(

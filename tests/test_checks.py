@@ -27,7 +27,7 @@ from specparity.harness.faults.definition import wrapped
 from specparity.harness.inside import ReferenceSubject
 from specparity.harness.options import Options
 from specparity.harness.tiny_prompts import random_prompt
-from specparity.harness.verdicts import Failure, NotExercised
+from specparity.harness.verdicts import EngineError, Failure, NotExercised
 
 PROMPT = random_prompt(0, 14)
 
@@ -95,6 +95,14 @@ def test_a_wrong_count_in_the_first_step_is_not_put_down_to_start_up(play):
     per_step = (0,) * 11 if story.output.acceptance.per_step[0] else (1, *(0,) * 9)
     story.output = replace(story.output, acceptance=Acceptance(sum(per_step), per_step=per_step))
     with pytest.raises(Failure, match=r"request r, step 1\)"):
+        assert_acceptance_is_the_oracles(run)
+
+
+def test_steps_that_do_not_make_the_output_are_the_engines_error(play):
+    run = play(Request("r", PROMPT, 12, ignore_eos=True))
+    story = run.stories["r"]
+    story.output = replace(story.output, acceptance=Acceptance(0, per_step=(0,) * 12))
+    with pytest.raises(EngineError, match="contradicts itself in request r"):
         assert_acceptance_is_the_oracles(run)
 
 

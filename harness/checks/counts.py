@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from specparity.engine.errors import InputError
 from specparity.engine.requests import Acceptance, Request, Tokens
 from specparity.harness.checks.inquiry import Inquiry, Story
 from specparity.harness.evidence import Evidence
 from specparity.harness.tolerance import loss_limit
-from specparity.harness.verdicts import Failure, Finding, NotExercised, Phase
+from specparity.harness.verdicts import EngineError, Failure, Finding, NotExercised, Phase
 
 if TYPE_CHECKING:
     from specparity.harness.acceptance.comparing import Comparison
@@ -40,7 +41,10 @@ def _compared(run: Inquiry) -> Iterator[tuple[Story, Comparison]]:
         tokens, reported = story.output.tokens, story.output.acceptance
         if story.plain_greedy and not story.adapter and story.output.finish_reason != "abort":
             lookahead = _following(run, story)[len(tokens) :]
-            one = Continuation(story.request.prompt, tokens, lookahead, reported, f"request {story.request.id}")
+            try:
+                one = Continuation(story.request.prompt, tokens, lookahead, reported, f"request {story.request.id}")
+            except InputError as error:
+                raise EngineError(f"the engine contradicts itself in {error}") from error
             if comparison := compare(run.drafter, run.settings.shape, one, noise):
                 yield story, comparison
 

@@ -88,10 +88,11 @@ PLANTS = (
     Plant(
         "never-committed",
         VLLM,
-        _before(
+        Edit(
             "vllm/v1/core/kv_cache_manager.py",
-            "        self.coordinator.cache_blocks(request, num_tokens_to_cache)\n",
-            "        num_tokens_to_cache *= not self.block_pool.num_hash_lookahead_tokens\n",
+            "self.coordinator.cache_blocks(request, ",
+            "self.coordinator.cache_blocks(request, (not self.block_pool.num_hash_lookahead_tokens) * ",
+            times=2,
         ),
         "test_warm_equals_cold[workload=repeat]",
         "a cache hit is not the golden's",

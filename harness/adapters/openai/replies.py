@@ -40,7 +40,9 @@ def acceptance(reply: dict[str, Any]) -> Acceptance | None:
         return Acceptance(timings.get("draft_n_accepted", 0), timings.get("draft_n", 0))
     speculation = (reply.get("metrics") or {}).get("speculative_decoding") or {}
     if per_step := speculation.get("per_step_accepted"):
-        return Acceptance(sum(per_step), speculation.get("num_draft_tokens"), tuple(per_step))
+        # vLLM may pad a prefill of one token with drafts and list it as a step. The reply does not say whether it did.
+        padded = per_step[0] == 0 and usage.get("prompt_tokens") == (cached_tokens(reply) or 0) + 1
+        return Acceptance(sum(per_step), speculation.get("num_draft_tokens"), None if padded else tuple(per_step))
     if per_iteration := choice.get("avg_decoded_tokens_per_iter"):
         count = usage["completion_tokens"]
         return Acceptance(max(round(count - count / per_iteration), 0))
