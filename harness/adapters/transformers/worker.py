@@ -61,9 +61,11 @@ class Worker:
         return self.library.AutoModelForCausalLM.from_pretrained(name, **{keyword: self.dtype}).to(self.device).eval()
 
     def _load_assistant(self, name: str) -> None:
-        assistant = self.helpers["assistant_model"] = self._model(name)
+        assistant = self.helpers["assistant_model"] = self.sampling_assistant = self._model(name)
         self.assistant_config = assistant.generation_config
         if assistant.config.vocab_size != self.model.config.vocab_size:
+            # Sampling across vocabularies prunes the assistant for good, and a greedy call with it then crashes.
+            self.sampling_assistant = self._model(name)
             self.helpers["tokenizer"] = self.tokenizer
             self.helpers["assistant_tokenizer"] = self.library.AutoTokenizer.from_pretrained(name)
 
@@ -135,6 +137,8 @@ class Worker:
         self._use(adapter)
         if "assistant_model" in keywords:
             keywords |= self.helpers
+            if keywords.get("do_sample"):
+                keywords["assistant_model"] = self.sampling_assistant
             # Some schedules write what they learn into the assistant's configuration.
             keywords["assistant_model"].generation_config = copy.deepcopy(self.assistant_config)
         if "stop_strings" in keywords:
