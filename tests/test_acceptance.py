@@ -274,7 +274,8 @@ def test_a_server_and_its_recording_are_judged(acceptance, prompts, tmp_path, mo
 
     def noted(server, call):
         output = generate(server, call)
-        takes.append(Take(call.request, output.tokens, (((0, 0.0),),) * len(output.tokens), output.acceptance))
+        rows = (((0, 0.0),),) * len(output.tokens)
+        takes.append(Take(call.request, output.tokens, rows, output.acceptance, cold_rows=rows))
         return output
 
     monkeypatch.setattr(Server, "generate", noted)
