@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
+from specparity.harness.evidence import Evidence
 from specparity.harness.reports import junit, markdown, store, terminal
 from specparity.harness.reports.compare import compare
 from specparity.harness.reports.records import Case, Report, Shard
@@ -54,6 +55,17 @@ def test_a_cause_names_the_axes_that_its_cases_share():
     ids = ("suites/test_a.py::test_x[graphs=True,topk=2]", "suites/test_b.py::test_y[graphs=True]")
     text = terminal.render(Report(tuple(Case(id, Verdict.FAILED, finding=FINDING) for id in ids)))
     assert text.startswith(f"FAILED: 2 cases, all with graphs=True\n  {ids[1]}\n")
+
+
+def test_each_cell_is_told_whether_its_kernel_is_bit_identical():
+    cases = (
+        Case("suites/test_a.py::test_x", Verdict.PASSED, cell=f"--backend={backend}", evidence=evidence)
+        for backend, identical in (("triton", 5), ("fused", 4))
+        for evidence in ({Evidence.ATTENTION_ROWS: 5, Evidence.IDENTICAL_ROWS: identical},) * 2
+    )
+    text = terminal.render(Report(tuple(cases)))
+    assert "attention with --backend=triton: bit-identical (10 of 10 rows" in text
+    assert "attention with --backend=fused: not bit-identical (8 of 10 rows" in text
 
 
 def test_the_terminal_gets_no_control_character():

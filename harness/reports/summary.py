@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import mode
 
@@ -83,6 +83,19 @@ def headline(report: Report) -> str:
     return f"{counts} in {report.seconds:.0f} s; {tokens} compared"
 
 
+def _bit_identity(cases: Sequence[Case]) -> Iterator[str]:
+    """A line for each cell, because cells differ in their kernels."""
+    cells: dict[str, Counter[str]] = defaultdict(Counter)
+    for case in cases:
+        cells[case.cell].update(case.evidence)
+    for cell, evidence in cells.items():
+        identical, rows = evidence[Evidence.IDENTICAL_ROWS], evidence[Evidence.ATTENTION_ROWS]
+        if rows:
+            kernel = f"attention with {cell}" if cell else "attention"
+            word = "bit-identical" if identical == rows else "not bit-identical"
+            yield f"{kernel}: {word} ({identical:,} of {rows:,} rows equal the same token decoded alone)"
+
+
 def figures(report: Report) -> list[str]:
     lines = []
     if drafted := total(report.cases, "drafted"):
@@ -90,11 +103,7 @@ def figures(report: Report) -> list[str]:
         lines.append(f"acceptance: {accepted:,} of {drafted:,} drafted tokens ({accepted / drafted:.1%})")
     if shares := acceptance_by_depth(report.cases):
         lines.append("acceptance by depth: " + ", ".join(f"{d}: {share:.0%}" for d, share in enumerate(shares, 1)))
-    kernel = (Evidence.IDENTICAL_ROWS, Evidence.ATTENTION_ROWS)
-    identical, rows = (sum(case.evidence.get(name, 0) for case in report.cases) for name in kernel)
-    if rows:
-        word = "bit-identical" if identical == rows else "not bit-identical"
-        lines.append(f"attention: {word} ({identical:,} of {rows:,} rows equal the same token decoded alone)")
+    lines += _bit_identity(report.cases)
     if report.outside:
         suites = Counter(case.suite for case in report.cases if case.verdict in (*HELD, Verdict.FAILED))
         lines += ["judged: " + ", ".join(f"{suite} ({count})" for suite, count in suites.items())] if suites else []
