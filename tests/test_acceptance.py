@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -90,6 +91,21 @@ def test_counts_equal_a_speculative_loop(acceptance, prompts, kind):
     assert (result["schema"], result["drafter"], result["tokens_not_greedy"]) == (1, kind, 0)
     assert result["generated_by"] == {"the reference engine": len(PROMPTS)}
     assert counts(result) == [step_by_step(kind, prompt, TreeShape(3, 1, 4), 12) for prompt in PROMPTS]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("model", "draft"), [*(("dense", kind) for kind in DRAFTERS), *((model, "eagle3") for model in TARGETS[1:])]
+)
+def test_a_gpu_counts_as_the_cpu_does(acceptance, prompts, tmp_path, model, draft):
+    shape = () if draft in ("ngram", "pard", "dflash") else TREE
+    run = partial(acceptance, *shape, model=model, draft=draft)
+    on_cpu = run(*prompts, "--max-new-tokens", 48, "--ignore-eos", report="cpu")
+    generated = run(*prompts, "--max-new-tokens", 48, "--ignore-eos", "--device=cuda")
+    streamed = run("--tokens", tmp_path / "cpu/tokens.jsonl", "--device=cuda")
+    assert generated["generated_by"] == {"the reference engine": len(PROMPTS)}
+    assert counts(generated) == counts(streamed) == counts(on_cpu)
+    assert any(map(any, counts(on_cpu)))
 
 
 @pytest.mark.parametrize("family", ["llama3", "qwen2_sliding", "qwen3", "mistral"])
