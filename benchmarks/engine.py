@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -25,10 +26,11 @@ SHAPE = {
     "tie_word_embeddings": True,
 }
 PROMPT, FEW, MANY = 128, 8, 72
+PAIRS = 7
 
 
 def step_time(generate: Callable[[int], object]) -> float:
-    """The difference between a long and a short run, which leaves out the prefill."""
+    """The difference between a long and a short run, which leaves out the prefill. The first pair warms up."""
 
     def seconds(tokens: int) -> float:
         torch.cuda.synchronize()
@@ -37,8 +39,8 @@ def step_time(generate: Callable[[int], object]) -> float:
         torch.cuda.synchronize()
         return time.perf_counter() - start
 
-    seconds(MANY)
-    return (seconds(MANY) - seconds(FEW)) * 1e6 / (MANY - FEW)
+    differences = [seconds(MANY) - seconds(FEW) for _ in range(1 + PAIRS)]
+    return median(differences[1:]) * 1e6 / (MANY - FEW)
 
 
 def ours(engine: Engine, prompts: torch.Tensor, tokens: int) -> None:
