@@ -32,6 +32,11 @@ def contents_digest(folder: Path) -> bytes:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
 
 
+def locate_named(name: str) -> Path:
+    """For a name that a user typed: their own checkpoint comes before a bundled one of that name."""
+    return Path(name) if Path(name, "config.json").is_file() else locate(name)
+
+
 def locate(name: str) -> Path:
     """A bundled model, a folder, or a model on the Hugging Face hub, in that order."""
     bundled = sorted(folder.name for folder in MODELS.iterdir())

@@ -10,7 +10,7 @@ from specparity.engine.requests import Tokens
 from specparity.engine.settings import Settings
 from specparity.harness.adapters.reference_attention import claims_bit_identity
 from specparity.harness.adapters.reference_ranks import RanksAdapter
-from specparity.harness.checkpoints import MODELS, locate
+from specparity.harness.checkpoints import MODELS, locate_named
 from specparity.harness.faults.planting import planted
 from specparity.harness.options import Options
 from specparity.harness.oracle import DraftOracle, Oracle
@@ -46,7 +46,7 @@ class ReferenceSubject:
         insist(options.model or not options.draft, "--draft needs --model")
         insist(options.model or not options.prompts, "--prompts needs --model: the bundled models have their own")
         self.options, self.bundled = options, options.model is None
-        model, draft = (locate(name) if name else None for name in (options.model, options.draft))
+        model, draft = (locate_named(name) if name else None for name in (options.model, options.draft))
         drafter = drafter_kind(draft) if draft else "ngram" if model else "eagle"
         self.settings = _base_settings(options, drafter)
         self.adapter = RanksAdapter(model, draft, options.faults, options.timeout)

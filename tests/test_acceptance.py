@@ -245,6 +245,36 @@ def test_a_near_tie_excuses_only_what_it_can_change_in_a_total(acceptance, corre
         assert result["firm_steps"] < result["steps_reported"]
 
 
+def test_near_ties_do_not_excuse_a_lower_total(acceptance, prompts, tmp_path, capsys):
+    acceptance(*prompts, "--max-new-tokens", 48, "--ignore-eos", report="first")
+    lines = [line | {"accepted_per_step": [0] * 47} for line in read_lines(tmp_path / "first/tokens.jsonl")]
+    path = write_lines(tmp_path / "engine.jsonl", lines)
+    widest = max(one["margin"] for one in acceptance("--tokens", path, status=1)["differences"])
+    capsys.readouterr()
+    result = acceptance("--tokens", path, "--noise", widest, status=1)
+    assert all(one["near_tie"] for one in result["differences"])
+    assert "further from the oracle's than near-ties explain" in capsys.readouterr().out
+
+
+def test_counts_along_foreign_tokens_are_undecided(acceptance, tmp_path, capsys):
+    line = {"input_ids": PROMPTS[0], "output_ids": [17, 99, 130, 12, 250], "accepted_per_step": [0] * 4}
+    result = acceptance("--tokens", write_lines(tmp_path / "engine.jsonl", [line]), status=3)
+    assert (result["reached"], result["differences"]) == (None, [])
+    assert "not this target's greedy ones" in capsys.readouterr().err
+
+
+def test_a_file_without_counts_says_that_it_judged_no_engine(acceptance, correct, tmp_path, capsys):
+    line = correct[0] | {"accepted_per_step": None, "per_step_accepted": correct[0]["accepted_per_step"]}
+    assert acceptance("--tokens", write_lines(tmp_path / "engine.jsonl", [line]))["reached"] is None
+    assert "No engine was judged" in capsys.readouterr().out
+
+
+def test_a_users_folder_comes_before_a_bundled_model_of_its_name(acceptance, prompts, tmp_path, monkeypatch):
+    shutil.copytree(MODELS / "eagle3", tmp_path / "eagle")
+    monkeypatch.chdir(tmp_path)
+    assert acceptance(*prompts, draft="eagle")["drafter"] == "eagle3"
+
+
 def test_an_engine_may_stop_drafting_at_the_limit(acceptance, tmp_path):
     output = Oracle(MODELS / "dense").generate(Request("r", PROMPTS[0], 3, ignore_eos=True), None)
     for steps, status in (([1], 0), ([3], 0), ([0, 0], 1), ([4], 1)):
@@ -324,6 +354,19 @@ def test_a_server_that_cannot_be_judged(acceptance, prompts, monkeypatch, capsys
     monkeypatch.setattr(Server, "shows", staticmethod(shows))
     acceptance(*prompts, *SERVER, *flags, status=status)
     assert message in capsys.readouterr().err
+
+
+def test_a_servers_shape_is_never_guessed(acceptance, prompts, monkeypatch, capsys):
+    monkeypatch.setattr(Server, "stated", lambda server: {})
+    acceptance(*prompts, *SERVER, status=2)
+    assert "does not say how many steps it drafts" in capsys.readouterr().err
+    assert acceptance(*prompts, *SERVER, *TREE)["reached"]
+
+
+def test_a_server_with_another_kind_of_drafter_is_refused(acceptance, prompts, monkeypatch, capsys):
+    monkeypatch.setattr(Server, "stated", lambda server: {"drafter": "eagle3"})
+    acceptance(*prompts, *SERVER, *TREE, status=2)
+    assert "drafts with eagle3, and --draft is of the kind eagle" in capsys.readouterr().err
 
 
 def test_a_run_that_ends_without_a_result_leaves_no_earlier_one(acceptance, prompts, monkeypatch):

@@ -18,7 +18,7 @@ from specparity.harness.acceptance.generation import NEAR_TIE, generated
 from specparity.harness.acceptance.prompts import Encoded, encode_prompts
 from specparity.harness.acceptance.result import Result, Setup
 from specparity.harness.acceptance.serving import ask_server
-from specparity.harness.checkpoints import locate
+from specparity.harness.checkpoints import locate_named
 from specparity.harness.options import Options
 from specparity.harness.oracle import DraftOracle, Oracle, drafter_kind
 from specparity.harness.oracle.config import Config
@@ -91,7 +91,7 @@ class Source:
 def run(job: Job, progress: Progress) -> Result:
     # Some GPU containers turn TF32 on, whose error is far above a near-tie.
     torch.set_float32_matmul_precision("highest")
-    target, draft = locate(job.model), None if job.draft == "ngram" else locate(job.draft)
+    target, draft = locate_named(job.model), None if job.draft == "ngram" else locate_named(job.draft)
     dtype, oracle = "float32", Oracle(target, "float32", device=job.device)
     if oracle.target.decoder.weights.size() <= SMALL_MODEL_BYTES:
         dtype, oracle = "float64", Oracle(target, "float64", device=job.device)

@@ -10,7 +10,9 @@ from specparity.engine.errors import InputError, insist
 from specparity.engine.settings import TreeShape
 from specparity.harness.acceptance.comparing import Comparison, Difference
 from specparity.harness.acceptance.counting import Counted
+from specparity.harness.outside.noise import Noise
 from specparity.harness.reports.plain import one_line
+from specparity.harness.tolerance import loss_limit
 
 SCHEMA = 1
 FILE_NAME, TOKENS_FILE_NAME = "acceptance.json", "tokens.jsonl"
@@ -56,10 +58,23 @@ class Result:
 
     @property
     def reached(self) -> bool | None:
-        """None without an engine's counts, or where they differ and the noise would excuse any count."""
-        if not all(one.near_tie for _, one in self.differences):
+        """None without an engine's counts, for foreign tokens, or where the noise would excuse any count."""
+        if self._beyond_chance or not all(one.near_tie for _, one in self.differences):
             return False
+        if self.foreign:
+            return None
         return True if (self.firm_steps if self.differences else self.steps_reported) else None
+
+    @property
+    def _beyond_chance(self) -> bool:
+        """Near-ties win as often as they lose, so they move the total little."""
+        reported, least, most = self._totals().values()
+        return not least - loss_limit(least) <= reported <= most + loss_limit(most)
+
+    @property
+    def foreign(self) -> bool:
+        """No rounding explains some token, so the outputs are not this target's greedy ones."""
+        return max(self.regrets, default=0.0) > max(self.setup.noise, Noise().tolerance("bfloat16").regret)
 
     @property
     def regrets(self) -> list[float]:
@@ -137,6 +152,7 @@ class Result:
             f"{self.setup.noise:.3g}",
             f"Differences      {len(self.differences) - len(unexplained)} at near-ties, {len(unexplained)} otherwise",
             *(_line(self.requests[number].continuation.place, one) for number, one in unexplained[:DIFFERENCES_SHOWN]),
+            *(["The total is further from the oracle's than near-ties explain."] if self._beyond_chance else []),
         ]
 
 

@@ -46,6 +46,11 @@ def ask_server(
         _check_offered(guard)
         if runs.drafter is None:
             raise Unsupported(f"{info.name} runs without speculation")
+        insist(runs.drafter == kind, f"{info.name} drafts with {runs.drafter}, and --draft is of the kind {kind}")
+        insist(
+            shape or options.config or "num_steps" in guard.client.stated(),
+            f"{info.name} does not say how many steps it drafts: give its --num-steps, and --topk for a tree",
+        )
         insist(shape in (None, runs.shape), f"{info.name} runs {runs.shape}, which is not the shape that was asked for")
         continuations = []
         for number, request in enumerate(requests):

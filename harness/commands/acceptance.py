@@ -97,10 +97,14 @@ def main(args: argparse.Namespace) -> int:
         return Status.FAILED
     if not any(request.accepted[result.shapes[0]] for request in result.requests):
         return _give_up("every output ended with its first token, so there was no step to count")
+    if result.foreign and result.comparisons:
+        return _give_up("the outputs are not this target's greedy ones: the engine ran another model, sampled or erred")
     if result.reached is None and result.differences:
         return _give_up(f"a noise of {result.setup.noise:.3g} would excuse any count; give a smaller --noise")
     if result.reached is None and (job.server or job.recording):
         return _give_up("the engine reported no acceptance, so nothing was compared")
+    if job.tokens and not result.comparisons:
+        print("\nNo engine was judged: no request in the file has accepted_per_step, histogram or accepted.")
     return Status.OK
 
 
