@@ -12,10 +12,12 @@ class Plant:
     engine: Engine
     edit: Edit
     case: str
-    claim: str = ""
-    """Words of the failure, for a bug that changes no token. Tokens are judged first, so these prove that."""
+    claim: str
+    """Words of the failure. Tokens are judged first, so a claim about anything else proves that none changed."""
 
 
+_TOKENS = "a greedy token is not the reference's"
+_CRASH = "/generate broke off"
 _ACCEPTANCE = "the accepted drafts are not the oracle's"
 _PARITY = "test_tree_matches_chain_alone_and_together[topk=4]"
 _SHALLOW = "test_batched[topk=4,num_steps=2]"
@@ -38,24 +40,33 @@ def _before(file: str, line: str, added: str) -> Edit:
 
 
 PLANTS = (
-    Plant("path-not-compacted", SGLANG, _before(_VERIFY, "    nd = num_draft_tokens\n", "    return x\n"), _PARITY),
+    Plant(
+        "path-not-compacted",
+        SGLANG,
+        _before(_VERIFY, "    nd = num_draft_tokens\n", "    return x\n"),
+        _PARITY,
+        _TOKENS,
+    ),
     Plant(
         "kv-not-moved",
         SGLANG,
         _before(_MOVE, "    size = bs * accept_index.shape[1]\n", "    return\n"),
         _SHALLOW,
+        _TOKENS,
     ),
     Plant(
         "kv-move-overreads",
         SGLANG,
         Edit(_MOVE, "size = bs * accept_index.shape[1]", "size = batch.out_cache_loc.size(0)"),
         _PARITY,
+        _CRASH,
     ),
     Plant(
         "bonus-stride",
         SGLANG,
         Edit(_VERIFY, "accept_index.shape[1],\n            bs,", "num_draft_tokens,\n            bs,"),
         _SHALLOW,
+        _CRASH,
     ),
     Plant(
         "states-not-compacted",
@@ -106,6 +117,7 @@ PLANTS = (
             "num_tokens += num_reqs * draft_slots",
         ),
         "test_batched[drafter=draft_model]",
+        "the candidate did not start",
     ),
     Plant(
         "chunk-filler",
