@@ -9,7 +9,7 @@ import torch
 
 from specparity.engine.requests import Request
 from specparity.engine.scenario import Scenario
-from specparity.harness.bench import Bench
+from specparity.harness.examiner import Examiner
 from specparity.harness.inside import ReferenceSubject
 from specparity.harness.options import Options
 from specparity.harness.tiny_prompts import random_prompt
@@ -43,16 +43,16 @@ def usage() -> tuple[float, float, float]:
 def measure(requests: int, context: int) -> tuple[float, float, float]:
     """What the engine, the oracle and the checks add to `usage`."""
     torch.set_num_threads(1)
-    bench = Bench(ReferenceSubject(Options()))
-    settings = replace(bench.subject.settings, topk=4, page_size=4)
-    bench.judged(settings, Scenario.together(Request("warm", (5,), 4)))
+    examiner = Examiner(ReferenceSubject(Options()))
+    settings = replace(examiner.subject.settings, topk=4, page_size=4)
+    examiner.judged(settings, Scenario.together(Request("warm", (5,), 4)))
     user, system, megabytes = usage()
-    bench.judged(settings, scenario(requests, context, 0))
+    examiner.judged(settings, scenario(requests, context, 0))
     grown = usage()[2] - megabytes
     # A short run is repeated on other prompts, so that every size is timed for about as long.
     runs = 10 if (requests, context) == SIZES["usual"] else 1
     for number in range(1, runs):
-        bench.judged(settings, scenario(requests, context, number))
+        examiner.judged(settings, scenario(requests, context, number))
     return (usage()[0] - user) / runs, (usage()[1] - system) / runs, grown
 
 

@@ -23,8 +23,8 @@ from specparity.harness.workloads import Workloads
 if TYPE_CHECKING:
     from syrupy.assertion import SnapshotAssertion
 
-    from specparity.harness.bench import Bench
     from specparity.harness.checks.inquiry import Inquiry
+    from specparity.harness.examiner import Examiner
 
 pytest_plugins = ("specparity.harness.inside_fixtures", "specparity.harness.outside.fixtures")
 
@@ -47,8 +47,8 @@ def specparity_cell() -> Cell:
 
 
 @pytest.fixture(scope="session")
-def specparity_bench(pytestconfig: pytest.Config) -> Iterator[Bench]:
-    from specparity.harness.bench import Bench
+def specparity_examiner(pytestconfig: pytest.Config) -> Iterator[Examiner]:
+    from specparity.harness.examiner import Examiner
     from specparity.harness.opening import open_subject
     from specparity.harness.outside import Turns
 
@@ -58,7 +58,7 @@ def specparity_bench(pytestconfig: pytest.Config) -> Iterator[Bench]:
         pytestconfig.stash[ENVIRONMENT].update(subject.environment())
         if isinstance(subject, Turns):
             pytestconfig.stash[NEXT_TURN] = subject.next_turn
-        yield Bench(subject, options)
+        yield Examiner(subject, options)
         pytestconfig.stash[ENVIRONMENT].update(subject.environment())  # Servers may have started since.
     finally:
         subject.close()
@@ -71,43 +71,43 @@ def ledger(request: pytest.FixtureRequest) -> Ledger:
 
 
 @pytest.fixture
-def settings(specparity_bench: Bench, specparity_cell: Cell) -> Settings:
+def settings(specparity_examiner: Examiner, specparity_cell: Cell) -> Settings:
     """The engine's settings in this cell of the matrix."""
     axes = {name: value for name, value in specparity_cell.items() if name in DEFAULTS}
-    info = specparity_bench.subject.adapter.describe()
+    info = specparity_examiner.subject.adapter.describe()
     if axes.get("topk", 1) > 1 and Feature.TRACE in info.features:
         check_offered(info, [Feature.TREES])
-    return replace(specparity_bench.subject.settings, **axes)
+    return replace(specparity_examiner.subject.settings, **axes)
 
 
 @pytest.fixture
-def run(request: pytest.FixtureRequest, specparity_bench: Bench, ledger: Ledger) -> Callable[..., Inquiry]:
+def run(request: pytest.FixtureRequest, specparity_examiner: Examiner, ledger: Ledger) -> Callable[..., Inquiry]:
     """`run(settings, scenario)` plays a scenario and holds it to every check."""
     from specparity.harness.outside import Turns
 
-    if isinstance(specparity_bench.subject, Turns):
-        specparity_bench.subject.begin_case(request.node.nodeid)
-    return partial(specparity_bench.candidate, ledger)
+    if isinstance(specparity_examiner.subject, Turns):
+        specparity_examiner.subject.begin_case(request.node.nodeid)
+    return partial(specparity_examiner.candidate, ledger)
 
 
 @pytest.fixture
-def baseline(specparity_bench: Bench, run: object) -> Callable[[Settings, Scenario], Inquiry]:
+def baseline(specparity_examiner: Examiner, run: object) -> Callable[[Settings, Scenario], Inquiry]:
     """Like `run`, for a run to compare with: it is shared between cases and counts as no evidence."""
-    return specparity_bench.baseline
+    return specparity_examiner.baseline
 
 
 @pytest.fixture
-def workloads(specparity_bench: Bench, settings: Settings) -> Workloads:
-    subject = specparity_bench.subject
+def workloads(specparity_examiner: Examiner, settings: Settings) -> Workloads:
+    subject = specparity_examiner.subject
     return Workloads(subject.prompts, subject.adapter.describe(), subject.decode, settings.drafter)
 
 
 @pytest.fixture
-def oracle_golden(specparity_bench: Bench) -> Callable[[str], dict[str, Any]]:
+def oracle_golden(specparity_examiner: Examiner) -> Callable[[str], dict[str, Any]]:
     """What the oracle says today about the golden of that name."""
     from specparity.harness.goldens import writing
 
-    return partial(writing.oracle_golden, specparity_bench.subject)
+    return partial(writing.oracle_golden, specparity_examiner.subject)
 
 
 @pytest.fixture
@@ -131,17 +131,17 @@ def assert_attention(ledger: Ledger) -> Callable[..., None]:
 def require(request: pytest.FixtureRequest, ledger: Ledger) -> Callable[..., None]:
     """`require(*evidence)` names what must have happened by the end of the case."""
     options = request.config.stash[OPTIONS]
-    trusted = options.assume_speculation and request.getfixturevalue("specparity_bench").takes_speculation_on_trust
+    trusted = options.assume_speculation and request.getfixturevalue("specparity_examiner").takes_speculation_on_trust
     stand_ins: dict[Evidence, tuple[Evidence, ...]] = dict.fromkeys(OF_DRAFTING if trusted else (), ())
     stand_ins |= FROM_OUTSIDE if options.outside else {}
     return lambda *evidence: ledger.required.extend(one for name in evidence for one in stand_ins.get(name, (name,)))
 
 
 @pytest.fixture
-def needs(specparity_bench: Bench, ledger: Ledger) -> Callable[..., None]:
+def needs(specparity_examiner: Examiner, ledger: Ledger) -> Callable[..., None]:
     """`needs(*features)` makes the case `unsupported` on an engine that lacks one."""
 
     def check(*features: Feature) -> None:
-        check_offered(specparity_bench.subject.adapter.describe(), features)
+        check_offered(specparity_examiner.subject.adapter.describe(), features)
 
     return check

@@ -18,44 +18,46 @@ from specparity.harness.stash import OPTIONS
 from specparity.harness.verdicts import Failure, Finding, Ledger, Phase
 
 if TYPE_CHECKING:
-    from specparity.harness.bench import Bench
     from specparity.harness.checks.inquiry import Inquiry
+    from specparity.harness.examiner import Examiner
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     options = config.stash[OPTIONS]
     if options.outside or options.model:
-        items[:] = [item for item in items if "specparity_cpu_bench" not in getattr(item, "fixturenames", ())]
+        items[:] = [item for item in items if "specparity_cpu_examiner" not in getattr(item, "fixturenames", ())]
 
 
 @pytest.fixture(scope="session")
-def specparity_cpu_bench(specparity_bench: Bench) -> Callable[[Path | None, Path | None], Bench]:
-    """It follows the run's own bench, which has planted the faults in this process."""
-    from specparity.harness.bench import Bench
+def specparity_cpu_examiner(specparity_examiner: Examiner) -> Callable[[Path | None, Path | None], Examiner]:
+    """It follows the run's own examiner, which has planted the faults in this process."""
+    from specparity.harness.examiner import Examiner
     from specparity.harness.inside import ReferenceSubject
 
     @lru_cache(1)
-    def bench(model: Path | None, draft: Path | None) -> Bench:
-        options = replace(specparity_bench.options, device="cpu", dtype="float64", backend=None, attention=None)
+    def examiner(model: Path | None, draft: Path | None) -> Examiner:
+        options = replace(specparity_examiner.options, device="cpu", dtype="float64", backend=None, attention=None)
         options = replace(options, model=str(model) if model else None, draft=str(draft) if draft else None)
         subject = ReferenceSubject(replace(options, faults=()))
         subject.adapter.faults = options.faults
-        return Bench(subject, options)
+        return Examiner(subject, options)
 
-    return bench
+    return examiner
 
 
 @pytest.fixture
-def serve(specparity_cpu_bench: Callable[[Path | None, Path | None], Bench], ledger: Ledger) -> Callable[..., Inquiry]:
+def serve(
+    specparity_cpu_examiner: Callable[[Path | None, Path | None], Examiner], ledger: Ledger
+) -> Callable[..., Inquiry]:
     """`serve(scenario, model, draft, **settings)` is `run` on these folders.
 
     The host decides what is loaded and accepted, so it computes on the CPU in float64 whatever the run's device.
     """
 
     def run(scenario: Scenario, model: Path | None = None, draft: Path | None = None, **settings: Any) -> Inquiry:
-        bench = specparity_cpu_bench(model, draft)
-        with closing(bench.subject.adapter):
-            return bench.candidate(ledger, replace(bench.subject.settings, **settings), scenario)
+        examiner = specparity_cpu_examiner(model, draft)
+        with closing(examiner.subject.adapter):
+            return examiner.candidate(ledger, replace(examiner.subject.settings, **settings), scenario)
 
     return run
 
@@ -69,7 +71,7 @@ def edited(tmp_path: Path) -> Callable[..., Path]:
 
 
 @pytest.fixture
-def refused(specparity_cpu_bench: object, ledger: Ledger) -> Callable[[str], AbstractContextManager[None]]:
+def refused(specparity_cpu_examiner: object, ledger: Ledger) -> Callable[[str], AbstractContextManager[None]]:
     """`with refused(cause)` wants its block to be refused in one line that holds these words."""
     ledger.required.append(Evidence.REFUSALS)
 

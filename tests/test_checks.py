@@ -20,9 +20,9 @@ from specparity.harness import (
     assert_same_tokens,
     cli,
 )
-from specparity.harness.bench import Bench
 from specparity.harness.checkpoints import MODELS
 from specparity.harness.checks.judging import judge
+from specparity.harness.examiner import Examiner
 from specparity.harness.faults.definition import wrapped
 from specparity.harness.inside import ReferenceSubject
 from specparity.harness.options import Options
@@ -34,14 +34,14 @@ PROMPT = random_prompt(0, 14)
 
 @pytest.fixture(scope="module")
 def play():
-    bench = Bench(ReferenceSubject(Options()))
+    examiner = Examiner(ReferenceSubject(Options()))
 
     def judged(*events, **settings):
         scenario = Scenario(tuple(Submit(one) if isinstance(one, Request) else one for one in events))
-        return bench.judged(replace(bench.subject.settings, **settings), scenario)
+        return examiner.judged(replace(examiner.subject.settings, **settings), scenario)
 
     yield judged
-    bench.subject.close()
+    examiner.subject.close()
 
 
 @pytest.mark.parametrize(

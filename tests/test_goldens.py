@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from specparity.harness import assert_matches_golden
-from specparity.harness.bench import Bench
+from specparity.harness.examiner import Examiner
 from specparity.harness.goldens import store
 from specparity.harness.inside import ReferenceSubject
 from specparity.harness.options import Options
@@ -21,7 +21,7 @@ DRAFTS = "eagle 3 steps, topk 4, 8 nodes"
 def run():
     subject = ReferenceSubject(Options())
     workloads = Workloads(subject.prompts, subject.adapter.describe(), subject.decode, "eagle")
-    return Bench(subject).judged(replace(subject.settings, topk=4), workloads["fork"])
+    return Examiner(subject).judged(replace(subject.settings, topk=4), workloads["fork"])
 
 
 @pytest.fixture

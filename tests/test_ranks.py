@@ -15,9 +15,9 @@ from specparity.engine.trace import Collective, Published, Trace
 from specparity.harness.adapters.reference import ReferenceAdapter
 from specparity.harness.adapters.reference_ranks import RanksAdapter
 from specparity.harness.adapters.reference_ranks_parts import dealt
-from specparity.harness.bench import Bench
 from specparity.harness.checkpoints import locate
 from specparity.harness.checks.ranks import collectives_agree, hosts_agree
+from specparity.harness.examiner import Examiner
 from specparity.harness.faults.planting import planted
 from specparity.harness.inside import ReferenceSubject
 from specparity.harness.options import Options
@@ -38,7 +38,7 @@ def judged(subject, monkeypatch):
     def run(settings, scenario, *faults):
         monkeypatch.setattr(subject.adapter, "faults", faults)
         with planted(faults):
-            return Bench(subject).judged(settings, scenario)
+            return Examiner(subject).judged(settings, scenario)
 
     return run
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from specparity.engine.errors import InputError
 from specparity.engine.requests import Request
 from specparity.engine.scenario import Scenario
-from specparity.harness.bench import Bench
 from specparity.harness.evidence import Evidence
+from specparity.harness.examiner import Examiner
 from specparity.harness.exploring import files, session
 from specparity.harness.exploring.narrowing import narrow
 from specparity.harness.exploring.scenarios import trials
@@ -75,7 +75,7 @@ def _likeness(trial: Trial) -> tuple[object, ...]:
 class Explorer:
     def __init__(self, subject: ReferenceSubject, plan: Plan, on_failure: Callable[[Case], None]) -> None:
         self.subject, self.plan, self.on_failure = subject, plan, on_failure
-        self.play, self.tally = Bench(subject).judged, Tally()
+        self.play, self.tally = Examiner(subject).judged, Tally()
         self._last: Trial | None = None
 
     def explore(self, deadline: float, on_scenario: Callable[[Tally], None]) -> None:

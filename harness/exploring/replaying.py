@@ -7,7 +7,7 @@ from pathlib import Path
 
 from specparity.engine.errors import InputError, insist
 from specparity.engine.scenario import LoadAdapter
-from specparity.harness.bench import Bench
+from specparity.harness.examiner import Examiner
 from specparity.harness.exploring import session
 from specparity.harness.exploring.narrowing import explain
 from specparity.harness.exploring.trials import Trial, compare_with_bare
@@ -21,7 +21,7 @@ from specparity.harness.verdicts import Ledger, Unsupported, Verdict
 class Replayer:
     def __init__(self, subject: ReferenceSubject, options: Options, overrides: Mapping[str, str | None]) -> None:
         """`overrides` are settings that replace a file's."""
-        self.subject, self.bench, self.options, self.overrides = subject, Bench(subject), options, overrides
+        self.subject, self.examiner, self.options, self.overrides = subject, Examiner(subject), options, overrides
 
     def case(self, path: Path, trial: Trial) -> Case:
         """No evidence is required: a trial that has been shrunk no longer exercises all that it switches on."""
@@ -29,14 +29,14 @@ class Replayer:
         case = Case(session.case_id(path), Verdict.PASSED)
         try:
             trial = self.fitted(trial)
-            compare_with_bare(self.bench.candidate(ledger, trial.settings, trial.scenario), self.bench.judged)
+            compare_with_bare(self.examiner.candidate(ledger, trial.settings, trial.scenario), self.examiner.judged)
         except InputError as error:
             raise InputError(f"{path}: {error}") from error
         except Unsupported as error:
             case = outcomes.from_error(case.id, error, "")
         except Exception as error:
             if self.options.narrows:
-                explain(trial, error, self.bench.judged, self.options)
+                explain(trial, error, self.examiner.judged, self.options)
             case = session.failed(path, error, self.options)
         return replace(outcomes.with_counts(case, ledger), seconds=round(time.monotonic() - started, 4))
 

@@ -13,7 +13,7 @@ from specparity.harness.stash import OPTIONS
 from specparity.harness.verdicts import Ledger, Unsupported
 
 if TYPE_CHECKING:
-    from specparity.harness.bench import Bench
+    from specparity.harness.examiner import Examiner
     from specparity.harness.outside.regression import Recorded
     from specparity.harness.outside.whole_run import WholeRun
 
@@ -26,7 +26,7 @@ def _fixtures(item: pytest.Item) -> set[str]:
     """A project may have fixtures of the same names. Ours are known by the fixture that they build on."""
     names = set(getattr(item, "fixturenames", ()))
     bases = {"recording": "scored_outputs"}
-    return {name for name in names if bases.get(name, "specparity_bench") in names}
+    return {name for name in names if bases.get(name, "specparity_examiner") in names}
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -51,22 +51,22 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 
 @pytest.fixture
-def engine_option(request: pytest.FixtureRequest, specparity_bench: Bench) -> tuple[str, str]:
+def engine_option(request: pytest.FixtureRequest, specparity_examiner: Examiner) -> tuple[str, str]:
     """One of the engine's own generation options, as its name and a JSON value. Each gets a case."""
-    info = specparity_bench.subject.adapter.describe()
+    info = specparity_examiner.subject.adapter.describe()
     if request.param not in info.options:
         raise Unsupported(f"{info.name} {info.version} does not offer {request.param} for this model")
     return request.param, info.options[request.param]
 
 
 @pytest.fixture
-def scored_outputs(specparity_bench: Bench, ledger: Ledger) -> Recorded:
+def scored_outputs(specparity_examiner: Examiner, ledger: Ledger) -> Recorded:
     """Outputs that the reference has scored: the recording's, or else the baseline's in the controls."""
     from specparity.harness.outside.regression import Recorded
     from specparity.harness.outside.subject import OutsideSubject
 
-    assert isinstance(specparity_bench.subject, OutsideSubject)
-    return Recorded(specparity_bench.subject, ledger)
+    assert isinstance(specparity_examiner.subject, OutsideSubject)
+    return Recorded(specparity_examiner.subject, ledger)
 
 
 @pytest.fixture
@@ -76,11 +76,11 @@ def recording(scored_outputs: Recorded) -> Recorded:
 
 
 @pytest.fixture
-def whole_run(specparity_bench: Bench, ledger: Ledger) -> WholeRun:
+def whole_run(specparity_examiner: Examiner, ledger: Ledger) -> WholeRun:
     """The greedy tokens of all the other cases. A case that asks for them runs last."""
     from specparity.harness.outside.subject import OutsideSubject
     from specparity.harness.outside.whole_run import WholeRun
 
-    assert isinstance(specparity_bench.subject, OutsideSubject)
-    specparity_bench.subject.stage.let_others_finish()
-    return WholeRun(specparity_bench, ledger)
+    assert isinstance(specparity_examiner.subject, OutsideSubject)
+    specparity_examiner.subject.stage.let_others_finish()
+    return WholeRun(specparity_examiner, ledger)

@@ -21,7 +21,7 @@ from specparity.harness.verdicts import EngineError, Failure, Ledger
 _BASELINES_KEPT = 24
 
 
-class Bench:
+class Examiner:
     """One for each process. It computes a baseline once, however many cases compare with it."""
 
     def __init__(self, subject: Subject, options: Options | None = None) -> None:
