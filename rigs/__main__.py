@@ -9,13 +9,15 @@ from pathlib import Path
 from rigs import llamacpp, releases
 from rigs.cpu import trials as cpu
 from rigs.kit import DEFAULT_FOLDER, Kit
-from rigs.trial import Bench, Unexpected
+from rigs.trial import Runner, Unexpected
 
 
 def main() -> int:
     trials = [*llamacpp.trials(), *releases.trials(), *cpu.trials()]
     parser = argparse.ArgumentParser(prog="python -m rigs", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help="trials, or globs such as 'wrong-*'; default: all")
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help="trials, or globs such as '*'; default: a few for each engine"
+    )
     parser.add_argument("--short", action="store_true", help="a few trials, in their expected cases")
     parser.add_argument(
         "--expected-only", action="store_true", help="run only the cases in which a verdict is expected"
@@ -29,6 +31,8 @@ def main() -> int:
         if not any(fnmatch(trial.name, name) for trial in trials):
             parser.error(f"no trial is named {name}; see --list")
     named = [trial for trial in trials if any(fnmatch(trial.name, name) for name in args.names or ["*"])]
+    if not (args.names or args.list):
+        named = [trial for trial in named if trial.short or trial.default]
     chosen = [trial for trial in named if trial.short or not args.short]
     if not chosen:
         parser.error("none of these trials is part of --short")
@@ -37,12 +41,12 @@ def main() -> int:
         print(trial.name, flush=True)
         if args.list:
             continue
-        bench = Bench(Kit(args.folder, args.threads), args.report / trial.name, args.expected_only or args.short)
+        runner = Runner(Kit(args.folder, args.threads), args.report / trial.name, args.expected_only or args.short)
         try:
-            trial.check(bench)
+            trial.check(runner)
         except Unexpected as error:
             unexpected += 1
-            print(f"  UNEXPECTED: {error}; see {bench.reports}", flush=True)
+            print(f"  UNEXPECTED: {error}; see {runner.reports}", flush=True)
     if not args.list:
         print(f"{len(chosen) - unexpected} of {len(chosen)} trials went as they must")
     return int(unexpected > 0)

@@ -8,7 +8,7 @@ import numpy as np
 
 from rigs.gguf_files import Weights
 from rigs.kit import DRAFTER, TARGET, Kit
-from rigs.trial import GREEN, Bench, Trial, expect, expect_failure, expect_pass
+from rigs.trial import GREEN, Runner, Trial, expect, expect_failure, expect_pass
 
 NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 4"
 NEVER_DRAFTS = "--spec-type ngram-simple --spec-ngram-simple-size-n 200 --spec-ngram-simple-size-m 200"
@@ -34,14 +34,14 @@ def draft_model(kit: Kit, most: int = 4) -> str:
     return f"-md '{kit.gguf(DRAFTER, 'q8_0')}' --spec-type draft-simple --spec-draft-n-max {most} --spec-draft-p-min 0"
 
 
-def pair(bench: Bench, precision: str, flags: str, both: str = "", model: Path | None = None, extra: str = "") -> str:
-    kit, target = bench.kit, bench.kit.gguf(TARGET, precision)
+def pair(runner: Runner, precision: str, flags: str, both: str = "", model: Path | None = None, extra: str = "") -> str:
+    kit, target = runner.kit, runner.kit.gguf(TARGET, precision)
     baseline, candidate = kit.llama_server(target, both), kit.llama_server(model or target, f"{both} {flags}")
-    return f"--config={bench.config(baseline, candidate, extra)}"
+    return f"--config={runner.config(baseline, candidate, extra)}"
 
 
-def alone(bench: Bench, precision: str, flags: str) -> str:
-    return f"--config={bench.config(None, bench.kit.llama_server(bench.kit.gguf(TARGET, precision), flags))}"
+def alone(runner: Runner, precision: str, flags: str) -> str:
+    return f"--config={runner.config(None, runner.kit.llama_server(runner.kit.gguf(TARGET, precision), flags))}"
 
 
 def nudged(name: str, weights: Weights) -> Weights:
@@ -51,75 +51,79 @@ def nudged(name: str, weights: Weights) -> Weights:
     return weights + np.random.default_rng(0).normal(0, weights.std() / 4, weights.shape).astype(np.float32)
 
 
-def correct(bench: Bench, precision: str, drafter: str) -> None:
-    expect_pass(bench.run(pair(bench, precision, NGRAM if drafter == "ngram" else draft_model(bench.kit))))
+def correct(runner: Runner, precision: str, drafter: str) -> None:
+    expect_pass(runner.run(pair(runner, precision, NGRAM if drafter == "ngram" else draft_model(runner.kit))))
 
 
-def brief(bench: Bench) -> None:
-    expect_pass(bench.run(pair(bench, "q8_0", NGRAM), UNDER_LOAD, "test_stops.py", "test_aborts_leave_nothing_behind"))
-
-
-def lora(bench: Bench) -> None:
-    adapters = f"--lora '{bench.kit.lora(1)},{bench.kit.lora(2)}'"
-    expect_pass(bench.run(pair(bench, "q8_0", NGRAM, both=adapters), "test_toggling"))
-
-
-def in_turn(bench: Bench) -> None:
+def brief(runner: Runner) -> None:
     expect_pass(
-        bench.run(pair(bench, "q8_0", NGRAM, extra="in_turn = true"), *bench.select(UNDER_LOAD, "test_stops.py"))
+        runner.run(pair(runner, "q8_0", NGRAM), UNDER_LOAD, "test_stops.py", "test_aborts_leave_nothing_behind")
     )
 
 
-def through_openai(bench: Bench) -> None:
-    expect_pass(bench.run(pair(bench, "q8_0", NGRAM), "--engine=openai", *bench.select("test_tree_parity.py")))
+def lora(runner: Runner) -> None:
+    adapters = f"--lora '{runner.kit.lora(1)},{runner.kit.lora(2)}'"
+    expect_pass(runner.run(pair(runner, "q8_0", NGRAM, both=adapters), "test_toggling"))
 
 
-def under_load(bench: Bench) -> None:
+def in_turn(runner: Runner) -> None:
+    expect_pass(
+        runner.run(pair(runner, "q8_0", NGRAM, extra="in_turn = true"), *runner.select(UNDER_LOAD, "test_stops.py"))
+    )
+
+
+def through_openai(runner: Runner) -> None:
+    expect_pass(runner.run(pair(runner, "q8_0", NGRAM), "--engine=openai", *runner.select("test_tree_parity.py")))
+
+
+def under_load(runner: Runner) -> None:
     for seed in SEEDS:
-        flags = draft_model(bench.kit) if seed % 2 else NGRAM
-        expect_pass(bench.run(pair(bench, "q8_0", flags), UNDER_LOAD, f"--seed={seed}"))
+        flags = draft_model(runner.kit) if seed % 2 else NGRAM
+        expect_pass(runner.run(pair(runner, "q8_0", flags), UNDER_LOAD, f"--seed={seed}"))
 
 
-def wrong_flags(bench: Bench, precision: str, flags: str) -> None:
-    expect_failure(bench.run(pair(bench, precision, f"{NGRAM} {flags}"), *bench.select(UNDER_LOAD, SCORES)))
+def wrong_flags(runner: Runner, precision: str, flags: str) -> None:
+    expect_failure(runner.run(pair(runner, precision, f"{NGRAM} {flags}"), *runner.select(UNDER_LOAD, SCORES)))
 
 
-def wrong_weights(bench: Bench) -> None:
-    model = bench.kit.gguf(TARGET, "f32", nudged)
-    expect_failure(bench.run(pair(bench, "f32", NGRAM, model=model), *bench.select(UNDER_LOAD, SCORES)))
+def wrong_weights(runner: Runner) -> None:
+    model = runner.kit.gguf(TARGET, "f32", nudged)
+    expect_failure(runner.run(pair(runner, "f32", NGRAM, model=model), *runner.select(UNDER_LOAD, SCORES)))
 
 
-def finetuned_twin(bench: Bench) -> None:
+def finetuned_twin(runner: Runner) -> None:
     """Its metadata is the target's, so it is judged and not refused."""
-    expect_failure(bench.run(pair(bench, "q8_0", NGRAM, model=bench.kit.gguf(DRAFTER, "q8_0")), UNDER_LOAD, SCORES))
+    expect_failure(runner.run(pair(runner, "q8_0", NGRAM, model=runner.kit.gguf(DRAFTER, "q8_0")), UNDER_LOAD, SCORES))
 
 
-def different_models(bench: Bench) -> None:
-    outcome = bench.run(pair(bench, "q8_0", NGRAM, model=bench.kit.gguf(TARGET, "q4_0")))
+def different_models(runner: Runner) -> None:
+    outcome = runner.run(pair(runner, "q8_0", NGRAM, model=runner.kit.gguf(TARGET, "q4_0")))
     expect(outcome.status == 2 and "different models" in outcome.text, "a pair of different models must be refused")
 
 
-def never_drafts(bench: Bench) -> None:
-    outcome = bench.run(pair(bench, "q8_0", NEVER_DRAFTS), *bench.select(UNDER_LOAD))
+def never_drafts(runner: Runner) -> None:
+    outcome = runner.run(pair(runner, "q8_0", NEVER_DRAFTS), *runner.select(UNDER_LOAD))
     expect(outcome.status == 3 and not outcome.having(GREEN), "a candidate that never drafts must exit 3 with no pass")
 
 
-def recorded(bench: Bench, precision: str, flags: str) -> str:
-    path = bench.reports / "recording.json"
-    expect(bench.call("record", path, alone(bench, precision, flags)).status == 0, "the recording must be made")
+def recorded(runner: Runner, precision: str, flags: str) -> str:
+    path = runner.reports / "recording.json"
+    expect(runner.call("record", path, alone(runner, precision, flags)).status == 0, "the recording must be made")
     return f"--recording={path}"
 
 
-def harmless_changes(bench: Bench, precision: str) -> None:
-    recording = recorded(bench, precision, NGRAM)
+def harmless_changes(runner: Runner, precision: str) -> None:
+    recording = recorded(runner, precision, NGRAM)
     for number, flags in enumerate(HARMLESS):
-        selection = ("test_regression.py",) if number or bench.expected_only else ()
-        expect_pass(bench.run(alone(bench, precision, f"{NGRAM} {flags}"), recording, *selection))
+        selection = ("test_regression.py",) if number or runner.expected_only else ()
+        expect_pass(runner.run(alone(runner, precision, f"{NGRAM} {flags}"), recording, *selection))
 
 
-def lower_acceptance(bench: Bench) -> None:
-    recording = recorded(bench, "q8_0", draft_model(bench.kit))
-    outcome = bench.run(alone(bench, "q8_0", draft_model(bench.kit, 2)), recording, *bench.select("test_regression.py"))
+def lower_acceptance(runner: Runner) -> None:
+    recording = recorded(runner, "q8_0", draft_model(runner.kit))
+    outcome = runner.run(
+        alone(runner, "q8_0", draft_model(runner.kit, 2)), recording, *runner.select("test_regression.py")
+    )
     failed = [name.partition("::")[2] for name in outcome.having(("failed",))]
     expect(failed == ["test_acceptance_holds"], f"the acceptance alone must fail, not {failed}")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from rigs.kit import DRAFTER, TARGET
-from rigs.trial import BROKEN, GREEN, Bench, Outcome, Trial, expect
+from rigs.trial import BROKEN, GREEN, Outcome, Runner, Trial, expect
 
 LOOKUP = {"prompt_lookup_num_tokens": 4}
 ASSISTANT = {"assistant_model": DRAFTER}
@@ -36,19 +36,19 @@ BUGS = (
 )
 
 
-def _judge(bench: Bench, bug: Bug, version: str) -> Outcome:
+def _judge(runner: Runner, bug: Bug, version: str) -> Outcome:
     flags = ("--engine=transformers", f"--model={TARGET}", f"--candidate-args={json.dumps(bug.args)}")
-    return bench.run(*flags, *bench.select(bug.case), python_path=bench.kit.transformers(version))
+    return runner.run(*flags, *runner.select(bug.case), python_path=runner.kit.transformers(version))
 
 
-def caught(bench: Bench, bug: Bug) -> None:
-    outcome = _judge(bench, bug, bug.wrong)
+def caught(runner: Runner, bug: Bug) -> None:
+    outcome = _judge(runner, bug, bug.wrong)
     broken, red = outcome.having(BROKEN), {name for name in outcome.having((bug.verdict,)) if bug.case in name}
     expect(red, f"{bug.case} must be red in {bug.wrong}")
     if bug.right is None:
         expect(broken == red, f"no other case may be red in the newest release: {sorted(broken - red)}")
     else:
-        expect(red & _judge(bench, bug, bug.right).having(GREEN), f"{bug.case} must be green in {bug.right}")
+        expect(red & _judge(runner, bug, bug.right).having(GREEN), f"{bug.case} must be green in {bug.right}")
 
 
 def trials() -> Iterator[Trial]:

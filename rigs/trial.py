@@ -37,7 +37,7 @@ class Unexpected(Exception):
     """The harness gave a verdict that the set-up must not get."""
 
 
-class Bench:
+class Runner:
     """Runs `specparity` for one trial, and keeps the reports under the trial's name."""
 
     def __init__(self, kit: Kit, reports: Path, expected_only: bool) -> None:
@@ -83,9 +83,11 @@ class Bench:
 @dataclass(frozen=True)
 class Trial:
     name: str
-    check: Callable[[Bench], None]
+    check: Callable[[Runner], None]
     short: bool = False
-    """Part of `--short`."""
+    """Part of `--short`, and of a run that names no trial."""
+    default: bool = False
+    """Part of the latter only."""
 
 
 def expect(condition: object, message: str) -> None:

@@ -7,29 +7,29 @@ from functools import partial
 from rigs.cpu.engines import SGLANG, VLLM, Engine, launcher
 from rigs.cpu.overlays import Edit
 from rigs.cpu.plants import PLANTS, Plant
-from rigs.trial import BROKEN, Bench, Outcome, Trial, expect, expect_pass
+from rigs.trial import BROKEN, Outcome, Runner, Trial, expect, expect_pass
 
 DEEP_TREE = "suites/test_acceptance.py::test_batched[topk=4,num_steps=5,num_draft_tokens=16]"
 
 
-def _run(bench: Bench, engine: Engine, planted: tuple[Edit, ...] = (), *selectors: str) -> Outcome:
-    models = bench.reports / "models"
+def _run(runner: Runner, engine: Engine, planted: tuple[Edit, ...] = (), *selectors: str) -> Outcome:
+    models = runner.reports / "models"
     shutil.rmtree(models, ignore_errors=True)
-    expect(bench.call("models", models).status == 0, "the models were not written")
-    bench.programs = launcher(bench.kit, engine, planted)
-    return bench.run(f"--config={models / f'{engine.name}-cpu.toml'}", *selectors)
+    expect(runner.call("models", models).status == 0, "the models were not written")
+    runner.programs = launcher(runner.kit, engine, planted)
+    return runner.run(f"--config={models / f'{engine.name}-cpu.toml'}", *selectors)
 
 
-def _as_released(engine: Engine, waived: set[str], bench: Bench) -> None:
-    outcome = _run(bench, engine)
+def _as_released(engine: Engine, waived: set[str], runner: Runner) -> None:
+    outcome = _run(runner, engine)
     expect_pass(outcome)
     expect(outcome.having(("waived",)) == waived, f"the waived cases must be {sorted(waived)}")
     others = sorted(outcome.cases.keys() - waived - outcome.having(("passed",)))
     expect(not others, f"in float32 these must pass exactly: {others}")
 
 
-def _planted(plant: Plant, bench: Bench) -> None:
-    outcome = _run(bench, plant.engine, (plant.edit,), plant.case)
+def _planted(plant: Plant, runner: Runner) -> None:
+    outcome = _run(runner, plant.engine, (plant.edit,), plant.case)
     reasons = [outcome.cases[case]["reason"] for case in outcome.having(BROKEN)]
     expect(outcome.status == 1 and reasons, f"{plant.case} must go red")
     print(f"  {reasons[0]}", flush=True)
@@ -37,7 +37,7 @@ def _planted(plant: Plant, bench: Bench) -> None:
 
 
 def trials() -> Iterator[Trial]:
-    yield Trial("sglang-ready", partial(_as_released, SGLANG, {DEEP_TREE}))
-    yield Trial("vllm-ready", partial(_as_released, VLLM, set()))
+    yield Trial("sglang-ready", partial(_as_released, SGLANG, {DEEP_TREE}), default=True)
+    yield Trial("vllm-ready", partial(_as_released, VLLM, set()), default=True)
     for plant in PLANTS:
         yield Trial(f"{plant.engine.name}-planted-{plant.name}", partial(_planted, plant))
