@@ -9,6 +9,8 @@ TARGETS = ("dense", "window", "moe", "hybrid")
 TREE_DRAFTERS = ("eagle", "eagle3", "mtp", "draft_model")
 PARALLEL_DRAFTERS = ("pard", "dflash")
 DRAFTERS = (*TREE_DRAFTERS, *PARALLEL_DRAFTERS, "ngram")
+OWN_DRAFTER = "target"
+"""The target as its own draft model. It is not in `DRAFTERS`, whose length decides case ids."""
 COMMIT_POLICIES = ("all_reusable", "per_request", "per_conversation")
 BACKENDS = ("torch", "triton", "fused")
 DTYPES = ("float64", "float32", "bfloat16", "float16")
@@ -17,7 +19,7 @@ MOST_RANKS = 16
 
 _CHOICES = {
     "target": TARGETS,
-    "drafter": (*DRAFTERS, None),
+    "drafter": (*DRAFTERS, OWN_DRAFTER, None),
     "commit_policy": COMMIT_POLICIES,
     "backend": BACKENDS,
     "dtype": DTYPES,
@@ -121,7 +123,7 @@ class Settings:
             fits = value is None or (type(value) is int and 1 <= value <= limit)
             insist(fits, f"{name}={value!r} is not a whole number from 1 to {limit}")
         insist(
-            self.topk == 1 or self.drafter in (*TREE_DRAFTERS, None),
+            self.topk == 1 or self.drafter in (*TREE_DRAFTERS, OWN_DRAFTER, None),
             f"drafter={self.drafter} proposes chains only, so topk={self.topk} is impossible",
         )
         insist(self.backend != "triton" or self.dtype != "float64", "backend=triton has no float64 kernels")

@@ -7,7 +7,7 @@ from functools import cache, cached_property
 
 from specparity.engine.errors import insist
 from specparity.engine.requests import Tokens
-from specparity.engine.settings import Settings
+from specparity.engine.settings import OWN_DRAFTER, Settings
 from specparity.harness.adapters.reference_attention import claims_bit_identity
 from specparity.harness.adapters.reference_ranks import RanksAdapter
 from specparity.harness.checkpoints import MODELS, locate_named
@@ -79,7 +79,8 @@ class ReferenceSubject:
     def draft_oracle(self, settings: Settings) -> DraftOracle | None:
         if settings.drafter is None:
             return None
-        return self.oracle(settings).drafter(settings.drafter, self.adapter.draft_folder(settings))
+        kind = "draft_model" if settings.drafter == OWN_DRAFTER else settings.drafter
+        return self.oracle(settings).drafter(kind, self.adapter.draft_folder(settings))
 
     def reference(self, settings: Settings) -> Oracle:
         return self.oracle(settings)

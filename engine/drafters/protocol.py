@@ -14,7 +14,7 @@ from specparity.engine.model.layers import Loader
 from specparity.engine.model.llama import Llama
 from specparity.engine.rows import Batch, Span
 from specparity.engine.runtime import Runtime
-from specparity.engine.settings import TreeShape
+from specparity.engine.settings import OWN_DRAFTER, TreeShape
 from specparity.engine.tree import Tree
 
 
@@ -54,5 +54,6 @@ class DraftContext:
 
 
 def load_drafter(name: str, context: DraftContext) -> Drafter:
-    drafter: Drafter = import_module(f"specparity.engine.drafters.{name}").load(context)
+    module = "draft_model" if name == OWN_DRAFTER else name
+    drafter: Drafter = import_module(f"specparity.engine.drafters.{module}").load(context)
     return drafter

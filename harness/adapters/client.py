@@ -39,10 +39,16 @@ class Connection:
 
 @dataclass(frozen=True)
 class Passes:
-    """Decoding steps, each of which serves a whole batch."""
+    """An engine's own counts since it started. None stands for one that it does not keep."""
 
     total: int
-    graphed: int
+    """Decoding steps, each of which serves a whole batch."""
+    graphed: int | None
+    """Those that replayed a graph."""
+    padded: int | None = None
+    """Replays of a graph that was larger than its batch."""
+    preempted: int | None = None
+    """Requests that gave their pages back unfinished, to be read again later."""
 
 
 class Client(ABC):

@@ -11,7 +11,7 @@ from specparity.engine.errors import InputError
 from specparity.engine.model.checkpoint import Checkpoint
 from specparity.engine.ranks.single import Ranks
 from specparity.engine.scenario import Abort, Event, Evict, LoadAdapter, Scenario, Submit, UnloadAdapter, Wait
-from specparity.engine.settings import Settings
+from specparity.engine.settings import OWN_DRAFTER, Settings
 from specparity.harness.adapters.protocol import EngineInfo, Feature, Run
 from specparity.harness.adapters.reference_crashes import crash
 from specparity.harness.checkpoints import locate
@@ -51,6 +51,8 @@ class ReferenceAdapter:
         return self.model or locate(settings.target)
 
     def draft_folder(self, settings: Settings) -> Path | None:
+        if settings.drafter == OWN_DRAFTER:
+            return self.target_folder(settings)
         return None if settings.drafter in (None, "ngram") else self.draft or locate(str(settings.drafter))
 
     def describe(self) -> EngineInfo:

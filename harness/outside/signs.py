@@ -23,7 +23,7 @@ def signs(run: Run, stated: Mapping[str, Any], before: Passes | None, after: Pas
         steps = sum(_steps(output, run.settings.drafter is not None) for output in run.outputs.values())
         passes = after.total - before.total
         found[Evidence.SHARED_STEPS] = steps - passes if passes else 0
-        found[Evidence.GRAPHED_STEPS] = after.graphed - before.graphed
+        found[Evidence.GRAPHED_STEPS] = (after.graphed or 0) - (before.graphed or 0)
     if chunk_size := stated.get("chunk_size"):
         read = (len(one.prompt) - (run.outputs[one.id].cached_tokens or 0) for one in run.scenario.requests)
         found[Evidence.CHUNKED] = sum(length > chunk_size for length in read)
