@@ -10,6 +10,7 @@ from specparity.engine.errors import InputError
 
 GOLDEN = Path(str(files("specparity.golden")))
 MODELS = GOLDEN / "models"
+DEEPEST_HEAD = 8
 
 
 def files_hash(root: Path, paths: Iterable[Path]) -> str:
@@ -44,16 +45,34 @@ def locate(name: str) -> Path:
         return MODELS / name
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser()
+    folder = _download(name, "*.json", "*.jinja", "mask_embedding.pt")
+    _check_architecture(folder / "config.json")
+    if not any(_download(name, "*.safetensors").glob("*.safetensors")):
+        _download(name, "pytorch_model*.bin")
+    return folder
+
+
+def _check_architecture(path: Path) -> None:
+    """Refuses a whole model before its weights are downloaded. A head may give any `model_type`, so it is let pass."""
+    from specparity.harness.oracle.architecture import read_model
+    from specparity.harness.oracle.config import Config
+
+    if not path.is_file():
+        return
+    config = Config.read(path)
+    shallow = config.get("num_hidden_layers") in range(1, DEEPEST_HEAD + 1)
+    config.only("quantization_config")
+    if not shallow and not config.get("transformer_layer_config"):
+        read_model(config)
+
+
+def _download(name: str, *patterns: str) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        wanted = ["*.json", "*.jinja", "*.safetensors"]
-        folder = Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
-        if not any(folder.glob("*.safetensors")):
-            snapshot_download(name, allow_patterns=["pytorch_model*.bin"])
+        return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
     except Exception as error:  # the hub's errors share no narrower base class
         raise InputError(
             f"unknown checkpoint {name!r}: it is not a folder or a bundled model, "
             f"and the Hugging Face hub did not give it ({type(error).__name__})"
         ) from error
-    return folder
