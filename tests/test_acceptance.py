@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from test_oracle_targets import FAMILIES, random_model
 
 from specparity.engine.requests import Acceptance, Request
@@ -19,6 +18,7 @@ from specparity.harness.adapters.client import Client
 from specparity.harness.adapters.reference import ReferenceAdapter
 from specparity.harness.checkpoints import MODELS
 from specparity.harness.cli import main
+from specparity.harness.edited import edited_copy
 from specparity.harness.oracle import Oracle, accepted_path
 from specparity.harness.oracle import target as oracle_target
 from specparity.harness.oracle.decoder import Decoder
@@ -168,8 +168,7 @@ def test_the_oracle_overrules_the_reference_engine(acceptance, prompts, monkeypa
 
 
 def test_the_oracle_generates_for_a_target_that_the_engine_cannot_read(acceptance, prompts, tmp_path, capsys):
-    model = shutil.copytree(MODELS / "dense", tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
-    torch.save(load_file(MODELS / "dense/model.safetensors"), model / "pytorch_model.bin")
+    model = edited_copy(tmp_path, "dense", rope_scaling={"rope_type": "linear", "factor": 1})
     assert acceptance(*prompts, model=model)["shapes"] == acceptance(*prompts)["shapes"]
     assert "3 from the oracle, as the reference engine cannot run this target" in capsys.readouterr().out
 

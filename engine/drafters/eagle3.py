@@ -2,8 +2,9 @@
 
 import torch
 from torch import Tensor
+from torch.nn import Identity
 
-from specparity.engine.drafters.head import Head
+from specparity.engine.drafters.head import Head, draft_vocabulary, lm_head_of
 from specparity.engine.drafters.protocol import DraftContext
 from specparity.engine.errors import insist
 from specparity.engine.model.checkpoint import Checkpoint
@@ -16,9 +17,13 @@ _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 def tapped_layers(checkpoint: Checkpoint, layers: int) -> tuple[int, ...]:
     """Ids at the top level name layers' inputs, as in vLLM. Under `eagle_config` they name outputs, as in SGLang."""
     nested = [number + 1 for number in checkpoint.setting("eagle_config", {}).get(_LAYER_IDS) or ()]
-    taps = tuple(checkpoint.setting(_LAYER_IDS, nested or (2, layers // 2, layers - 3)))
+    taps = checkpoint.numbers(_LAYER_IDS, ()) or tuple(nested) or (2, layers // 2, layers - 3)
     insist(all(0 <= tap <= layers for tap in taps), f"{checkpoint.folder} reads layers {taps} of only {layers}")
     return taps
+
+
+def _is_set(checkpoint: Checkpoint, flag: str) -> bool:
+    return bool(checkpoint.setting(flag, False) or checkpoint.setting("eagle_config", {}).get(flag))
 
 
 class Eagle3(Head):
@@ -26,34 +31,40 @@ class Eagle3(Head):
         loader, target = context.loader(), context.target
         super().__init__(context, loader)
         checkpoint, hidden = loader.checkpoint, loader.config.hidden
-        checkpoint.refuse("norm_output", "norm_before_fc", "fc_norm")
-        self.norm_before_residual = checkpoint.setting("norm_before_residual", False)
-        self.taps = tapped_layers(checkpoint, target.depth)
-        self.fc = loader.linear("fc", hidden, len(self.taps) * target.config.hidden)
-        self.embedding = target.embedding
-        if loader.has("embed_tokens"):
-            self.embedding = loader.weight("embed_tokens.weight", target.vocab_size, hidden)
+        self.taps, width = tapped_layers(checkpoint, target.depth), target.config.hidden
+        joined = len(self.taps) * width
+        self.joined_norm = loader.norm("input_norm", joined) if _is_set(checkpoint, "norm_before_fc") else Identity()
+        self.tap_norms = []
+        if _is_set(checkpoint, "fc_norm"):
+            self.tap_norms = [loader.norm(f"fc_norm.{number}", width) for number in range(len(self.taps))]
+        self.fc = loader.linear("fc", hidden, joined)
 
-        prefix = "midlayer" if loader.has("midlayer.hidden_norm") else "layers.0"
-        self.token_norm = loader.norm(f"{prefix}.input_layernorm")
-        self.state_norm = loader.norm(f"{prefix}.hidden_norm")
-        self.layer = Layer(loader, prefix, Attention(loader, f"{prefix}.self_attn", 0, inputs=2 * hidden))
+        self.token_norm = loader.norm("layers.0.input_layernorm")
+        self.state_norm = loader.norm("layers.0.hidden_norm")
+        self.norm_before_residual = _is_set(checkpoint, "norm_before_residual")
+        self.layer = Layer(loader, "layers.0", Attention(loader, "layers.0.self_attn", 0, inputs=2 * hidden))
 
-        vocab_size = checkpoint.size("draft_vocab_size", target.vocab_size)
-        self.norm, self.head = loader.norm("norm"), loader.linear("lm_head", vocab_size, hidden)
-        self.ids = self.runtime.arange(vocab_size)
-        if vocab_size != target.vocab_size:
-            self.ids += checkpoint.stored("d2t", vocab_size).to(self.runtime.device)
-            inside = (self.ids >= 0) & (self.ids < target.vocab_size)
-            insist(inside.all(), f"d2t in {checkpoint.folder} leads outside the target's vocabulary")
+        # The final norm runs once: with `norm_output` on the state that is fed back, and otherwise before the logits.
+        final, feeds_back_normed = loader.norm("norm"), _is_set(checkpoint, "norm_output")
+        self.output_norm = final if feeds_back_normed else Identity()
+        self.norm = Identity() if feeds_back_normed else final
+        self.ids = draft_vocabulary(loader, target)
+        self.head = lm_head_of(loader, target, len(self.ids))
 
     def project(self, features: Tensor) -> Tensor:
+        features = self.joined_norm(features)
+        if self.tap_norms:
+            parts = zip(self.tap_norms, features.chunk(len(self.taps), 1), strict=True)
+            features = torch.cat([norm(part) for norm, part in parts], 1)
         return self.fc(features)
 
     def forward(self, tokens: Tensor, states: Tensor, rows: Rows) -> Tensor:
         normed = self.state_norm(states)
-        both = torch.cat([self.token_norm(self.embedding.index_select(0, tokens)), normed], 1)
-        return self.layer(both, normed if self.norm_before_residual else states, self.begin(rows))
+        both = torch.cat([self.token_norm(self.embed(tokens)), normed], 1)
+        output: Tensor = self.output_norm(
+            self.layer(both, normed if self.norm_before_residual else states, self.begin(rows))
+        )
+        return output
 
     def logits(self, states: Tensor) -> Tensor:
         return self.head(self.norm(states))

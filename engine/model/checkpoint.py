@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import pickle
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from specparity.engine.errors import InputError, insist
+from specparity.engine.model.layouts import flattened, renamed
 from specparity.engine.runtime import Runtime
 
 _REQUIRED = object()
@@ -23,7 +25,10 @@ class Checkpoint:
 
     def __init__(self, folder: Path, config_name: str = "config.json") -> None:
         self.folder = folder
-        self.config = self._read_json(config_name)
+        self.config = flattened(self._read_json(config_name))
+        if self.config.get("speculators_model_type") == "dflash":
+            # speculators names the layers whose inputs the head reads, and DFlash's authors those whose outputs.
+            self.config["target_layer_ids"] = [number - 1 for number in self.numbers("aux_hidden_state_layer_ids")]
         self._converted: dict[tuple[Any, ...], Tensor] = {}
 
     def _read_json(self, name: str) -> dict[str, Any]:
@@ -36,19 +41,13 @@ class Checkpoint:
 
     @cached_property
     def _files(self) -> list[Path]:
-        files = sorted(self.folder.glob("*.safetensors"))
-        insist(files, f"{self.folder} holds no .safetensors file")
+        files = sorted(self.folder.glob("*.safetensors")) or sorted(self.folder.glob("pytorch_model*.bin"))
+        insist(files, f"{self.folder} holds no .safetensors file and no pytorch_model.bin")
         return files
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        tensors = {}
-        for file in self._files:
-            try:
-                tensors.update(load_file(file))
-            except (OSError, SafetensorError) as error:
-                raise InputError(f"{file} is damaged: {error}") from error
-        return tensors
+        return renamed({name: tensor for file in self._files for name, tensor in _load(file).items()})
 
     @cached_property
     def digest(self) -> bytes:
@@ -83,6 +82,12 @@ class Checkpoint:
         insist(type(value) is int and value > 0, f"{name}={value!r} in {self.folder} is not a positive whole number")
         return int(value)
 
+    def numbers(self, name: str, default: Any = _REQUIRED) -> tuple[int, ...]:
+        values = self.setting(name, default)
+        fits = isinstance(values, list | tuple) and all(type(value) is int for value in values)
+        insist(fits, f"{name}={values!r} in {self.folder} is not a list of whole numbers")
+        return tuple(values)
+
     def token(self, name: str, vocab_size: int) -> int:
         value = self.setting(name)
         insist(value in range(vocab_size), f"{name}={value!r} in {self.folder} is outside the vocabulary")
@@ -108,3 +113,17 @@ class Checkpoint:
             parts = [self.stored(name, *shape) for name, shape in shapes.items()]
             self._converted[key] = torch.cat(parts, dim).to(runtime.device, runtime.dtype)
         return self._converted[key]
+
+
+def _load(file: Path) -> dict[str, Tensor]:
+    try:
+        if file.suffix == ".safetensors":
+            return load_file(file)
+        tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError as error:
+        raise InputError(f"{file} is damaged or holds more than weights, and its code is never run") from error
+    except (OSError, SafetensorError, RuntimeError, EOFError) as error:
+        raise InputError(f"{file} is damaged: {' '.join(str(error).split())}") from error
+    named = isinstance(tensors, dict) and all(isinstance(tensor, Tensor) for tensor in tensors.values())
+    insist(named, f"{file} does not hold tensors by name")
+    return {str(name): tensor.detach() for name, tensor in tensors.items()}
