@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -11,6 +11,7 @@ from specparity.engine.errors import InputError, insist
 from specparity.engine.requests import Request, Tokens
 from specparity.engine.settings import Settings, TreeShape
 from specparity.harness.acceptance.capacity import check_memory, engine_settings
+from specparity.harness.acceptance.causes import Explained, likely_causes
 from specparity.harness.acceptance.continuations import Continuation, streamed
 from specparity.harness.acceptance.counting import count
 from specparity.harness.acceptance.files import read_continuations, recorded
@@ -112,7 +113,11 @@ def run(job: Job, progress: Progress) -> Result:
         requests.append(counted)
         progress(f"counted {len(requests)} of {source.size} requests")
     setup = Setup(job.model, job.draft, kind, dtype, job.device, source.prompts, source.templated, source.tokens, noise)
-    return Result(setup, source.shapes, tuple(requests))
+    result = Explained(setup, source.shapes, tuple(requests))
+    if result.reached is False and drafter.drafter:
+        origin = None if job.tokens else requests[0].continuation.origin
+        return replace(result, causes=likely_causes(drafter.drafter, origin))
+    return result
 
 
 def _generated(
