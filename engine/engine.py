@@ -15,7 +15,7 @@ from specparity.engine.model.llama import Llama
 from specparity.engine.model.lora import LoraAdapter
 from specparity.engine.ranks.single import Ranks
 from specparity.engine.recorder import Recorder
-from specparity.engine.requests import Acceptance, Output, Request
+from specparity.engine.requests import Acceptance, Output, Request, Tokens
 from specparity.engine.rows import Batch, Span
 from specparity.engine.runtime import Download, Runtime
 from specparity.engine.sampling.sampler import Sampler
@@ -30,6 +30,10 @@ from specparity.engine.target import Target
 from specparity.engine.trace import Admitted, Ending, Launched, Released, Settled
 from specparity.engine.warmup import WarmUp
 from specparity.engine.worker import Result, Worker
+
+
+def _rows(routing: Download[torch.Tensor] | None) -> tuple[Tokens, ...] | None:
+    return None if routing is None else tuple(map(tuple, routing.wait().tolist()))
 
 
 class Engine:
@@ -128,14 +132,18 @@ class Engine:
         def slots(name: CacheName) -> torch.Tensor:
             return self.seats.slots(name, [lease.seat], lease.settled)[0]
 
+        routing = None
         if self.target.model.routing_width:
-            lease.sequence.routing = tuple(map(tuple, self.target.routing[slots("target")].tolist()))
+            routing = lease.sequence.routing = Download(self.runtime, self.target.routing[slots("target")])
         if self.recorder.on:
             kv = {"target": self.target.cache.read(slots("target"))}
             if self.drafter and self.drafter.cache:
                 kv["draft"] = self.drafter.cache.read(slots("draft"))
-            arrays = {name: tensor.numpy() for name, tensor in Download(self.runtime, kv).wait().items()}
-            self.recorder.emit(Released, lease.request.id, ending, arrays, lease.sequence.routing)
+            request, download = lease.request.id, Download(self.runtime, kv)
+            self.recorder.emit_later(
+                Released,
+                lambda: (request, ending, {name: one.numpy() for name, one in download.wait().items()}, _rows(routing)),
+            )
 
     def report_pages(self) -> None:
         for pool in self.caches.pools.values() if self.recorder.on else ():
@@ -210,5 +218,5 @@ class Engine:
             prompt_logprobs=tuple(sequence.prompt_logprobs) if request.prompt_logprobs else None,
             cached_tokens=sequence.cached_tokens,
             acceptance=Acceptance(sum(per_step), sequence.drafted, per_step) if self.drafter else None,
-            routing=sequence.routing,
+            routing=_rows(sequence.routing),
         )

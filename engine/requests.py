@@ -1,6 +1,7 @@
 """What an engine is asked for, and what it answers."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
@@ -85,6 +86,13 @@ class Acceptance:
     per_step: tuple[int, ...] | None = None
     histogram: tuple[int, ...] | None = None
     """`histogram[n]` steps accepted n drafts."""
+
+    @property
+    def steps_by_count(self) -> Counter[int] | None:
+        """How many steps accepted each number of drafts, from whichever figure the engine gives."""
+        if self.per_step is not None:
+            return Counter(self.per_step)
+        return None if self.histogram is None else +Counter(dict(enumerate(self.histogram)))
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from specparity.engine.model.lora import LoraAdapter
-from specparity.engine.requests import FinishReason, Request, Tokens
+from specparity.engine.requests import FinishReason, Request
+from specparity.engine.runtime import Download
 
 
 @dataclass(eq=False)
@@ -23,7 +26,7 @@ class Sequence:
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[tuple[tuple[int, float], ...]] = field(default_factory=list)
     prompt_logprobs: list[float] = field(default_factory=list)
-    routing: tuple[Tokens, ...] | None = None
+    routing: Download[Tensor] | None = None
     took_its_turn: bool = False
     """It has once become its conversation's latest turn."""
 

@@ -16,6 +16,13 @@ BACKENDS = ("torch", "triton", "fused")
 DTYPES = ("float64", "float32", "bfloat16", "float16")
 DEVICES = ("cpu", "cuda")
 MOST_RANKS = 16
+DRAFT_CONFIG_KEYS: dict[str, type] = {
+    "rope_theta": float,
+    "rope_interleave": bool,
+    "rms_norm_eps": float,
+    "max_position_embeddings": int,
+    "eos_token_id": int,
+}
 
 _CHOICES = {
     "target": TARGETS,
@@ -112,6 +119,11 @@ class Settings:
     attention: str | None = None
     """`module:function` of an attention kernel that replaces the backend's."""
 
+    draft_config: tuple[tuple[str, float], ...] = ()
+    """Entries that replace those of the drafter's config.json, such as `(("rope_theta", 5e5),)`."""
+    rank_noise: bool = False
+    """Every rank but a replica's leader rounds its logits in its own way, as other kernels would."""
+
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             value = getattr(self, name)
@@ -131,6 +143,9 @@ class Settings:
             self.graph_sizes is None or (min(self.graph_sizes, default=0) >= 1),
             f"graph_sizes={self.graph_sizes} must hold positive batch sizes",
         )
+        for name, value in self.draft_config:
+            insist(name in DRAFT_CONFIG_KEYS, f"draft_config sets {name!r}, not one of {', '.join(DRAFT_CONFIG_KEYS)}")
+            insist(0 <= value < 1 << 32, f"draft_config sets {name}={value}, which is not from 0 to {(1 << 32) - 1}")
         insist(self.num_ranks <= MOST_RANKS, f"tp x pp x dp = {self.num_ranks} is more than {MOST_RANKS} ranks")
         decode_rows = self.max_num_seqs * max(self.shape.num_draft_tokens, self.shape.topk)
         insist(
@@ -168,9 +183,9 @@ class Settings:
     def as_bare(self) -> "Settings":
         """The same models, tree and numerics with every serving feature off."""
         kept = ("target", "drafter", "num_steps", "topk", "num_draft_tokens", "max_model_len", "max_lora_rank")
-        numerics = ("device", "dtype", "backend", "attention")
+        numerics = ("device", "dtype", "backend", "attention", "draft_config")
         return Settings(prefix_cache=False, **{name: getattr(self, name) for name in kept + numerics})
 
     def as_plain(self) -> "Settings":
         """Without speculation either."""
-        return replace(self.as_bare().as_chain(), drafter=None, num_steps=Settings.num_steps)
+        return replace(self.as_bare().as_chain(), drafter=None, num_steps=Settings.num_steps, draft_config=())

@@ -160,6 +160,14 @@ class Dispatched(Event):
 
 
 @dataclass(frozen=True)
+class Replayed(Event):
+    """How often a graph was replayed in the whole run. The graph itself counts, and not the code that chose it."""
+
+    key: GraphKey
+    count: int
+
+
+@dataclass(frozen=True)
 class Forward(Event):
     """A model ran a batch of this many rows."""
 

@@ -15,11 +15,12 @@ from specparity.harness.checkpoints import MODELS
 Tensors = dict[str, Tensor]
 
 
-def edited_copy(parent: Path, name: str, tensors: Callable[[Tensors], Tensors] = dict, **config: Any) -> Path:
+def edited_copy(parent: Path, name: str | Path, tensors: Callable[[Tensors], Tensors] = dict, **config: Any) -> Path:
     """`tensors` gives the new tensors from the old. An entry of `config` that is None is taken out."""
-    folder = Path(shutil.copytree(MODELS / name, mkdtemp(prefix=f"{name}-", dir=parent), dirs_exist_ok=True))
+    source = MODELS / name
+    folder = Path(shutil.copytree(source, mkdtemp(prefix=f"{source.name}-", dir=parent), dirs_exist_ok=True))
     (weights,) = folder.glob("*.safetensors")
-    changed = tensors(load_file(MODELS / name / weights.name))
+    changed = tensors(load_file(source / weights.name))
     save_file({key: tensor.contiguous().clone() for key, tensor in changed.items()}, weights)
     file = folder / ("adapter_config.json" if weights.name.startswith("adapter") else "config.json")
     entries: Mapping[str, Any] = json.loads(file.read_bytes()) | config

@@ -64,19 +64,38 @@ class Evidence(StrEnum):
 
     ATTENTION_ROWS = "attention rows compared"
     IDENTICAL_ROWS = "attention rows identical to the same token decoded alone"
+    FIRM_STEPS = "steps that no near-tie excuses"
+    COMPARED_DRAFTS = "accepted drafts compared between equal outputs"
+    DEEP_RUNS = "steps that accepted four drafts or more"
+    PADDED_STEPS = "steps that the server ran under a padded graph"
+    LONGER_THAN_A_CHUNK = "prompts longer than the server's chunk size"
+    STOPS_AFTER_DRAFTS = "stops soon after an accepted draft"
 
 
+_PADDED = (Evidence.PADDED_DECODE, Evidence.PADDED_DRAFT, Evidence.PADDED_VERIFY, Evidence.PADDED_DRAFT_EXTEND)
 _OF_GRAPHS = (
-    *(Evidence.PADDED_DECODE, Evidence.PADDED_DRAFT, Evidence.PADDED_VERIFY, Evidence.PADDED_DRAFT_EXTEND),
-    *(Evidence.REPLAYS_WITH_ADAPTERS, Evidence.REPLAYS_WITHOUT_ADAPTERS, Evidence.EVERY_GRAPH_REPLAYED),
+    *(Evidence.REPLAYS, Evidence.REPLAYED_COLLECTIVES, Evidence.EVERY_GRAPH_REPLAYED),
+    *(Evidence.REPLAYS_WITH_ADAPTERS, Evidence.REPLAYS_WITHOUT_ADAPTERS),
 )
 _OF_BATCHES = (Evidence.BATCH_GREW, Evidence.BATCH_SHRANK, Evidence.MIXED_ADAPTERS)
-FROM_OUTSIDE: dict[Evidence, tuple[Evidence, ...]] = {
+_UNSEEN = (
+    *(Evidence.OVERLAPPED, Evidence.MIXED_STEPS, Evidence.FULL_BATCHES, Evidence.WARMED_UP, Evidence.EVICTIONS),
+    *(Evidence.COLLECTIVES, Evidence.IDLE_STEPS, Evidence.UNEQUAL_PHASES, Evidence.ROUTING),
+)
+FROM_OUTSIDE: dict[str, tuple[Evidence, ...]] = {
+    **dict.fromkeys(_PADDED, (Evidence.GRAPHED_STEPS, Evidence.PADDED_STEPS)),
     **dict.fromkeys(_OF_GRAPHS, (Evidence.GRAPHED_STEPS,)),
     **dict.fromkeys(_OF_BATCHES, (Evidence.SHARED_STEPS,)),
+    **dict.fromkeys(_UNSEEN, ()),
     Evidence.OFF_FIRST_BRANCH_IN_BATCH: (Evidence.OFF_FIRST_BRANCH, Evidence.SHARED_STEPS),
     Evidence.RELEASED_IN_FLIGHT: (Evidence.ABORTS,),
+    Evidence.SAVED_STATE_HITS: (Evidence.CACHE_HITS,),
+    Evidence.CHUNKED: (Evidence.LONGER_THAN_A_CHUNK,),
+    Evidence.STOPS_INSIDE_RUNS: (Evidence.STOPS_AFTER_DRAFTS,),
 }
-"""What only a trace shows, and the weaker evidence that stands in for it on a server."""
-OF_DRAFTING = (Evidence.STOPS_INSIDE_RUNS, Evidence.SAMPLED_DRAFTS_ACCEPTED)
+"""What a server may not show, and the weaker evidence that stands in for it. The report names each such use."""
+COUNTED_BY_SERVERS = (Evidence.GRAPHED_STEPS, Evidence.SHARED_STEPS, Evidence.PREEMPTIONS)
+"""A case that needs one of these is unsupported on a server that has no such counter."""
+OF_DRAFTING = (Evidence.ACCEPTED_DRAFTS, Evidence.STOPS_INSIDE_RUNS, Evidence.SAMPLED_DRAFTS_ACCEPTED)
 """What an engine that reports no acceptance cannot show, and `--assume-speculation` takes on trust."""
+NOT_SEEN, ASSUMED = "not seen from outside", "assumed (--assume-speculation)"

@@ -2,15 +2,17 @@
 
 import hashlib
 from collections.abc import Callable, Hashable
-from functools import lru_cache
+from functools import cache, lru_cache
 
+from specparity.engine.requests import Output
 from specparity.engine.scenario import Scenario
 from specparity.engine.settings import Settings
 from specparity.harness.adapters.protocol import Feature
+from specparity.harness.checks.equal_outputs import assert_company_costs_nothing
 from specparity.harness.checks.inquiry import Inquiry
 from specparity.harness.checks.judging import judge
 from specparity.harness.checks.regrets import Choice
-from specparity.harness.evidence import Evidence
+from specparity.harness.evidence import COUNTED_BY_SERVERS, FROM_OUTSIDE, NOT_SEEN, OF_DRAFTING, Evidence
 from specparity.harness.exploring.narrowing import explain
 from specparity.harness.exploring.trials import Trial
 from specparity.harness.options import Options
@@ -27,6 +29,9 @@ class Examiner:
     def __init__(self, subject: Subject, options: Options | None = None) -> None:
         self.subject, self.options = subject, options or Options()
         self.baseline: Callable[[Settings, Scenario], Inquiry] = lru_cache(_BASELINES_KEPT)(self.judged)
+        self._alone: Callable[[Settings, Scenario], Output] = cache(
+            lambda settings, scenario: subject.adapter.run(settings, scenario).outputs["alone"]
+        )
         self.choices: dict[Hashable, Choice] = {}
         """Those of every run so far that showed no trace."""
 
@@ -50,16 +55,40 @@ class Examiner:
         return judge(self.subject, self.subject.adapter.run(settings, scenario))
 
     def candidate(self, ledger: Ledger, settings: Settings, scenario: Scenario) -> Inquiry:
-        if settings.drafter and not self.takes_speculation_on_trust:
+        if settings.drafter:
             ledger.required.append(Evidence.ACCEPTED_DRAFTS)
+        if self.takes_speculation_on_trust:
+            ledger.trusted = OF_DRAFTING
         run = self.judged(settings, scenario)
-        ledger.required += evidence_implied(settings) if run.trace else ()
-        ledger.evidence += run.evidence
-        ledger.within_noise |= run.within_noise
         run.ledger = ledger
-        self.choices |= {} if run.trace else run.choices
+        ledger.evidence.update(+run.evidence)
+        ledger.within_noise |= run.within_noise
         _tally(ledger, run)
+        if run.trace:
+            ledger.required += evidence_implied(settings)
+            return run
+        _note_what_is_unseen(ledger, run, evidence_implied(settings))
+        self.choices |= run.choices
+        if settings.drafter and run.drafter is None:
+            assert_company_costs_nothing(run, self._alone)
         return run
+
+
+def _note_what_is_unseen(ledger: Ledger, run: Inquiry, implied: list[Evidence]) -> None:
+    """A setting must be seen at work where the server has a counter for it. Elsewhere the report says so."""
+    signs, hint = run.run.signs, run.info.hints.get(Feature.GRAPHS)
+    ledger.evidence.update(dict.fromkeys(signs, 0))
+    ledger.uncounted = {
+        name: f"{run.info.name} does not count {name}"
+        + (f"; it needs {hint}" if hint and name is Evidence.GRAPHED_STEPS else "")
+        for name in COUNTED_BY_SERVERS
+        if name not in signs
+    }
+    for name in implied:
+        if all(one in signs for one in FROM_OUTSIDE[name]):
+            ledger.required.append(name)
+        else:
+            ledger.stand_ins[name] = NOT_SEEN
 
 
 def _tally(ledger: Ledger, run: Inquiry) -> None:
@@ -74,9 +103,7 @@ def _tally(ledger: Ledger, run: Inquiry) -> None:
         if output.acceptance and story.repeatable:
             ledger.accepted += output.acceptance.accepted
             ledger.drafted += output.acceptance.drafted or 0
-            ledger.accept_lengths.update(
-                output.acceptance.per_step or dict(enumerate(output.acceptance.histogram or ()))
-            )
+            ledger.accept_lengths.update(output.acceptance.steps_by_count)
         if story.request.sampling.greedy and output.finish_reason != "abort":
             greedy.append((story.request.id, output.tokens))
     ledger.outputs.append(hashlib.sha256(repr(greedy).encode()).hexdigest()[:16])

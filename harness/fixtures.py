@@ -14,10 +14,9 @@ from specparity.engine.settings import Settings
 from specparity.harness.adapters.protocol import Feature
 from specparity.harness.cells import DEFAULTS, cell_id, settable_axes
 from specparity.harness.covering import Cell
-from specparity.harness.evidence import FROM_OUTSIDE, OF_DRAFTING, Evidence
 from specparity.harness.requirements import check_offered
 from specparity.harness.stash import ENVIRONMENT, LEDGER, MARK, NEXT_TURN, OPTIONS
-from specparity.harness.verdicts import Ledger
+from specparity.harness.verdicts import Ledger, Unsupported
 from specparity.harness.workloads import Workloads
 
 if TYPE_CHECKING:
@@ -75,7 +74,7 @@ def settings(specparity_examiner: Examiner, specparity_cell: Cell) -> Settings:
     """The engine's settings in this cell of the matrix."""
     axes = {name: value for name, value in specparity_cell.items() if name in DEFAULTS}
     info = specparity_examiner.subject.adapter.describe()
-    if axes.get("topk", 1) > 1 and Feature.TRACE in info.features:
+    if axes.get("topk", 1) > 1 and not specparity_examiner.options.outside:
         check_offered(info, [Feature.TREES])
     return replace(specparity_examiner.subject.settings, **axes)
 
@@ -103,7 +102,14 @@ def workloads(specparity_examiner: Examiner, settings: Settings) -> Workloads:
 
 
 @pytest.fixture
-def oracle_golden(specparity_examiner: Examiner) -> Callable[[str], dict[str, Any]]:
+def specparity_no_engine(pytestconfig: pytest.Config) -> None:
+    """For a case that tests a part of specparity itself, which must not pass for another engine."""
+    if pytestconfig.stash[OPTIONS].from_outside:
+        raise Unsupported("the engine that is judged takes no part in this case")
+
+
+@pytest.fixture
+def oracle_golden(specparity_no_engine: None, specparity_examiner: Examiner) -> Callable[[str], dict[str, Any]]:
     """What the oracle says today about the golden of that name."""
     from specparity.harness.goldens import writing
 
@@ -118,7 +124,7 @@ def stored_golden(snapshot: SnapshotAssertion) -> Callable[[str], SnapshotAssert
 
 
 @pytest.fixture
-def assert_attention(ledger: Ledger) -> Callable[..., None]:
+def assert_attention(specparity_no_engine: None, ledger: Ledger) -> Callable[..., None]:
     def check(*problem: Any) -> None:
         from specparity.harness.adapters import reference_attention
 
@@ -128,13 +134,9 @@ def assert_attention(ledger: Ledger) -> Callable[..., None]:
 
 
 @pytest.fixture
-def require(request: pytest.FixtureRequest, ledger: Ledger) -> Callable[..., None]:
+def require(ledger: Ledger) -> Callable[..., None]:
     """`require(*evidence)` names what must have happened by the end of the case."""
-    options = request.config.stash[OPTIONS]
-    trusted = options.assume_speculation and request.getfixturevalue("specparity_examiner").takes_speculation_on_trust
-    stand_ins: dict[Evidence, tuple[Evidence, ...]] = dict.fromkeys(OF_DRAFTING if trusted else (), ())
-    stand_ins |= FROM_OUTSIDE if options.outside else {}
-    return lambda *evidence: ledger.required.extend(one for name in evidence for one in stand_ins.get(name, (name,)))
+    return lambda *evidence: ledger.required.extend(evidence)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from pathlib import Path
 from specparity.harness.options import Options
 
 PYTEST_PREFIX = "specparity-"
-OF_THE_ENGINE = ("device", "dtype", "backend", "attention", "faults")
+OF_THE_ENGINE = ("device", "dtype", "backend", "attention", "faults", "observe")
 OF_ITS_MODELS = ("model", "draft")
 """These two groups say which reference engine runs a scenario."""
 _CREDENTIALS = re.compile(r"(?:(?<=://)|^(?!\w+://)).*@|[?#].*", re.DOTALL)

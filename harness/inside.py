@@ -1,5 +1,6 @@
 """The reference engine as the subject of a run, on the bundled models or on a user's checkpoints."""
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -9,6 +10,7 @@ from specparity.engine.errors import insist
 from specparity.engine.requests import Tokens
 from specparity.engine.settings import OWN_DRAFTER, Settings
 from specparity.harness.adapters.reference_attention import claims_bit_identity
+from specparity.harness.adapters.reference_outside import OutsideView
 from specparity.harness.adapters.reference_ranks import RanksAdapter
 from specparity.harness.checkpoints import MODELS, locate_named
 from specparity.harness.faults.planting import planted
@@ -23,6 +25,9 @@ from specparity.harness.tolerance import Tolerance
 _ERRORS = {"float64": (1e-9, 1e-9), "float32": (3e-4, 1e-4), "float16": (0.45, 0.1), "bfloat16": (3.0, 0.8)}
 """The errors allowed in a logit and in a cached value of the bundled models. docs/suites.md gives the measurements."""
 _REAL_ERRORS = {"float64": (1e-8, 1e-8), "float32": (5e-3, 5e-3), "float16": (0.5, 0.5), "bfloat16": (4.0, 4.0)}
+_DRAFT_ERRORS = {"float64": 1e-9, "float32": 2e-4, "float16": 0.125, "bfloat16": 1.0}
+"""The same for the scores of three draft steps by the noisiest drafter, which is a whole model."""
+_QUIETER = {"eagle": 0.7, "eagle3": 0.7, "mtp": 0.7, "pard": 0.35, "dflash": 0.35}
 _REAL_NEW_TOKENS, _REAL_PROMPTS = 16, 2
 
 
@@ -49,7 +54,8 @@ class ReferenceSubject:
         model, draft = (locate_named(name) if name else None for name in (options.model, options.draft))
         drafter = drafter_kind(draft) if draft else "ngram" if model else "eagle"
         self.settings = _base_settings(options, drafter)
-        self.adapter = RanksAdapter(model, draft, options.faults, options.timeout)
+        kind = RanksAdapter if options.observe == "trace" else OutsideView
+        self.adapter = kind(model, draft, options.faults, options.timeout)
         self._oracle: Callable[..., Oracle] = cache(Oracle)
         self._faults = ExitStack()
         self._faults.enter_context(planted(options.faults))
@@ -87,12 +93,16 @@ class ReferenceSubject:
 
     def tolerance(self, settings: Settings) -> Tolerance:
         logit, kv = (_ERRORS if self.bundled else _REAL_ERRORS)[settings.dtype]
+        draft = 2 * logit * settings.num_steps
+        if self.bundled:
+            depth = math.sqrt(max(settings.num_steps / 3, 1))
+            draft = _DRAFT_ERRORS[settings.dtype] * _QUIETER.get(str(settings.drafter), 1) * depth
         if settings.dtype == "float64":
-            return Tolerance(logit, regret=0, kv=kv, between_settings=logit)
-        noisy = Tolerance(logit, regret=2 * logit, kv=kv)
-        # Tensor parallelism changes the order of sums.
+            return Tolerance(logit, regret=0, kv=kv, between_settings=logit, draft=draft)
+        noisy = Tolerance(logit, regret=2 * logit, kv=kv, draft=draft)
+        # Tensor parallelism changes the order of sums, and no server promises identical bits.
         bit_identical = settings.backend == "triton" and claims_bit_identity(settings) and settings.tp == 1
-        return replace(noisy, between_settings=0) if bit_identical else noisy
+        return replace(noisy, between_settings=0) if bit_identical and self.options.observe == "trace" else noisy
 
     @cached_property
     def _tokenizer(self) -> FolderTokenizer:
@@ -103,7 +113,12 @@ class ReferenceSubject:
 
     def environment(self) -> dict[str, str]:
         settings = self.settings
-        facts = {"engine": "reference", "dtype": settings.dtype, "backend": settings.backend}
+        facts = {
+            "engine": "reference",
+            "dtype": settings.dtype,
+            "backend": settings.backend,
+            "observe": self.options.observe,
+        }
         return facts | {"model": self.options.model or "bundled", "draft": self.options.draft or settings.drafter or ""}
 
     def close(self) -> None:

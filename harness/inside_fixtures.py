@@ -13,6 +13,7 @@ import pytest
 
 from specparity.engine.errors import InputError
 from specparity.engine.scenario import Scenario
+from specparity.harness.cells import settable_axes
 from specparity.harness.evidence import Evidence
 from specparity.harness.stash import OPTIONS
 from specparity.harness.verdicts import Failure, Finding, Ledger, Phase
@@ -24,8 +25,10 @@ if TYPE_CHECKING:
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     options = config.stash[OPTIONS]
-    if options.outside or options.model:
+    if options.from_outside or options.model:
         items[:] = [item for item in items if "specparity_cpu_examiner" not in getattr(item, "fixturenames", ())]
+    if options.outside or options.model:
+        items[:] = [item for item in items if "specparity_replayed" not in getattr(item, "fixturenames", ())]
 
 
 @pytest.fixture(scope="session")
@@ -90,3 +93,28 @@ def refused(specparity_cpu_examiner: object, ledger: Ledger) -> Callable[[str], 
             raise Failure(Finding(Phase.ACCOUNTING, "impossible input was accepted", expected=cause))
 
     return block
+
+
+@pytest.fixture
+def specparity_replayed(specparity_examiner: Examiner, ledger: Ledger) -> Callable[[Path], Inquiry]:
+    from specparity.harness.exploring import files
+    from specparity.harness.exploring.trials import compare_with_bare
+
+    def play(path: Path) -> Inquiry:
+        trial, usual = files.load(path), specparity_examiner.subject.settings
+        settings = replace(trial.settings, device=usual.device, dtype=usual.dtype, attention=usual.attention)
+        if "backend" not in settable_axes(specparity_examiner.options):
+            settings = replace(settings, backend=usual.backend)
+        if settings.num_ranks > 1 and settings.device != "cpu":
+            settings = replace(settings, graphs=False)
+        run = specparity_examiner.candidate(ledger, settings, trial.scenario)
+        compare_with_bare(run, specparity_examiner.judged)
+        return run
+
+    return play
+
+
+@pytest.fixture
+def replayed(specparity_replayed: Callable[[Path], Inquiry]) -> Callable[[Path], Inquiry]:
+    """`replayed(path)` is `run` on a replay file, with the run's device and precision."""
+    return specparity_replayed

@@ -7,6 +7,8 @@ from pathlib import Path
 from specparity.engine.errors import insist
 from specparity.engine.settings import BACKENDS, DEVICES, DTYPES
 
+LEVELS = ("trace", "outputs")
+
 
 def _flag(text: str, metavar: str | None = None, **argparse_keywords: object) -> dict[str, object]:
     """Each field is a flag of `specparity run` and a `--specparity-` option of pytest."""
@@ -42,6 +44,9 @@ class Options:
     faults: tuple[str, ...] = field(default=(), metadata=_flag("plant a fault in the engine; repeats", "NAME"))
     narrow: bool = field(default=False, metadata=_flag("find the fewest features and requests that still fail"))
     narrow_to: Path | None = field(default=None, metadata=_flag("narrow, and save a replay file", "DIR", type=Path))
+    observe: str = field(
+        default="trace", metadata=_flag("outputs shows the reference engine only as a server is seen", choices=LEVELS)
+    )
 
     def __post_init__(self) -> None:
         insist(0 < self.timeout < math.inf, f"--timeout {self.timeout} is not a positive number of seconds")
@@ -52,6 +57,11 @@ class Options:
     @property
     def narrows(self) -> bool:
         return self.narrow or self.narrow_to is not None
+
+    @property
+    def from_outside(self) -> bool:
+        """The checks see only what a server reports."""
+        return self.outside or self.observe == "outputs"
 
     @property
     def outside(self) -> bool:

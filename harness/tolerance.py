@@ -29,6 +29,8 @@ class Tolerance:
     """The largest error of a cached key or value."""
     between_settings: float | None = None
     """How far the same engine's logits may move with its settings: 0 is bit for bit, None is as far as noise."""
+    draft: float = 0.0
+    """The largest error of a draft's logprob, and of the difference between two nodes' scores."""
 
     @property
     def exact(self) -> bool:

@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from specparity.harness.evidence import ASSUMED, FROM_OUTSIDE, NOT_SEEN, Evidence
+
 
 class Verdict(StrEnum):
     PASSED = "passed"
@@ -122,7 +124,27 @@ class Ledger:
     cached_tokens: int = 0
     outputs: list[str] = field(default_factory=list)
     """A digest of each run's greedy outputs."""
+    uncounted: dict[str, str] | None = None
+    """After a run without a trace: the evidence that the engine keeps no count of, each with what would supply it."""
+    stand_ins: dict[str, str] = field(default_factory=dict)
+    """Required evidence that was not observed, with what took its place."""
+    trusted: tuple[str, ...] = ()
+    """Evidence that the user vouches for."""
 
-    @property
-    def missing(self) -> list[str]:
-        return [name for name in self.required if not self.evidence[name]]
+    def weigh(self) -> None:
+        """Raises `NotExercised` if required evidence is missing, and `Unsupported` if the engine cannot give it."""
+        missing: dict[str, None] = {}
+        for name in (name for name in self.required if not self.evidence[name]):
+            if name in self.trusted:
+                self.stand_ins[name] = ASSUMED
+            elif self.uncounted is None or name not in FROM_OUTSIDE:
+                missing[name] = None
+            else:
+                # Few servers count padded replays apart from the others.
+                weaker = [one for one in FROM_OUTSIDE[name] if one in self.evidence or one != Evidence.PADDED_STEPS]
+                missing |= dict.fromkeys(one for one in weaker if not self.evidence[one])
+                self.stand_ins[name] = " and ".join(weaker) or NOT_SEEN
+        if never := [name for name in missing if name not in (self.uncounted or ())]:
+            raise NotExercised(f"never happened: {', '.join(never)}")
+        if missing and self.uncounted:
+            raise Unsupported(self.uncounted[next(iter(missing))])

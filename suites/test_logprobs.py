@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from specparity.harness import Evidence, Feature, Sampling, Wait, each, pairs
+from specparity.harness import Evidence, Sampling, Wait, each, pairs
 
 
 @pairs(topk=[1, 4], graphs=[False, True], overlap=[False, True], drafter=["eagle", "draft_model"])
@@ -46,9 +46,8 @@ def test_prompt_logprobs(run, require, settings, workloads):
 
 
 @each(overlap=[False, True])
-def test_prompt_logprobs_in_a_crowd(run, needs, require, settings, workloads):
+def test_prompt_logprobs_in_a_crowd(run, require, settings, workloads):
     """Later chunks of several prompts share a step, and a preempted request reads its prompt again."""
-    needs(Feature.TRACE)
     prompts = (workloads.prompts.long[0][start:][: 13 + start] for start in range(4))
     scored = workloads.requests("r", prompts, max_new_tokens=20, prompt_logprobs=True, logprobs=1, ignore_eos=True)
     run(replace(settings, chunk_size=5, max_total_tokens=104, prefix_cache=False), workloads.scenario(scored))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from specparity.harness import Evidence, Feature, assert_matches_golden, each, pairs
+from specparity.harness import Evidence, assert_matches_golden, each, pairs
 
 
 @pairs(
@@ -31,17 +31,15 @@ def test_toggling(run, require, settings, workloads):
 
 
 @pairs(max_loras=[1, 2], graphs=[False, True], overlap=[False, True], topk=[4])
-def test_loading_while_running(run, needs, require, settings, workloads):
-    needs(Feature.TRACE)
+def test_loading_while_running(run, require, settings, workloads):
     assert_matches_golden(run(settings, workloads["swap"]), "swap")
     require(Evidence.ADAPTER_CHANGED_OUTPUT, Evidence.CACHE_HITS)
 
 
 @each(graphs=[False, True])
-def test_more_adapters_than_slots(run, needs, require, settings, workloads):
+def test_more_adapters_than_slots(run, require, settings, workloads):
     """One request keeps its slot, the first and then the second, while the other slot changes hands."""
-    needs(Feature.TRACE, Feature.LORA)
-    prompt, (a, b, c) = workloads.prompts.repetitive[0], workloads.info.adapters
+    prompt, (a, b, c) = workloads.prompts.repetitive[0], workloads.three_adapters()
     for first in (0, 1):
         brief = [workloads.request(f"r{n}", prompt, max_new_tokens=4, adapter=one) for n, one in enumerate((a, c) * 2)]
         stays = workloads.request("stays", prompt, 0.6, adapter=b, ignore_eos=True)

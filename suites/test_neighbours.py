@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from specparity.harness import Evidence, Feature, Sampling, Wait, assert_same_tokens, each
+from specparity.harness import Evidence, Sampling, Wait, assert_same_tokens, each
 
 SAMPLINGS = (
     Sampling(0.3, seed=1),
@@ -34,8 +34,7 @@ def medley(workloads):
 
 
 @each(topk=[4, 1], overlap=[False, True], graphs=[False, True], max_total_tokens=[96, None])
-def test_a_batch_equals_its_requests_alone(run, baseline, needs, require, settings, workloads):
-    needs(Feature.TRACE)
+def test_a_batch_equals_its_requests_alone(run, baseline, require, settings, workloads):
     together = run(settings, workloads.scenario(medley(workloads)))
     alone = workloads.scenario(*((request, Wait()) for request in medley(workloads)))
     assert_same_tokens(together, baseline(replace(settings.as_bare(), max_num_seqs=1), alone))

@@ -7,6 +7,7 @@ from specparity.harness import (
     Feature,
     Sampling,
     Wait,
+    assert_hits_are_whole,
     assert_matches_golden,
     assert_same_speculation,
     assert_same_tokens,
@@ -31,9 +32,8 @@ from specparity.harness import (
         {"tp": 2, "pp": 2, "dp": 2, "topk": 4},
     ],
 )
-def test_ranks_equal_one(run, baseline, needs, require, settings, workloads):
+def test_ranks_equal_one(run, baseline, require, settings, workloads):
     """With adapters, sampling and reused prefixes in each batch, and with graphs where ranks have them: on a CPU."""
-    needs(Feature.TRACE)
     graphs = settings.device == "cpu"
     sizes = (4,) if settings.dp == 1 else (1,)  # so that one replica replays while another runs eagerly
     spread = run(replace(settings, graphs=graphs, graph_sizes=sizes, max_num_seqs=4), workloads["mixed"])
@@ -56,8 +56,7 @@ def test_more_than_two_ranks(serve, require, settings, workloads):
 
 
 @listed({"tp": 2, "target": "moe", "drafter": "mtp"}, full=[{"pp": 2}, {"tp": 2, "pp": 2}])
-def test_ranks_share_unseeded_draws(run, needs, require, settings, workloads):
-    needs(Feature.TRACE)
+def test_ranks_share_unseeded_draws(run, require, settings, workloads):
     prompt = workloads.prompts.repetitive[0]
     sampled = workloads.request("sampled", prompt, 0.3, sampling=Sampling(3.0, top_k=20), ignore_eos=True)
     run(settings, workloads.scenario(sampled, workloads.request("greedy", prompt, 0.3)))
@@ -71,16 +70,17 @@ def test_ranks_share_unseeded_draws(run, needs, require, settings, workloads):
         {"pp": 4, "commit_policy": "all_reusable", "page_size": 4, "overlap": True},
     ],
 )
-def test_stages_commit_by_policy(run, needs, require, settings, workloads):
-    needs(Feature.TRACE)
-    run(replace(settings, chunk_size=8), workloads["racing"])
+def test_stages_commit_by_policy(run, baseline, needs, require, settings, workloads):
+    needs(Feature.PREFIX_CACHE)
+    raced = run(replace(settings, chunk_size=8), workloads["racing"])
+    if not raced.trace:
+        assert_hits_are_whole(raced, baseline(replace(settings, drafter=None, pp=1), workloads["racing"]))
     require(Evidence.CACHE_HITS, Evidence.MIXED_STEPS)
 
 
 @listed({"dp": 2, "drafter": "mtp"}, full=[{"dp": 4, "overlap": True}, {"tp": 2, "dp": 2, "drafter": "draft_model"}])
-def test_replicas_keep_in_step(run, baseline, needs, require, settings, workloads):
+def test_replicas_keep_in_step(run, baseline, require, settings, workloads):
     """One is idle, reads a prompt or reaches the length limit while another decodes."""
-    needs(Feature.TRACE)
     settings = replace(settings, max_model_len=48)
     early = workloads.request("early", workloads.prompts.repetitive[0][:16], max_new_tokens=12, ignore_eos=True)
     scenario = workloads.scenario(early, Wait(2), workloads["at_the_limit"].events)

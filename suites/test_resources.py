@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from specparity.harness import DRAFTERS, TARGETS, Evidence, Feature, assert_same_tokens, each, pairs
+from specparity.harness import DRAFTERS, TARGETS, Evidence, assert_same_tokens, each, pairs
 
 
 @pairs(
@@ -14,8 +14,7 @@ from specparity.harness import DRAFTERS, TARGETS, Evidence, Feature, assert_same
     prefix_cache=[True, False],
     graphs=[False, True],
 )
-def test_preemption_changes_nothing(run, baseline, needs, require, settings, workloads):
-    needs(Feature.TRACE)
+def test_preemption_changes_nothing(run, baseline, require, settings, workloads):
     crowded = run(replace(settings, max_total_tokens=128), workloads["crowd"])
     assert_same_tokens(crowded, baseline(settings.as_plain(), workloads["crowd"]))
     require(Evidence.PREEMPTIONS)
@@ -26,8 +25,7 @@ def test_preemption_changes_nothing(run, baseline, needs, require, settings, wor
 
 
 @each(drafter=DRAFTERS[1:], target=TARGETS, overlap=[True, False], page_size=[4, 1], strict=[False, True])
-def test_each_drafter_resumes(run, needs, require, settings, workloads):
-    needs(Feature.TRACE)
+def test_each_drafter_resumes(run, require, settings, workloads):
     run(replace(settings, max_total_tokens=112), workloads["crowd"])
     require(Evidence.PREEMPTIONS)
 

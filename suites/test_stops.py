@@ -24,7 +24,7 @@ def test_stop_inside_an_accepted_run(run, baseline, require, settings, workloads
 @each(target=["hybrid"], topk=[4, 1], overlap=[False, True], page_size=[16])
 def test_blocks_end_at_the_stop(run, needs, require, settings, workloads):
     """Each output ends just after a block boundary, and no other request can publish that block in its place."""
-    needs(Feature.TRACE)
+    needs(Feature.ORACLE, Feature.PREFIX_CACHE)
     prompts = dict.fromkeys(prompt[:12] for prompt in workloads.prompts.repetitive)
     scenario = workloads.scenario(
         workloads.request(f"r{n}", prompt, max_new_tokens=17 - len(prompt)) for n, prompt in enumerate(prompts)
@@ -41,8 +41,7 @@ def test_blocks_end_at_the_stop(run, needs, require, settings, workloads):
     page_size=[1, 16],
     topk=[1, 8],
 )
-def test_drafting_up_to_the_length_limit(run, baseline, needs, require, settings, workloads):
-    needs(Feature.TRACE)
+def test_drafting_up_to_the_length_limit(run, baseline, require, settings, workloads):
     settings = replace(settings, max_model_len=48)
     limited = run(settings, workloads["at_the_limit"])
     assert_same_tokens(limited, baseline(settings.as_plain(), workloads["at_the_limit"]))

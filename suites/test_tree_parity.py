@@ -58,8 +58,7 @@ def test_any_tree_shape(run, baseline, needs, require, settings, workloads, shap
 
 
 @matrix(drafter=["eagle", "eagle3", "mtp"], page_size=[1, 4, 16], overlap=[False, True])
-def test_wide_batches(run, baseline, needs, settings, workloads):
-    needs(Feature.TRACE)
+def test_wide_batches(run, baseline, settings, workloads):
     wide = run(replace(settings, max_num_seqs=32), workloads["wide"])
     assert_same_tokens(wide, baseline(replace(settings.as_plain(), max_num_seqs=32), workloads["wide"]))
 
@@ -83,9 +82,8 @@ def test_odd_prompts(run, require, settings, workloads):
     strict=[True, False],
     backend=["torch", "fused"],
 )
-def test_features_together(run, baseline, needs, require, settings, workloads):
+def test_features_together(run, baseline, require, settings, workloads):
     """Adapters, constraints, penalties, sampling, an abort and reused prefixes share each batch."""
-    needs(Feature.TRACE)
     mixed = run(replace(settings, graph_sizes=(4,), max_num_seqs=4), workloads["mixed"])
     assert_same_tokens(mixed, baseline(settings.as_plain(), workloads["mixed"]))
     assert_matches_golden(mixed, "mixed")
@@ -94,7 +92,7 @@ def test_features_together(run, baseline, needs, require, settings, workloads):
 
 @matrix(target=["hybrid", "moe"], topk=[4], page_size=[4], graphs=[True], overlap=[True], chunk_size=[13])
 def test_everything_at_once(run, baseline, needs, require, settings, workloads):
-    needs(Feature.TRACE, Feature.LORA)
+    needs(Feature.LORA)
     mixed = run(replace(settings, graph_sizes=(4,), max_num_seqs=4), workloads["mixed"])
     assert_same_tokens(mixed, baseline(settings.as_plain(), workloads["mixed"]))
     assert_matches_golden(mixed, "mixed")

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from specparity.harness import DRAFTERS, Evidence, Feature, each
+from specparity.harness import DRAFTERS, Evidence, each
 
 
 @each(
@@ -14,9 +14,8 @@ from specparity.harness import DRAFTERS, Evidence, Feature, each
     topk=[4, 1],
     overlap=[False, True],
 )
-def test_warm_up_covers_the_largest_batch(run, needs, require, settings, workloads):
+def test_warm_up_covers_the_largest_batch(run, require, settings, workloads):
     """Both prompts arrive at once and fill the budget between them, so the drafter adds its rows to a full batch."""
-    needs(Feature.TRACE)
     settings = replace(settings, warmup=True, chunk_size=12, graph_sizes=(2,))
     run(
         settings,

@@ -73,7 +73,8 @@ class BeamDrafter(ABC):
 
     def children(self, lanes: Lanes) -> Level:
         batch, topk = len(lanes.scores), self.shape.topk
-        logprobs, ids = best(self.runtime.kernels.log_softmax(self.logits(lanes.states.flatten(0, 1))), topk)
+        logprobs = self.runtime.kernels.log_softmax(self.logits(lanes.states.flatten(0, 1)))
+        logprobs, ids = self.runtime.ranks.first_shards_best(*best(logprobs, topk))
         scores = lanes.scores[..., None] + logprobs.unflatten(0, (batch, -1))
         parents = lanes.numbers[..., None].expand_as(scores)
         return Level(self.target_ids(ids).reshape(batch, -1), scores.flatten(1), parents.flatten(1))

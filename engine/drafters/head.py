@@ -28,7 +28,7 @@ def embedding_of(loader: Loader, target: Llama) -> Tensor:
 def lm_head_of(loader: Loader, target: Llama, vocab_size: int) -> Linear:
     """The head's own if it stores one or needs one, and otherwise the target's."""
     if loader.has("lm_head") or (vocab_size, loader.config.hidden) != (target.vocab_size, target.config.hidden):
-        return loader.linear("lm_head", vocab_size, loader.config.hidden)
+        return loader.head("lm_head", vocab_size)
     return target.head
 
 

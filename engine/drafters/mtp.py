@@ -19,7 +19,7 @@ class MTP(Head):
         self.layer = Layer(loader, "layers.0", Attention(loader, "layers.0.self_attn", 0))
 
     def forward(self, tokens: Tensor, states: Tensor, rows: Rows) -> Tensor:
-        x = self.eh_proj(torch.cat([self.enorm(self.target.embed(tokens)), self.hnorm(states)], 1))
+        x = self.eh_proj(torch.cat([self.enorm(self.embed(tokens)), self.hnorm(states)], 1))
         return self.norm(self.layer(self.input_norm(x), x, self.begin(rows)))
 
 

@@ -100,10 +100,12 @@ class RecordedGraph:
         with _NoHostReads(), _Recording() as recording:
             body()
         self.calls: list[_Call] = recording.calls
+        self.replays = 0
         for number, user in recording.last_user.items():
             self.calls[user].last_uses.append(number)
 
     def replay(self) -> None:
+        self.replays += 1
         made: dict[int, Any] = {}
         for call in self.calls:
             kwargs = call.kwargs and dict(zip(call.kwargs, _bind([*call.kwargs.values()], made), strict=True))

@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 
 class Graph(Protocol):
+    replays: int
+
     def replay(self) -> None: ...
 
 

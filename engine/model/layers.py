@@ -89,6 +89,12 @@ class Loader:
     def linear(self, name: str, outputs: int, inputs: int) -> Linear:
         return Linear(self, {name: outputs}, inputs)
 
+    def head(self, name: str, vocab_size: int) -> Linear:
+        """The projection to logits."""
+        head = self.linear(name, vocab_size, self.config.hidden)
+        head.product = lambda x, weight: self.runtime.ranks.rounded(self.runtime.kernels.linear(x, weight))
+        return head
+
     def projection(self, prefix: str, inputs: int, **parts: int) -> Linear:
         self.adaptable.append(Linear(self, {f"{prefix}.{name}": size for name, size in parts.items()}, inputs))
         return self.adaptable[-1]

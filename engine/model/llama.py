@@ -45,7 +45,7 @@ class Llama:
         self.rotary = Rotary(checkpoint, runtime, self.config.head_dim, positions)
         self.embedding = loader.weight("model.embed_tokens.weight", self.vocab_size, self.config.hidden)
         head = "model.embed_tokens" if checkpoint.setting("tie_word_embeddings", False) else "lm_head"
-        self.head = loader.linear(head, self.vocab_size, self.config.hidden)
+        self.head = loader.head(head, self.vocab_size)
         self.norm = loader.norm("model.norm")
         self.layers = [self._layer(loader, number, place) for place, number in enumerate(numbers)]
         self.input_norms = [loader.norm(f"model.layers.{number}.input_layernorm") for number in numbers]

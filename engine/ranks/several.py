@@ -23,6 +23,7 @@ from specparity.engine.warmup import WarmUp
 
 _GROUPS = (("shard",), ("stage",), ("stage", "shard"), ("replica",))
 """What varies among the members of each kind of group."""
+_ROUNDING = 2**-5
 
 
 class SeveralRanks(Ranks):
@@ -51,8 +52,18 @@ class SeveralRanks(Ranks):
     def first_shards(self, name: str, x: Tensor) -> Tensor:
         return self.shards.broadcast(name, x, self.shards.members[0])
 
+    def first_shards_best(self, scores: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+        scores, floats = self.first_shards("a level of drafts", torch.stack([scores, ids.to(scores.dtype)]))
+        return scores, floats.long()
+
     def pooled(self, product: Product) -> Product:
         return partial(self.replicas.pooled, product)
+
+    def rounded(self, logits: Tensor) -> Tensor:
+        """The error is that of a bfloat16 model, so that about one choice in ten differs from the leader's."""
+        if not self.settings.rank_noise or self.world.rank == self.leader:
+            return logits
+        return logits * (1 + _ROUNDING * (logits * 1e3 * (self.world.rank + 1)).sin())
 
     def leaders_tree(self, tree: Tree) -> Tree:
         """Noise may give each rank other drafts, and an earlier stage has none."""

@@ -53,9 +53,17 @@ class Ranks:
         """The value that the first shard has, on every shard."""
         return x
 
+    def first_shards_best(self, scores: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """The first shard's drafts of one level. Shards that fed different tokens would add up unrelated parts."""
+        return scores, ids
+
     def pooled(self, product: Product) -> Product:
         """The same product, computed by all replicas over the rows of all."""
         return product
+
+    def rounded(self, logits: Tensor) -> Tensor:
+        """The logits as this rank's arithmetic gives them."""
+        return logits
 
     def leaders_tree(self, tree: Tree) -> Tree:
         """All ranks of a replica verify the tree that its leader drafted."""

@@ -1,14 +1,18 @@
 """Holding an engine's own counts to the oracle's, in the finest figure that the engine gives."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import add
 
 from specparity.engine.requests import Acceptance, Tokens
 from specparity.engine.settings import TreeShape
 from specparity.harness.acceptance.continuations import Continuation
 from specparity.harness.oracle import DraftOracle, Proposal, accepted_path
+
+MOST_SUMS = 5000
+"""Beyond this many possible histograms, each bin is bounded on its own."""
 
 
 @dataclass(frozen=True)
@@ -24,23 +28,32 @@ class Difference:
 
 
 @dataclass(frozen=True)
+class Step:
+    """What a correct engine accepts at one root."""
+
+    index: int
+    """The root's place in the output."""
+    expected: int
+    exact: range
+    """There are several counts where the step runs past the known tokens."""
+    noisy: range
+    """The counts that near-ties can give."""
+    margin: float
+
+
+@dataclass(frozen=True)
 class Comparison:
-    steps: int
+    walk: tuple[Step, ...]
+    """The steps that the engine took, or the oracle's where it reports only sums."""
     firm_steps: int
-    """Those whose tree holds no near-tie."""
+    """Those at which one draft more or fewer would show, because no near-tie excuses it."""
     accepted: range
     """The totals that a correct engine can report. There are several where its last step runs past the tokens."""
     differences: tuple[Difference, ...]
 
-
-@dataclass(frozen=True)
-class _Step:
-    """What a correct engine accepts at one root."""
-
-    expected: int
-    exact: range
-    noisy: range
-    margin: float
+    @property
+    def steps(self) -> int:
+        return len(self.walk)
 
 
 @dataclass(frozen=True)
@@ -53,70 +66,113 @@ class _Figure:
 
 
 def compare(drafter: DraftOracle, shape: TreeShape, one: Continuation, noise: float) -> Comparison | None:
-    if one.reported is None:
+    """`noise` is the largest error in the difference between two of the drafter's scores."""
+    if (reported := one.reported) is None:
         return None
-    roots = tuple(range(len(one.prompt), len(one.prompt) + len(one.output) - 1))
-    steps = [
-        _step(proposal, one.following[emitted:], shape, noise)
-        for emitted, proposal in enumerate(drafter.trees(one.tokens, None, roots, shape), 1)
-    ]
-    walk = list(_walk(steps, one.reported.per_step))
-    if one.reported.per_step is None:
-        differences = _in_sums(steps, walk, _figures(one.reported, shape))
-    else:
-        differences = _in_steps(walk, one.reported.per_step)
-    accepted = _reach([step.exact for step in steps], int)
-    return Comparison(len(walk), sum(step.margin > noise for step in walk), accepted, tuple(differences))
+    steps = _steps(drafter, shape, one, noise)
+    found = _in_sums(steps, reported, shape, 0) if reported.per_step is None else _in_steps(steps, reported.per_step)
+    if one.uncounted and (not all(difference.near_tie for difference in found.differences) or not one.adds_up):
+        # Nothing says where the uncounted tokens lie, so the order of the steps is of no use.
+        return _in_sums(steps, reported, shape, one.uncounted)
+    return found
 
 
-def _step(proposal: Proposal, known: Tokens, shape: TreeShape, noise: float) -> _Step:
+def _steps(drafter: DraftOracle, shape: TreeShape, one: Continuation, noise: float) -> list[Step]:
+    start = len(one.prompt)
+    roots = tuple(range(start, start + len(one.output) - 1))
+    proposals = drafter.trees(one.tokens, one.adapter, roots, shape)
+    steps = [_step(index, proposal, one.following[index + 1 :]) for index, proposal in enumerate(proposals)]
+    tied = tuple(root for root, step in zip(roots, steps, strict=True) if step.margin <= noise)
+    for root, counts in zip(tied, drafter.brackets(one.tokens, one.adapter, tied, shape, noise), strict=True):
+        step, known = steps[root - start], len(one.tokens) - root - 1
+        most = shape.num_steps if counts[-1] == known else counts[-1]
+        steps[root - start] = replace(step, noisy=range(min(counts[0], known - 1), most + 1))
+    return steps
+
+
+def _step(index: int, proposal: Proposal, known: Tokens) -> Step:
     path = accepted_path(proposal.tree, known)
     least = most = len(path)
     if len(path) == len(known):
         # The tokens end here. An engine may have drafted no further than it needed, or accepted unseen tokens.
         least, most = least - 1, max(len(other) for other in proposal.tree.paths if other[: len(path)] == path)
-    exact = range(least, most + 1)
-    return _Step(len(path), exact, exact if proposal.margin > noise else range(shape.num_steps + 1), proposal.margin)
+    return Step(index, len(path), range(least, most + 1), range(least, most + 1), proposal.margin)
 
 
-def _walk(steps: Sequence[_Step], reported: Sequence[int] | None) -> Iterator[_Step]:
-    """Along the engine's own roots where they are known, so that one difference does not cause the next."""
-    root, counts = 0, iter(reported or ())
+def _walk(steps: Sequence[Step], reported: Sequence[int] = ()) -> Iterator[tuple[Step, int]]:
+    """Each step with its count: along the reported ones as far as they go, so that one difference causes no next."""
+    root, counts = 0, iter(reported)
     while root < len(steps):
-        yield steps[root]
-        root += next(counts, steps[root].expected) + 1
+        yield steps[root], (count := next(counts, steps[root].expected))
+        root += count + 1
 
 
-def _in_steps(walk: Sequence[_Step], reported: Sequence[int]) -> Iterator[Difference]:
-    for number, (step, count) in enumerate(zip(walk, reported, strict=True)):
+def _in_steps(steps: Sequence[Step], reported: Sequence[int]) -> Comparison:
+    walk, differences = list(_walk(steps, reported)), []
+    for number, (step, count) in enumerate(walk):
         if count not in step.exact:
             margin = step.margin if math.isfinite(step.margin) else None
-            yield Difference("accepted drafts", count, step.expected, count in step.noisy, number, margin)
+            differences.append(Difference("accepted drafts", count, step.expected, count in step.noisy, number, margin))
+    firm, totals = sum(len(step.noisy) == 1 for step, _ in walk), _reach([step.exact for step in steps], int)
+    return Comparison(tuple(step for step, _ in walk), firm, totals, tuple(differences))
 
 
 def _figures(reported: Acceptance, shape: TreeShape) -> Iterator[_Figure]:
     yield _Figure("accepted drafts", reported.accepted, int)
-    if reported.histogram is not None:
-        bins = Counter(dict(enumerate(reported.histogram)))
+    if (bins := reported.steps_by_count) is not None:
         yield _Figure("steps", bins.total(), lambda count: 1)
-        for drafts in sorted({*range(shape.num_steps + 1), *+bins}):
+        for drafts in sorted({*range(shape.num_steps + 1), *bins}):
             yield _Figure(f"steps that accepted {drafts}", bins[drafts], drafts.__eq__)
 
 
-def _in_sums(steps: Sequence[_Step], walk: Sequence[_Step], figures: Iterator[_Figure]) -> Iterator[Difference]:
+def _in_sums(steps: Sequence[Step], reported: Acceptance, shape: TreeShape, uncounted: int) -> Comparison:
     """A near-tie excuses only what another count at that step, and the roots that follow from it, can add up to."""
+    figures, walk = list(_figures(reported, shape)), list(_walk(steps))
+    said, counts = tuple(figure.reported for figure in figures), [count for _, count in walk]
     exact, noisy = [step.exact for step in steps], [step.noisy for step in steps]
-    for figure in figures:
-        if figure.reported not in _reach(exact, figure.worth):
-            expected = sum(figure.worth(step.expected) for step in walk)
-            yield Difference(figure.name, figure.reported, expected, figure.reported in _reach(noisy, figure.worth))
+    is_exact = _possible_sums(exact, figures, uncounted)
+    is_excused = is_exact if noisy == exact else _possible_sums(noisy, figures, uncounted)
+
+    def sums(first: Sequence[int]) -> tuple[int, ...]:
+        return tuple(sum(figure.worth(count) for _, count in _walk(steps, first)) for figure in figures)
+
+    differences = [
+        Difference(figure.name, figure.reported, expected, is_excused(said))
+        for figure, expected in zip(figures, sums(()), strict=True)
+        if figure.reported != expected and not is_exact(said)
+    ]
+    firm = sum(not is_excused(sums([*counts[:number], abs(count - 1)])) for number, count in enumerate(counts))
+    totals = _reach(exact, int, skipping=bool(uncounted))
+    return Comparison(tuple(step for step, _ in walk), firm, totals, tuple(differences))
 
 
-def _reach(counts: Sequence[range], worth: Callable[[int], int]) -> range:
+def _possible_sums(
+    counts: Sequence[range], figures: Sequence[_Figure], uncounted: int
+) -> Callable[[tuple[int, ...]], bool]:
+    """Whether some walk gives these figures. It takes one of `counts` at each root, and skips up to `uncounted`."""
+    end = len(counts)
+    skips: defaultdict[int, dict[tuple[int, ...], int]] = defaultdict(dict, {0: {(0,) * len(figures): 0}})
+    """By root, the sums with which a walk arrives there, each with the fewest skips that it takes."""
+    for root in range(end):
+        if len(arrived := skips.pop(root, {})) > MOST_SUMS:
+            bounds = [_reach(counts, figure.worth, bool(uncounted)) for figure in figures]
+            return lambda sums: all(one in bound for one, bound in zip(sums, bounds, strict=True))
+        moves = [(count + 1, [figure.worth(count) for figure in figures], 0) for count in counts[root]]
+        for length, gains, cost in (*moves, (1, [0] * len(figures), 1)):
+            there = skips[min(root + length, end)]
+            for sums, used in arrived.items():
+                if used + cost <= uncounted:
+                    after = tuple(map(add, sums, gains))
+                    there[after] = min(used + cost, there.get(after, uncounted))
+    return skips[end].__contains__
+
+
+def _reach(counts: Sequence[range], worth: Callable[[int], int], skipping: bool = False) -> range:
     """From the least to the greatest sum over any walk that takes one of its `counts` at each root."""
     least: Counter[int] = Counter()
     most: Counter[int] = Counter()
     for root in reversed(range(len(counts))):
-        least[root] = min(worth(count) + least[root + count + 1] for count in counts[root])
-        most[root] = max(worth(count) + most[root + count + 1] for count in counts[root])
+        moves = [(root + count + 1, worth(count)) for count in counts[root]] + ([(root + 1, 0)] if skipping else [])
+        least[root] = min(gain + least[there] for there, gain in moves)
+        most[root] = max(gain + most[there] for there, gain in moves)
     return range(least[0], most[0] + 1)

@@ -24,15 +24,25 @@ class Continuation:
     place: str = ""
     origin: str = ""
     """What generated the tokens."""
+    adapter: str | None = None
+    uncounted: int = 0
+    """How many output tokens after the first may have come from no counted step, as after a preemption."""
 
     def __post_init__(self) -> None:
         if self.reported and (steps := self.reported.per_step) is not None:
             emitted, length = 1 + sum(steps) + len(steps), len(self.output)
             insist(
-                emitted >= length and (not steps or (min(steps) >= 0 and emitted - steps[-1] - 1 < length)),
+                emitted + self.uncounted >= length
+                and (not steps or (min(steps) >= 0 and emitted - steps[-1] - 1 < length)),
                 f"{self.place}: the accepted drafts of its steps make {emitted} tokens, but its output has {length}; "
                 "count neither the prefill as a step nor the bonus tokens as accepted",
             )
+
+    @property
+    def adds_up(self) -> bool:
+        """The steps that the engine lists give the whole output."""
+        steps = self.reported.per_step if self.reported else None
+        return steps is None or 1 + sum(steps) + len(steps) >= len(self.output)
 
     @property
     def following(self) -> Tokens:

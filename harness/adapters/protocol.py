@@ -67,7 +67,9 @@ class Run:
     replicas: tuple["Run", ...] = ()
     """On several ranks, each replica's part of the run. `trace` then holds their traces one after another."""
     signs: Mapping[str, int] = field(default_factory=dict)
-    """Evidence that the engine gave about the run as a whole."""
+    """Evidence that the engine gave about the run as a whole. A kind that it does not count has no entry."""
+    asked: Settings | None = None
+    """What the run was asked for, where a server states other settings."""
 
 
 class Adapter(Protocol):

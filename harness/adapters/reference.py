@@ -5,16 +5,19 @@ from dataclasses import replace
 from functools import cache, cached_property
 from importlib.metadata import version
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from specparity.engine.engine import Engine
 from specparity.engine.errors import InputError
 from specparity.engine.model.checkpoint import Checkpoint
 from specparity.engine.ranks.single import Ranks
 from specparity.engine.scenario import Abort, Event, Evict, LoadAdapter, Scenario, Submit, UnloadAdapter, Wait
-from specparity.engine.settings import OWN_DRAFTER, Settings
+from specparity.engine.settings import DRAFT_CONFIG_KEYS, OWN_DRAFTER, Settings
+from specparity.engine.trace import Replayed
 from specparity.harness.adapters.protocol import EngineInfo, Feature, Run
 from specparity.harness.adapters.reference_crashes import crash
 from specparity.harness.checkpoints import locate
+from specparity.harness.edited import edited_copy
 from specparity.harness.verdicts import EngineError
 
 BUNDLED_ADAPTERS = ("lora_a", "lora_b", "lora_repeat")
@@ -51,9 +54,21 @@ class ReferenceAdapter:
         return self.model or locate(settings.target)
 
     def draft_folder(self, settings: Settings) -> Path | None:
-        if settings.drafter == OWN_DRAFTER:
-            return self.target_folder(settings)
-        return None if settings.drafter in (None, "ngram") else self.draft or locate(str(settings.drafter))
+        if settings.drafter in (None, "ngram"):
+            return None
+        own = settings.drafter == OWN_DRAFTER
+        folder = self.target_folder(settings) if own else self.draft or locate(str(settings.drafter))
+        return self._with_config(folder, settings.draft_config) if settings.draft_config else folder
+
+    @cached_property
+    def _with_config(self) -> Callable[[Path, tuple[tuple[str, float], ...]], Path]:
+        """Copies of drafters with other entries in their config.json. They last as long as this adapter."""
+        scratch = TemporaryDirectory(prefix="specparity-drafts-")
+        return cache(
+            lambda folder, entries: edited_copy(
+                Path(scratch.name), folder, **{name: DRAFT_CONFIG_KEYS[name](value) for name, value in entries}
+            )
+        )
 
     def describe(self) -> EngineInfo:
         return self._info
@@ -97,6 +112,8 @@ class ReferenceAdapter:
             raise
         except Exception as error:
             raise crash(error, engine.steps if engine else None) from error
+        for key, graph in engine.graphs.graphs.items():
+            engine.recorder.emit(Replayed, key, graph.replays)
         return Run(settings, scenario, outputs, engine.recorder.trace)
 
     def play(self, engine: Engine, event: Event, step_limit: int) -> None:

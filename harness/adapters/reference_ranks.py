@@ -23,15 +23,6 @@ def _replicas(settings: Settings) -> list[tuple[int, ...]]:
     return [peers(settings, leader(settings, replica), "stage", "shard") for replica in range(settings.dp)]
 
 
-def _disagreements(settings: Settings, replies: list[Reply]) -> Iterator[Finding]:
-    for members in _replicas(settings):
-        yield from counts_agree({rank: replies[rank].log for rank in members})
-        traces = {rank: run.trace for rank in members if (run := replies[rank].run) and run.trace}
-        yield from hosts_agree(traces) if traces else ()
-    whole = min(reply.ending for reply in replies) >= Ending.LEFT_WAITING
-    yield from collectives_agree({rank: reply.log for rank, reply in enumerate(replies)}, whole)
-
-
 class RanksAdapter(ReferenceAdapter):
     """One rank runs in this process. More have a process each, in which `faults` are planted too."""
 
@@ -74,12 +65,20 @@ class RanksAdapter(ReferenceAdapter):
         rank, worst = min(enumerate(replies), key=lambda pair: pair[1].ending)
         if worst.ending is Ending.BAD_INPUT:
             raise InputError(worst.reason)
-        if finding := min(_disagreements(settings, replies), key=lambda finding: finding.step or 0, default=None):
+        if finding := min(self.disagreements(settings, replies), key=lambda finding: finding.step or 0, default=None):
             raise Failure(finding)
         if worst.ending is not Ending.DONE:
             message = f"{worst.reason} (rank {rank})\nThat rank's last output:\n{pool.last_output(rank)}"
             raise Crash(message, worst.crash) if worst.crash else EngineError(message)
         return replies
+
+    def disagreements(self, settings: Settings, replies: list[Reply]) -> Iterator[Finding]:
+        for members in _replicas(settings):
+            yield from counts_agree({rank: replies[rank].log for rank in members})
+            traces = {rank: run.trace for rank in members if (run := replies[rank].run) and run.trace}
+            yield from hosts_agree(traces) if traces else ()
+        whole = min(reply.ending for reply in replies) >= Ending.LEFT_WAITING
+        yield from collectives_agree({rank: reply.log for rank, reply in enumerate(replies)}, whole)
 
     def _joined(self, settings: Settings, replies: list[Reply], replica: int) -> Run:
         runs = [run for rank in _replicas(settings)[replica] if (run := replies[rank].run)]

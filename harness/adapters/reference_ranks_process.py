@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import tempfile
 import threading
 import traceback
 from dataclasses import dataclass, field
@@ -78,6 +79,7 @@ def _move_in(folder: Path, rank: int) -> None:
     with log_file(folder, rank).open("ab") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
+    tempfile.tempdir = str(folder)  # which the harness removes, however this process ends
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the harness ends its ranks itself
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     faulthandler.enable(2)

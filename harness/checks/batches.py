@@ -1,5 +1,6 @@
 """Steps stay within their limits, in the order that the settings ask for, and warm-up has run the largest."""
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
 
@@ -20,10 +21,14 @@ def _too_many(what: str, step: int, most: int | None, actual: int) -> Iterator[F
         )
 
 
+def _rows(settings: Settings, event: Launched) -> int:
+    return len(event.decodes) * settings.shape.num_draft_tokens + sum(end - start for _, start, end in event.prefills)
+
+
 def _launch(inquiry: Inquiry, event: Launched, running: set[str], last_size: int) -> Iterator[Finding]:
     settings, evidence = inquiry.settings, inquiry.evidence
     requests = [*event.decodes, *(request for request, _, _ in event.prefills)]
-    rows = len(event.decodes) * settings.shape.num_draft_tokens + sum(end - start for _, start, end in event.prefills)
+    rows = _rows(settings, event)
     adapters = {inquiry.stories[request].adapter for request in requests}
     if len(set(requests)) < len(requests) or not running.issuperset(requests):
         yield Finding(Phase.ACCOUNTING, "a step runs a request twice, or one that is not running", step=event.step)
@@ -70,6 +75,20 @@ def steps_keep_their_limits(inquiry: Inquiry) -> Iterator[Finding]:
                 if event.reason == "preempted" and settings.max_total_tokens is None:
                     claim = "a request was preempted although the pool has room for all"
                     yield Finding(Phase.ACCOUNTING, claim, event.request, event.step)
+
+
+def every_pass_is_shown(inquiry: Inquiry) -> Iterator[Finding]:
+    """The checks of sizes read the `Forward` events, so those must cover the rows of every step."""
+    assert inquiry.trace is not None
+    shown: Counter[tuple[int, str]] = Counter()
+    for forward in inquiry.trace.of(Forward):
+        shown[forward.step, forward.model] += forward.rows
+    for event in inquiry.trace.of(Launched):
+        needed = {"target": _rows(inquiry.settings, event), "draft": int(inquiry.settings.drafter is not None)}
+        for model, rows in needed.items():
+            if shown[event.step, model] < rows:
+                claim, actual = f"the trace lacks a pass of the {model}", f"{shown[event.step, model]} rows"
+                yield Finding(Phase.ACCOUNTING, claim, step=event.step, expected=f"{rows} or more", actual=actual)
 
 
 def row_bound(settings: Settings, padded: bool = False) -> int | None:

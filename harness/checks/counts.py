@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from specparity.engine.errors import InputError
 from specparity.engine.requests import Acceptance, Request, Tokens
+from specparity.engine.settings import OWN_DRAFTER
 from specparity.harness.checks.inquiry import Inquiry, Story
 from specparity.harness.evidence import Evidence
 from specparity.harness.tolerance import loss_limit
@@ -15,57 +16,60 @@ from specparity.harness.verdicts import EngineError, Failure, Finding, NotExerci
 if TYPE_CHECKING:
     from specparity.harness.acceptance.comparing import Comparison
 
+    Compared = list[tuple[Story, Comparison]]
+
 CLAIM = "the accepted drafts are not the oracle's"
+_UNCOUNTED_AFTER_A_PREEMPTION = 2
+"""vLLM and SGLang take a token from the resumed prefill, and the step after it may have no drafts."""
 
 
-def _following(run: Inquiry, story: Story) -> Tokens:
-    """The output, and the tokens past its end that the last step may have accepted.
+def _lookahead(run: Inquiry, story: Story) -> Tokens:
+    """The tokens past an output's end that its last step may have accepted.
 
     A near-tie among those is the engine's to decide, so they stop before the first.
     """
     assert run.oracle is not None
     request = Request("lookahead", story.tokens, run.settings.num_steps + 1, ignore_eos=True)
-    lookahead = run.oracle.generate(request, None)
-    best = run.oracle.score(request, lookahead, None).logprobs
+    lookahead = run.oracle.generate(request, story.adapter)
+    best = run.oracle.score(request, lookahead, story.adapter).logprobs
     tied = (index for index, row in enumerate(best) if row[0] - row[1] < run.tolerance.regret)
-    return story.output.tokens + lookahead[: next(tied, None)]
+    return lookahead[: next(tied, None)]
 
 
-def _compared(run: Inquiry) -> Iterator[tuple[Story, Comparison]]:
+def _preemptions(run: Inquiry) -> int:
+    """Where the engine keeps no count, a pool that the case has limited may have preempted each request once."""
+    if run.trace:
+        return 0
+    return run.run.signs.get(Evidence.PREEMPTIONS, int(run.settings.max_total_tokens is not None))
+
+
+def _compared(run: Inquiry, past_the_end: bool) -> Compared:
+    """Drafts depend on the committed tokens alone, so this holds however those were chosen."""
     from specparity.harness.acceptance.comparing import compare  # torch comes with these
     from specparity.harness.acceptance.continuations import Continuation
 
     assert run.drafter is not None
-    noise = 2 * run.tolerance.logprob * run.settings.num_steps
+    compared, uncounted = [], _UNCOUNTED_AFTER_A_PREEMPTION * _preemptions(run)
     for story in run.stories.values():
-        tokens, reported = story.output.tokens, story.output.acceptance
-        if story.plain_greedy and not story.adapter and story.output.finish_reason != "abort":
-            lookahead = _following(run, story)[len(tokens) :]
-            try:
-                one = Continuation(story.request.prompt, tokens, lookahead, reported, f"request {story.request.id}")
-            except InputError as error:
-                raise EngineError(f"the engine contradicts itself in {error}") from error
-            if comparison := compare(run.drafter, run.settings.shape, one, noise):
-                yield story, comparison
+        request, output = story.request, story.output
+        if output.acceptance is None or output.finish_reason == "abort":
+            continue
+        lookahead = _lookahead(run, story) if past_the_end and story.plain_greedy else ()
+        try:
+            place = f"request {request.id}"
+            one = Continuation(
+                request.prompt, output.tokens, lookahead, output.acceptance, place, "", story.adapter, uncounted
+            )
+        except InputError as error:
+            raise EngineError(f"the engine contradicts itself in {error}") from error
+        comparison = compare(run.drafter, run.settings.shape, one, run.tolerance.draft)
+        assert comparison is not None
+        compared.append((story, comparison))
+    return compared
 
 
-def _oracles_steps(run: Inquiry, story: Story) -> list[tuple[int, int]]:
-    """For each step, the drafts accepted from its tree, and those that its first branch alone would have given."""
-    from specparity.harness.oracle import accepted_path
-
-    assert run.drafter is not None
-    following, start = _following(run, story), len(story.request.prompt)
-    roots, tokens = tuple(range(start, len(story.tokens) - 1)), story.request.prompt + following
-    trees, chains = (run.drafter.trees(tokens, None, roots, s.shape) for s in (run.settings, run.settings.as_chain()))
-    steps, at = [], 0
-    while at < len(roots):
-        tree, chain = (len(accepted_path(one[at].tree, following[at + 1 :])) for one in (trees, chains))
-        steps.append((tree, chain))
-        at += tree + 1
-    return steps
-
-
-def _in_its_terms(counts: list[int], reported: Acceptance) -> tuple[str, str]:
+def _in_its_terms(comparison: Comparison, reported: Acceptance) -> tuple[str, str]:
+    counts = [step.expected for step in comparison.walk]
     if reported.per_step is not None:
         return f"{counts} by step", f"{list(reported.per_step)} by step"
     if reported.histogram is not None:
@@ -74,30 +78,83 @@ def _in_its_terms(counts: list[int], reported: Acceptance) -> tuple[str, str]:
     return f"{sum(counts)} in all", f"{reported.accepted} in all"
 
 
-def count_later_branches(run: Inquiry) -> None:
-    """Where the engine's counts are the oracle's, it has taken the oracle's paths."""
-    for story, comparison in _compared(run):
-        if not comparison.differences:
-            run.evidence[Evidence.OFF_FIRST_BRANCH] += sum(tree > chain for tree, chain in _oracles_steps(run, story))
+def _findings(compared: Compared) -> Iterator[Finding]:
+    """A near-tie excuses a difference. It raises acceptance as often as it lowers it, so the total must stay close."""
+    reported = 0
+    for story, comparison in compared:
+        assert story.output.acceptance is not None
+        reported += story.output.acceptance.accepted
+        if wrong := [difference for difference in comparison.differences if not difference.near_tie]:
+            expected, actual = _in_its_terms(comparison, story.output.acceptance)
+            step = None if wrong[0].step is None else wrong[0].step + 1  # In a finding, step 0 is start-up.
+            yield story.finding(Phase.DRAFT, CLAIM, step, expected=expected, actual=actual, margin=wrong[0].margin)
+    least, most = (sum(comparison.accepted[end] for _, comparison in compared) for end in (0, -1))
+    least, most = least - loss_limit(least), most + loss_limit(most)
+    if not least <= reported <= most:
+        yield Finding(
+            Phase.DRAFT, f"{CLAIM} on average", expected=f"{least} to {most} in all", actual=f"{reported} in all"
+        )
+
+
+def _later_branches(run: Inquiry, story: Story, comparison: Comparison) -> int:
+    """The steps at which the engine accepted more drafts than a chain would have given."""
+    from specparity.harness.oracle import accepted_path
+
+    assert run.drafter is not None
+    roots = tuple(len(story.request.prompt) + step.index for step in comparison.walk)
+    chains = run.drafter.trees(story.tokens, story.adapter, roots, run.settings.as_chain().shape)
+    return sum(
+        step.expected > len(accepted_path(chain.tree, story.tokens[root + 1 :]))
+        for step, chain, root in zip(comparison.walk, chains, roots, strict=True)
+    )
+
+
+def _count(compared: Compared, evidence: dict[str, int]) -> None:
+    for _, comparison in compared:
+        evidence[Evidence.COUNTED_REQUESTS] += bool(comparison.steps and not comparison.differences)
+        evidence[Evidence.COUNTED_STEPS] += comparison.steps
+        evidence[Evidence.FIRM_STEPS] += comparison.firm_steps
+
+
+def acceptance_is_the_oracles(run: Inquiry) -> Iterator[Finding]:
+    """For every run without a trace whose drafter the oracle knows. With a trace, the trees themselves are judged."""
+    if run.trace or run.drafter is None:
+        return
+    compared = _compared(run, past_the_end=False)
+    yield from _findings(compared)
+    _count(compared, run.evidence)
+    for story, comparison in compared:
+        run.within_noise |= bool(comparison.differences)
+        if run.settings.topk > 1 and not comparison.differences:
+            run.evidence[Evidence.OFF_FIRST_BRANCH] += _later_branches(run, story, comparison)
+
+
+def own_drafts_are_accepted(run: Inquiry) -> Iterator[Finding]:
+    """A target that drafts a chain for itself is never wrong, so this needs no oracle.
+
+    A step may lose its drafts to a near-tie in the output, and the last step to the output's end.
+    """
+    if run.settings.drafter != OWN_DRAFTER or run.settings.topk > 1:
+        return
+    for story in run.stories.values():
+        counts, steps = story.output.acceptance, run.settings.num_steps
+        if not (counts and counts.drafted and story.plain_greedy) or story.adapter or run.settings.draft_config:
+            continue
+        rows = run.scores(story).logprobs[1:]
+        ties = int((rows[:, 0] - rows[:, 1] <= run.tolerance.regret).sum()) if rows.shape[1] > 1 else 0
+        if counts.accepted < (least := counts.drafted - steps * (ties + 1)):
+            claim, expected = "the target rejected its own drafts", f"{least} or more of {counts.drafted} accepted"
+            yield story.finding(Phase.DRAFT, claim, expected=expected, actual=str(counts.accepted))
 
 
 def assert_acceptance_is_the_oracles(run: Inquiry) -> None:
-    """Near-ties excuse a difference, but they win as often as they lose."""
-    compared, due, reported = list(_compared(run)), 0, 0
-    if not compared:
+    """Beyond the check on every run, this holds each last step to the tokens after the end, and needs firm steps."""
+    if not (compared := _compared(run, past_the_end=True)):
         raise NotExercised("the engine reported no acceptance for any greedy request")
-    for story, comparison in compared:
-        acceptance, counts = story.output.acceptance, [tree for tree, _ in _oracles_steps(run, story)]
-        assert acceptance is not None
-        if wrong := [difference for difference in comparison.differences if not difference.near_tie]:
-            expected, actual = _in_its_terms(counts, acceptance)
-            details = {"expected": expected, "actual": actual, "margin": wrong[0].margin}
-            step = None if wrong[0].step is None else wrong[0].step + 1  # In a finding, step 0 is start-up.
-            raise Failure(story.finding(Phase.DRAFT, CLAIM, step, **details))
-        due, reported = due + sum(counts), reported + acceptance.accepted
-        run.ledger.evidence[Evidence.COUNTED_REQUESTS] += bool(comparison.steps and not comparison.differences)
-        run.ledger.evidence[Evidence.COUNTED_STEPS] += comparison.steps
-        run.ledger.within_noise |= bool(comparison.differences)
-    if abs(reported - due) > (limit := loss_limit(due)):
-        expected = f"{due - limit} to {due + limit} in all"
-        raise Failure(Finding(Phase.DRAFT, f"{CLAIM} on average", expected=expected, actual=f"{reported} in all"))
+    if finding := next(_findings(compared), None):
+        raise Failure(finding)
+    run.ledger.within_noise |= any(comparison.differences for _, comparison in compared)
+    if run.trace:
+        _count(compared, run.ledger.evidence)
+    else:
+        run.ledger.required.append(Evidence.FIRM_STEPS)

@@ -32,8 +32,7 @@ def expected_trees(inquiry: Inquiry, story: Story, stay: Stay) -> list[tuple[Dec
     apart = [index for index, event in enumerate(events) if not _same_shape(event.tree, trees[index])]
     if apart and not inquiry.tolerance.exact:
         roots, lean = tuple(roots[index] for index in apart), tuple(events[index].tree for index in apart)
-        slack = 2 * inquiry.tolerance.logprob * shape.num_steps
-        leaning = drafter.trees(story.tokens, story.adapter, roots, shape, routing, lean, slack)
+        leaning = drafter.trees(story.tokens, story.adapter, roots, shape, routing, lean, inquiry.tolerance.draft)
         for index, proposal in zip(apart, leaning, strict=True):
             trees[index] = proposal.tree
         inquiry.within_noise = True
@@ -72,7 +71,9 @@ def _judge(inquiry: Inquiry, story: Story, event: Decoded, expected: DraftTree) 
             [len(path) or 1 for path in actual.paths],
         )
         per_token = np.array([[scores[path] for path in actual.paths], actual.scores]) / depths
-        if not (wrong := difference(per_token[0], per_token[1], inquiry.tolerance.logprob)):
+        if not (
+            wrong := difference(per_token[0], per_token[1], min(inquiry.tolerance.logprob, inquiry.tolerance.draft))
+        ):
             return None
         claim, details = "a draft's score is not the oracle's", wrong[1]
     picture = drawing(inquiry, story, event, expected)

@@ -26,12 +26,10 @@ def _first_end(inquiry: Inquiry, story: Story) -> tuple[int, FinishReason] | Non
     return None
 
 
-def _ended_inside_a_run(story: Story) -> bool:
-    """An engine that shows no steps is taken at its word that it accepted drafts near the stop."""
-    acceptance = story.output.acceptance
-    if story.decodes:
-        return story.decodes[-1].root + len(story.decodes[-1].tokens) >= len(story.tokens)
-    return acceptance is not None and acceptance.accepted > 0
+def _ended_after_drafts(story: Story) -> bool:
+    """All that an engine shows if it clips its last step, or lists no steps."""
+    counts = story.output.acceptance
+    return bool(counts and (counts.per_step[-1] if counts.per_step else counts.accepted))
 
 
 def outputs_end_at_their_stop(inquiry: Inquiry) -> Iterator[Finding]:
@@ -60,7 +58,8 @@ def outputs_end_at_their_stop(inquiry: Inquiry) -> Iterator[Finding]:
                 actual_tokens=output.tokens,
             )
         else:
-            inquiry.evidence[Evidence.STOPS_INSIDE_RUNS] += _ended_inside_a_run(story)
+            inquiry.evidence[Evidence.STOPS_INSIDE_RUNS] += story.ended_inside_a_run
+            inquiry.evidence[Evidence.STOPS_AFTER_DRAFTS] += not inquiry.trace and _ended_after_drafts(story)
             inquiry.evidence[Evidence.AT_LENGTH_LIMIT] += end[1] == "length" and end[0] < story.request.max_new_tokens
 
 

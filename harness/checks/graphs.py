@@ -1,8 +1,9 @@
 """Each graph is captured once, none is replayed before capture is sealed, and a batch gets the graph made for it."""
 
+from collections import Counter
 from collections.abc import Iterator
 
-from specparity.engine.trace import Captured, Dispatched, DummyPass, GraphKey, Launched, Sealed
+from specparity.engine.trace import Captured, Dispatched, DummyPass, GraphKey, Launched, Replayed, Sealed
 from specparity.harness.checks.inquiry import Inquiry
 from specparity.harness.evidence import Evidence
 from specparity.harness.verdicts import Finding, Phase
@@ -44,7 +45,8 @@ def _count(inquiry: Inquiry, event: Dispatched) -> None:
 def graphs_fit_their_batches(inquiry: Inquiry) -> Iterator[Finding]:
     assert inquiry.trace is not None
     captured: set[GraphKey] = set()
-    replayed: set[GraphKey | None] = set()
+    counted: set[GraphKey] = set()
+    replayed: Counter[GraphKey | None] = Counter()
     sealed, size, lora = False, 0, False
     for event in inquiry.trace.events:
         match event:
@@ -69,8 +71,15 @@ def graphs_fit_their_batches(inquiry: Inquiry) -> Iterator[Finding]:
                 if wrong := _misdispatch(inquiry, event, batch, captured):
                     expected, actual = _described(batch), _described(event.key)
                     yield Finding(Phase.GRAPH_DISPATCH, wrong, step=event.step, expected=expected, actual=actual)
-                replayed.add(event.key)
+                replayed[event.key] += 1
                 _count(inquiry, event)
+            case Replayed(step, key, count):
+                if count != replayed[key]:
+                    claim, said = "a graph was not replayed as often as the engine says", f"{replayed[key]} replays"
+                    yield Finding(Phase.GRAPH_DISPATCH, claim, step=step, expected=said, actual=str(count))
+                counted.add(key)
+    if uncounted := captured - counted:
+        yield Finding(Phase.GRAPH_DISPATCH, "a graph's replays were not counted", actual=_described(uncounted.pop()))
     # An engine may pad more than it must, so a larger graph can stand in for one that differs only in size.
-    used = {(key.kind, key.lora) for key in replayed if key}
+    used = {(key.kind, key.lora) for key in +replayed if key}
     inquiry.evidence[Evidence.EVERY_GRAPH_REPLAYED] += bool(used) and {(key.kind, key.lora) for key in captured} <= used

@@ -60,6 +60,13 @@ class Story:
     def repeatable(self) -> bool:
         return self.request.sampling.greedy or self.request.sampling.seed is not None
 
+    @property
+    def ended_inside_a_run(self) -> bool:
+        """Its steps gave more tokens than the output kept."""
+        counts = self.output.acceptance
+        bins = counts.steps_by_count if counts else None
+        return bool(counts and bins and 1 + bins.total() + counts.accepted > len(self.output.tokens))
+
     def prefill_end(self, known: int) -> int:
         """Of `known` tokens, the target reads the whole prompt, and of the output all but the last."""
         return max(len(self.request.prompt), known - 1)

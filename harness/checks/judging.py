@@ -4,18 +4,21 @@ import math
 
 from specparity.harness.adapters.protocol import Run
 from specparity.harness.checks import batches, caches, drafts, endings, graphs, logprobs, pages, passes, reuse, tokens
-from specparity.harness.checks.counts import count_later_branches
+from specparity.harness.checks.counts import acceptance_is_the_oracles, own_drafts_are_accepted
 from specparity.harness.checks.inquiry import Inquiry
 from specparity.harness.checks.numbers import first_difference
 from specparity.harness.checks.progress import every_request_advances
 from specparity.harness.checks.ranks import count_meetings, devices_match_their_host, each_replica
 from specparity.harness.evidence import Evidence
 from specparity.harness.subject import Subject
-from specparity.harness.verdicts import EngineError, Failure, Finding, Phase
+from specparity.harness.verdicts import EngineError, Failure, Finding, Phase, Unsupported
+
+_DEEP = 4
 
 ON_THE_TRACE = (
     graphs.graphs_fit_their_batches,
     batches.steps_keep_their_limits,
+    batches.every_pass_is_shown,
     batches.warm_up_covers_every_batch,
     every_request_advances,
     devices_match_their_host,
@@ -38,6 +41,10 @@ ON_THE_OUTPUTS = (
     logprobs.logprobs_match,
     logprobs.prompt_logprobs_match,
 )
+
+
+ON_THE_COUNTS = (own_drafts_are_accepted, acceptance_is_the_oracles)
+"""These follow the others, because the counts of a wrong output say little."""
 
 
 def _step(finding: Finding) -> float:
@@ -67,11 +74,24 @@ def _earliest(inquiry: Inquiry) -> Finding | None:
     return min((*sorted(inquiry.findings, key=_order), *sorted(symptoms, key=_order)), key=_step, default=None)
 
 
+def _refuse_to_guess_routing(inquiry: Inquiry, finding: Finding) -> None:
+    """After a near-tie in a router, either choice is right, and only a trace says which one the engine took."""
+    if inquiry.trace or inquiry.oracle is None or inquiry.tolerance.exact:
+        return
+    for story in inquiry.stories.values():
+        if finding.request in (None, story.request.id):
+            margins = inquiry.oracle.read(story.tokens, story.adapter).routing_margin[: finding.position]
+            if (margins < inquiry.tolerance.logprob).any():
+                raise Unsupported("a near-tie in the model's routing can explain the difference; it takes a trace")
+
+
 def _count_outputs(inquiry: Inquiry) -> None:
     for story in inquiry.stories.values():
         inquiry.evidence[Evidence.CACHE_HITS] += bool(story.output.cached_tokens)
         if acceptance := story.output.acceptance:
             inquiry.evidence[Evidence.ACCEPTED_DRAFTS] += acceptance.accepted
+            deep = (steps for drafts, steps in (acceptance.steps_by_count or {}).items() if drafts >= _DEEP)
+            inquiry.evidence[Evidence.DEEP_RUNS] += sum(deep)
             inquiry.evidence[Evidence.REJECTED_DRAFTS] += (
                 acceptance.drafted or acceptance.accepted
             ) - acceptance.accepted
@@ -93,11 +113,11 @@ def judge(subject: Subject, run: Run) -> Inquiry:
     """Raises `Failure` with the earliest finding: by step, then by phase within the step."""
     _refuse_nonsense(subject, run)
     inquiry = Inquiry(subject, run)
-    if finding := _earliest(inquiry):
+    of_counts = (finding for check in ON_THE_COUNTS for finding in check(inquiry))
+    if finding := _earliest(inquiry) or next(of_counts, None):
+        _refuse_to_guess_routing(inquiry, finding)
         raise Failure(finding)
     _count_outputs(inquiry)
     inquiry.evidence.update(run.signs)
-    if inquiry.drafter and not inquiry.trace and run.settings.topk > 1:
-        count_later_branches(inquiry)
     _count_adapter_effects(inquiry)
     return inquiry

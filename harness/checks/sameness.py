@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from specparity.harness.checks.drawing import draw
+from specparity.harness.checks.equal_outputs import assert_accepts_as_many
 from specparity.harness.checks.inquiry import Inquiry, Story
 from specparity.harness.checks.numbers import difference, first_difference
+from specparity.harness.evidence import Evidence
 from specparity.harness.verdicts import Failure, NotExercised, Phase
 
 if TYPE_CHECKING:
@@ -99,6 +101,11 @@ def assert_same_speculation(run: Inquiry, other: Inquiry) -> None:
     """The same tokens, and as far as the engine shows them the same trees, acceptance and KV in both caches."""
     assert_same_tokens(run, other)
     limit = run.tolerance.between_settings
+    if not run.trace and run.drafter and limit is None:  # Both runs were held to the oracle, as far as noise allows.
+        run.ledger.required.append(Evidence.FIRM_STEPS)
+    elif not run.trace and run.settings.drafter and not run.drafter:
+        twins = {story.request.id: twin.output for story, twin in _comparable(run, other)}
+        assert_accepts_as_many(run, twins, "acceptance changed with a setting", "in the other run")
     if limit is None:
         return
     for story, twin in _comparable(run, other):

@@ -1,10 +1,12 @@
 """What a prefix hit may cost, judged from hit lengths and accepted counts alone."""
 
 import math
+from collections.abc import Iterator
 from itertools import takewhile
 
+from specparity.engine.scenario import Submit, Wait
+from specparity.harness.checks.equal_outputs import loss
 from specparity.harness.checks.inquiry import Inquiry, Story
-from specparity.harness.tolerance import loss_limit
 from specparity.harness.verdicts import Failure, Phase
 
 
@@ -14,17 +16,29 @@ def _shared(story: Story, other: Story) -> int:
     return sum(1 for _ in takewhile(bool, map(int.__eq__, story.request.prompt, other.tokens)))
 
 
+def _with_history(run: Inquiry) -> Iterator[tuple[Story, list[Story], list[Story]]]:
+    """Each request, those that had ended when it came, and all others that may have run before it."""
+    ended: list[Story] = []
+    wave: list[Story] = []
+    for event in (*run.run.scenario.events, Wait()):
+        if isinstance(event, Submit):
+            wave.append(run.stories[event.request.id])
+        elif event == Wait():
+            yield from ((story, ended, [other for other in ended + wave if other is not story]) for story in wave)
+            ended, wave = ended + wave, []
+
+
 def assert_hits_are_whole(run: Inquiry, plain: Inquiry) -> None:
     """A hit covers no more than was computed, and falls short of plain decoding's by a block and a token at most.
 
-    A drafter needs the target's state at the last reused position, which may cost that much. The requests ran in turn.
+    A drafter needs the target's state at the last reused position, which may cost that much. Among requests that run
+    together the order is the engine's, so only what had ended before a request came must be reused.
     """
-    stories = list(run.stories.values())
     hits = {id: output.cached_tokens or 0 for id, output in plain.outputs.items()}
     block = math.gcd(*hits.values())
-    for number, story in enumerate(stories):
-        hit, least = story.output.cached_tokens, hits[story.request.id] - block - 1
-        most = max((_shared(story, earlier) for earlier in stories[:number]), default=0)
+    for story, ended, started in _with_history(run):
+        sure, most = (max((_shared(story, other) for other in others), default=0) for others in (ended, started))
+        hit, least = story.output.cached_tokens, min(hits[story.request.id], sure) - block - 1
         if hit is not None and not least <= hit <= most:
             claim = "a hit is shorter than without speculation" if hit < least else "a hit is longer than was cached"
             expected = f"{max(least, 0)} to {most} tokens"
@@ -37,10 +51,7 @@ def assert_repeats_accept_as_many(run: Inquiry) -> None:
     pairs = []
     for story in run.stories.values():
         first = cold.setdefault((story.adapter, story.request.prompt, story.output.tokens), story)
-        if first is not story and first.output.acceptance and story.output.acceptance:
-            pairs.append((first.output.acceptance.accepted, story.output.acceptance.accepted, story))
-    before, now = sum(pair[0] for pair in pairs), sum(pair[1] for pair in pairs)
-    if now < (least := before - loss_limit(before)):
-        worst = max(pairs, key=lambda pair: pair[0] - pair[1])[2]
-        expected = f"{before} as from a cold cache, or at least {least}"
-        raise Failure(worst.finding(Phase.DRAFT, "a hit lowers acceptance", expected=expected, actual=str(now)))
+        if first is not story:
+            pairs.append((story, story.output, first.output))
+    if finding := loss(pairs, "a hit lowers acceptance", "from a cold cache"):
+        raise Failure(finding)

@@ -19,7 +19,7 @@ from specparity.harness.reports.records import Case, Report
 from specparity.harness.status import Status
 
 if TYPE_CHECKING:
-    from specparity.harness.exploring.explorer import Tally
+    from specparity.harness.exploring.explorer import Explorer, Tally
 
 _LOG_INTERVAL = 30.0
 
@@ -35,13 +35,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(add, only=OF_THE_ENGINE)
 
 
-def _coverage(tally: Tally) -> Iterator[str]:
+def _coverage(explorer: Explorer) -> Iterator[str]:
+    tally, steering = explorer.tally, explorer.steering
     for name, counts in tally.axes.items():
         yield f"{name}: " + ", ".join(f"{value} ({count:,})" for value, count in counts.most_common())
     yield "scenarios with:"
     yield from (f"{count:>8,}  {name}" for name, count in tally.exercised.most_common())
-    if tally.not_exercised:
-        yield textwrap.fill("never exercised: " + "; ".join(tally.not_exercised), 120, subsequent_indent="  ")
+    yield "scenarios with a request that:"
+    yield from (f"{count:>8,}  {name}" for name, count in steering.histories.most_common())
+    yield f"{counted(len(steering.reached), 'combination')} of such a history with up to two features"
+    if never := tally.not_exercised(explorer.subject.options.observe):
+        yield textwrap.fill("never exercised: " + "; ".join(never), 120, subsequent_indent="  ")
+    if tally.unjudged:
+        yield f"not judged: {counted(tally.unjudged, 'scenario')} in which a near-tie in routing explains a difference"
 
 
 def _headline(tally: Tally, seconds: float) -> str:
@@ -85,7 +91,7 @@ def main(args: argparse.Namespace) -> int:
             status = Status.UNDECIDED
     tally = explorer.tally
     if tally.tokens and (args.keep_going or not tally.causes):
-        print(*_coverage(tally), sep="\n")
+        print(*_coverage(explorer), sep="\n")
     for cause, count in tally.causes.items():
         print(one_line(f"failed in {counted(count, 'scenario')}: {cause}"))
     print(_headline(tally, time.monotonic() - started))

@@ -11,6 +11,7 @@ from specparity.harness import hardware
 from specparity.harness.faults.definition import Fault
 from specparity.harness.faults.planting import catalogue, named
 from specparity.harness.faults.score import results, text
+from specparity.harness.flags import add_flags
 from specparity.harness.options import Options
 from specparity.harness.selection.groups import named_groups
 from specparity.harness.selection.selectors import Catalogue
@@ -27,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", choices=DEVICES, default="cpu", help="where the engine computes")
     add("--dtype", choices=DTYPES, help="the engine's number format")
     add("--backend", choices=BACKENDS, help="the engine's kernels")
+    add_flags(add, only=("observe",))
     add("-n", "--workers", type=int, metavar="N", help="worker processes (default: the cores, at most 8 a GPU)")
 
 
@@ -62,7 +64,9 @@ def main(args: argparse.Namespace) -> int:
     from specparity.harness.faults.score import trials
     from specparity.harness.runner import Job
 
-    options = Options(device=args.device, dtype=args.dtype, backend=args.backend)
+    options = Options(
+        device=args.device, dtype=args.dtype, backend=args.backend, observe=args.observe or Options.observe
+    )
     workers = hardware.default_workers(args.device) if args.workers is None else args.workers
     job = Job(options, _case_ids(options, args.cases), workers=workers)
     if args.report:  # An unwritable folder is refused now, and a run that is killed leaves no earlier score.
@@ -70,11 +74,11 @@ def main(args: argparse.Namespace) -> int:
     faults = [change for change in changes if isinstance(change, Fault)]
     harmless = [change for change in changes if not isinstance(change, Fault)]
     search = trials.all_catches if args.full else trials.first_catches
-    found, controls = search(job, faults, lambda trial: _show(text.trial_lines(trial))), []
+    found, controls = search(job, faults, lambda trial: _show(text.trial_lines(trial, options.observe))), []
     for together in filter(None, [[change] for change in harmless] if args.full else [harmless]):
         controls.append(trials.control(job, together))
         _show(text.control_lines(controls[-1]))
-    score = results.Score(found, controls)
+    score = results.Score(found, controls, options.observe, options.dtype)
     if args.report:
         results.write(score, args.report)
     _show(["", *text.summary_lines(score)])

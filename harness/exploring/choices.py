@@ -1,24 +1,23 @@
-"""Plain choices on top of Hypothesis's `draw`."""
+"""Seeded choices."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from random import Random
 from typing import TypeVar
-
-from hypothesis import strategies as st
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
 class Choices:
-    draw: st.DrawFn
+    def __init__(self, seed: int) -> None:
+        self._random = Random(seed)
 
     def among(self, values: Sequence[T]) -> T:
-        """The simplest value comes first, and one that is listed twice comes twice as often."""
+        """A value that is listed twice comes twice as often."""
         return values[self.between(0, len(values) - 1)]
 
     def between(self, least: int, most: int) -> int:
-        return self.draw(st.integers(least, most))
+        """`Random.random` is the one method whose stream Python promises to keep."""
+        return least + int(self._random.random() * (most - least + 1))
 
     def one_in(self, count: int) -> bool:
         return self.between(1, count) == count

@@ -10,32 +10,25 @@ from pathlib import Path
 from specparity.engine.errors import InputError
 from specparity.engine.requests import Request
 from specparity.engine.scenario import Scenario
-from specparity.harness.evidence import Evidence
+from specparity.harness.evidence import FROM_OUTSIDE, Evidence
 from specparity.harness.examiner import Examiner
 from specparity.harness.exploring import files, session
 from specparity.harness.exploring.narrowing import narrow
-from specparity.harness.exploring.scenarios import trials
-from specparity.harness.exploring.search import search
+from specparity.harness.exploring.steering import Steering
 from specparity.harness.exploring.trials import Trial
 from specparity.harness.inside import ReferenceSubject
 from specparity.harness.reports.records import Case
-from specparity.harness.verdicts import Crash, EngineError, Failure
+from specparity.harness.verdicts import Crash, EngineError, Failure, Unsupported
 
 _NEVER_GENERATED = (
-    Evidence.GOLDEN_TOKENS,
-    Evidence.OPTION_CHANGED_TOKEN,
-    Evidence.COLLECTIVES,
-    Evidence.REPLAYED_COLLECTIVES,
-    Evidence.IDLE_STEPS,
-    Evidence.UNEQUAL_PHASES,
-    Evidence.ATTENTION_ROWS,
-    Evidence.IDENTICAL_ROWS,
-    Evidence.REFUSALS,
-    Evidence.COUNTED_REQUESTS,
-    Evidence.COUNTED_STEPS,
-    Evidence.GRAPHED_STEPS,
-    Evidence.SHARED_STEPS,
+    *(Evidence.GOLDEN_TOKENS, Evidence.OPTION_CHANGED_TOKEN, Evidence.REFUSALS, Evidence.COMPARED_DRAFTS),
+    *(Evidence.ATTENTION_ROWS, Evidence.IDENTICAL_ROWS, Evidence.PADDED_STEPS),
 )
+_OUTSIDE_ONLY = (
+    *(Evidence.COUNTED_REQUESTS, Evidence.COUNTED_STEPS, Evidence.FIRM_STEPS, Evidence.GRAPHED_STEPS),
+    *(Evidence.SHARED_STEPS, Evidence.LONGER_THAN_A_CHUNK, Evidence.STOPS_AFTER_DRAFTS),
+)
+_INSIDE_ONLY = (*FROM_OUTSIDE, Evidence.EMPTY_DRAFTS, Evidence.UNEQUAL_MATCHES, Evidence.SUPERSEDED)
 _AXES_SHOWN = ("target", "drafter", "topk", "page_size", "commit_policy", "backend")
 
 
@@ -55,10 +48,11 @@ class Tally:
     """For each kind of evidence, the scenarios that passed and showed it."""
     axes: dict[str, Counter[str]] = field(default_factory=lambda: {name: Counter() for name in _AXES_SHOWN})
     causes: Counter[str] = field(default_factory=Counter)
+    unjudged: int = 0
 
-    @property
-    def not_exercised(self) -> list[Evidence]:
-        return [one for one in Evidence if not self.exercised[one] and one not in _NEVER_GENERATED]
+    def not_exercised(self, observe: str) -> list[Evidence]:
+        impossible = (*_NEVER_GENERATED, *(_OUTSIDE_ONLY if observe == "trace" else _INSIDE_ONLY))
+        return [one for one in Evidence if not self.exercised[one] and one not in impossible]
 
 
 def _cause(error: Exception) -> str:
@@ -68,28 +62,20 @@ def _cause(error: Exception) -> str:
     return "refused" if isinstance(error, InputError) else type(error.__cause__ or error).__name__
 
 
-def _likeness(trial: Trial) -> tuple[object, ...]:
-    return trial.settings.target, trial.settings.drafter, trial.settings.page_size, trial.settings.chunk_size
-
-
 class Explorer:
     def __init__(self, subject: ReferenceSubject, plan: Plan, on_failure: Callable[[Case], None]) -> None:
         self.subject, self.plan, self.on_failure = subject, plan, on_failure
         self.play, self.tally = Examiner(subject).judged, Tally()
-        self._last: Trial | None = None
+        self.steering = Steering(subject, subject.options.seed)
 
     def explore(self, deadline: float, on_scenario: Callable[[Tally], None]) -> None:
-        def visit(trial: Trial) -> bool:
-            # Hypothesis follows each example with several that differ in a value or two, which find little here.
-            if self._last is None or _likeness(trial) != _likeness(self._last):
-                self._last = trial
-                self.judge(trial)
-                on_scenario(self.tally)
-            stopped = self.tally.causes and not self.plan.keep_going
-            return not stopped and self.tally.scenarios != self.plan.scenarios and time.monotonic() < deadline
-
         self.check_flags()
-        search(trials(self.subject), self.subject.options.seed, visit)
+        while True:
+            self.judge(self.steering.next_trial())
+            on_scenario(self.tally)
+            stopped = self.tally.causes and not self.plan.keep_going
+            if stopped or self.tally.scenarios == self.plan.scenarios or time.monotonic() >= deadline:
+                return
 
     def check_flags(self) -> None:
         """What the engine refuses here is the user's input. Whatever it refuses later, we generated."""
@@ -101,11 +87,15 @@ class Explorer:
         tally.scenarios += 1
         try:
             run = trial.examine(self.play)
+        except Unsupported:
+            tally.unjudged += 1
+            return
         except Exception as error:
             tally.causes[_cause(error)] += 1
             if tally.causes[_cause(error)] == 1:
                 self.on_failure(self.saved(trial, error))
             return
+        self.steering.note(trial, run)
         tally.tokens += sum(len(output.tokens) for output in run.outputs.values())
         tally.exercised.update((+run.evidence).keys())
         for name, counts in tally.axes.items():

@@ -7,12 +7,13 @@ from functools import partial
 from specparity.engine.constraints import Automaton
 from specparity.engine.requests import Request, Sampling, Tokens
 from specparity.engine.settings import Settings
+from specparity.harness.adapters.protocol import Feature
 from specparity.harness.exploring.choices import Choices
 from specparity.harness.exploring.settings import block_size
 from specparity.harness.tiny_prompts import random_prompt
 from specparity.harness.workloads.builder import Builder
 
-_LONGEST_PROMPT, _MOST_CHUNKS, _LONGEST_OUTPUT = 36, 5, 11
+_LONGEST_PROMPT, _MOST_CHUNKS = 36, 5
 _ALMOST_ONE = 1 - 2**-53
 
 Submission = tuple[Request, str | None]
@@ -26,6 +27,7 @@ class Requests:
     make: Builder
     greedy: Callable[[Request, str | None], Tokens]
     """The oracle's output, from which stops and later turns are taken."""
+    longest_output: int
 
     @property
     def longest_prompt(self) -> int:
@@ -53,6 +55,11 @@ class Requests:
         too_short = length <= block_size(self.settings) < self.longest_prompt and not self.choose.one_in(4)
         return self.tokens(length + too_short * block_size(self.settings))
 
+    def next_turn(self, earlier: Submission) -> Tokens:
+        output = self.greedy(*earlier)
+        kept = self.choose.among((len(output), self.choose.between(1, len(output))))
+        return earlier[0].prompt + output[:kept] + self.tokens(self.choose.among((2, 0, 1, 5)))
+
     def related_prompt(self, earlier: Submission) -> Tokens:
         """The same prompt, a fork of it, or a turn that goes on from its output."""
         prompt, tail = earlier[0].prompt, self.tokens(self.choose.among((2, 0, 1, 5)))
@@ -60,9 +67,8 @@ class Requests:
             case "fork":
                 prompt = prompt[: self.near_a_boundary(max(1, len(prompt) - 1))] + (tail or self.tokens(1))
             case "turn":
-                output = self.greedy(*earlier)
-                prompt += output[: self.choose.among((len(output), self.choose.between(1, len(output))))] + tail
-        return prompt[: self.longest_prompt + _LONGEST_OUTPUT]
+                prompt = self.next_turn(earlier)
+        return prompt[: self.longest_prompt + self.longest_output]
 
     def penalties(self) -> Sampling:
         """Values that reward repeats make a token recur within one accepted run."""
@@ -75,13 +81,14 @@ class Requests:
     def sampled(self, sampling: Sampling) -> Sampling:
         """Always seeded, so that a failure comes again."""
         choose, ends = self.choose, (0.0, _ALMOST_ONE)
+        scripted = Feature.SCRIPTED_DRAWS in self.make.info.features and choose.one_in(6)
         return replace(
             sampling,
             temperature=choose.among((1.0, 0.6, 2.0, 0.01)),
             top_k=choose.among((None, 1, 3, 20, 1000)),
             top_p=choose.among((1.0, 1.0, 0.9, 0.3)),
             seed=choose.among((0, 1, 2, 3, -1, 1 << 40)),
-            draws=((choose.among(ends), choose.among(ends)),) * 4 if choose.one_in(6) else (),
+            draws=((choose.among(ends), choose.among(ends)),) * 4 if scripted else (),
         )
 
     def constraint(self) -> Automaton:
@@ -105,17 +112,17 @@ class Requests:
         """Each extra comes once in `rarity` requests."""
         choose, sometimes = self.choose, partial(self.choose.one_in, rarity)
         sampling = self.penalties() if sometimes() else Sampling()
-        to_a_boundary = self.near_a_boundary(len(prompt) + _LONGEST_OUTPUT) - len(prompt)
+        to_a_boundary = self.near_a_boundary(len(prompt) + self.longest_output) - len(prompt)
         request = Request(
             id,
             prompt,
-            to_a_boundary if to_a_boundary > 0 else choose.between(1, _LONGEST_OUTPUT),
+            to_a_boundary if to_a_boundary > 0 else choose.between(1, self.longest_output),
             adapter,
             self.sampled(sampling) if choose.one_in(2 * rarity) else sampling,
             ignore_eos=choose.one_in(2),
             logprobs=choose.among((0, 1, 5)) if sometimes() else None,
             prompt_logprobs=choose.one_in(3 * rarity),
             constraint=self.constraint() if sometimes() else None,
-            conversation=choose.among((None, "a", "a", "b")),
+            conversation=choose.among((None, "a", "a", "b")) if Feature.TRACE in self.make.info.features else None,
         )
         return self.stopped(request, source) if sometimes() else request

@@ -1,9 +1,8 @@
-"""Generated trials: a few short requests, and what happens to the engine between their arrivals."""
+"""Generated scenarios: a few short requests, and what happens to the engine between their arrivals."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from hypothesis import strategies as st
-
+from specparity.engine.requests import Request, Tokens
 from specparity.engine.scenario import (
     Abort,
     CacheName,
@@ -15,11 +14,10 @@ from specparity.engine.scenario import (
     UnloadAdapter,
     Wait,
 )
+from specparity.engine.settings import Settings
+from specparity.harness.adapters.protocol import Feature
 from specparity.harness.exploring.choices import Choices
 from specparity.harness.exploring.requests import Requests, Submission
-from specparity.harness.exploring.settings import capacities, features
-from specparity.harness.exploring.trials import Trial
-from specparity.harness.inside import ReferenceSubject
 from specparity.harness.workloads.builder import Builder
 
 _ADAPTER_NAMES = ("x", "y", "z")
@@ -62,7 +60,7 @@ class _Script:
         choose = self.choose
         if choose.one_in(2):
             yield Wait(choose.among((None, None, 1, 1, 2, 3, 5)))
-            if choose.one_in(4):
+            if Feature.EVICT in self.make.info.features and choose.one_in(4):
                 caches: tuple[CacheName, ...] = ("target", "draft", "draft", "state")
                 yield Evict(choose.among(caches), self.requests.near_a_boundary(16) * choose.one_in(2))
         if choose.one_in(7):
@@ -77,18 +75,20 @@ class _Script:
         for _ in range(self.choose.among((2, 2, 3, 3, 3, 4, 4, 6))):
             yield from self.arrival()
             yield from self.interlude()
+        if self.choose.one_in(2):
+            yield from self.later_turns()
+
+    def later_turns(self) -> Iterator[Event]:
+        """When all is over, some requests come back and reuse whatever the steps since have left in the caches."""
+        yield Wait()
+        for earlier, source in self.earlier[: self.choose.between(1, 3)]:
+            if self.loaded.get(earlier.adapter or "") == source:
+                prompt = self.requests.next_turn((earlier, source))
+                yield Submit(self.requests.request(f"after-{earlier.id}", prompt, earlier.adapter, source, 8))
 
 
-def _backends(subject: ReferenceSubject) -> tuple[str, ...]:
-    usual = subject.settings.backend
-    return (usual,) if subject.options.backend or subject.options.attention else (usual, usual, usual, "fused")
-
-
-@st.composite
-def trials(draw: st.DrawFn, subject: ReferenceSubject) -> Trial:
-    """Every trial is valid, so an engine that refuses one is wrong."""
-    choose = Choices(draw)
-    settings = features(choose, subject.settings, _backends(subject))
-    make = Builder(subject.prompts, subject.adapter.describe(), subject.decode, settings.drafter)
-    scenario = Scenario(tuple(_Script(Requests(choose, settings, make, subject.oracle(settings).generate)).events()))
-    return Trial(capacities(choose, settings, scenario), scenario)
+def scenario_for(
+    choose: Choices, settings: Settings, make: Builder, greedy: Callable[[Request, str | None], Tokens]
+) -> Scenario:
+    longest_output = choose.among((11, 11, 22))
+    return Scenario(tuple(_Script(Requests(choose, settings, make, greedy, longest_output)).events()))

@@ -41,6 +41,8 @@ class Fault(Change):
     """Where the damage first becomes visible. It is written before the diagnosis is run, and stays."""
     crashes: bool
     """The bug crashed its own engine, so a crash of ours counts as a catch."""
+    inside_only: str | None = None
+    """Why nothing that a server reports can show it."""
 
 
 def harmless(wrappers: Callable[[], Wrappers]) -> Change:
@@ -48,8 +50,12 @@ def harmless(wrappers: Callable[[], Wrappers]) -> Change:
     return Change(wrappers.__name__.replace("_", "-"), (wrappers.__doc__ or "").partition("\n")[0], wrappers)
 
 
-def fault(source: str, basis: Basis, phase: Phase, crashes: bool = False) -> Callable[[Callable[[], Wrappers]], Fault]:
-    return lambda wrappers: Fault(**vars(harmless(wrappers)), source=source, basis=basis, phase=phase, crashes=crashes)
+def fault(
+    source: str, basis: Basis, phase: Phase, crashes: bool = False, inside_only: str | None = None
+) -> Callable[[Callable[[], Wrappers]], Fault]:
+    return lambda wrappers: Fault(
+        **vars(harmless(wrappers)), source=source, basis=basis, phase=phase, crashes=crashes, inside_only=inside_only
+    )
 
 
 class BrokenWrapper(EngineError):

@@ -105,3 +105,13 @@ def draft_takes_target_rotary_layout() -> Wrappers:
             return call(name, context)
 
     return {"engine:load_drafter": load_drafter}
+
+
+@fault("NVIDIA-NeMo/Automodel#2920", Basis.OBSERVED, Phase.DRAFT_EXTEND)
+def draft_rotary_base_ignored() -> Wrappers:
+    """A draft head rotates with the default base, whatever its own config says."""
+
+    def setting(call: Call, checkpoint: Checkpoint, name: str, *default: Any) -> Any:
+        return default[0] if name == "rope_theta" else call(checkpoint, name, *default)
+
+    return {"drafters.head:Rotary": inside({"model.checkpoint:Checkpoint.setting": setting})}

@@ -30,6 +30,10 @@ def _decoding(wrappers: Wrappers, when: Callable[[Worker, list[Sequence]], objec
     return {"worker:Worker.decode": inside(wrappers, lambda worker, running, *rest: running and when(worker, running))}
 
 
+def _greedy(worker: Worker, sequences: list[Sequence]) -> bool:
+    return settings_of(worker).pp == 1 and all(sequence.request.sampling.greedy for sequence in sequences)
+
+
 def _perturbed_draft(call: Call, worker: Worker, batch: Batch, lora: bool) -> Tree:
     tree: Tree = call(worker, batch, lora)
     if (place := _place(worker)) is None or not place.shard:
@@ -52,10 +56,7 @@ def greedy_ranks_decide_alone() -> Wrappers:
 
     alone = {f"ranks.several:SeveralRanks.leaders_{what}": own for what in ("tree", "choices")}
 
-    def greedy(worker: Worker, sequences: list[Sequence]) -> bool:
-        return settings_of(worker).pp == 1 and all(sequence.request.sampling.greedy for sequence in sequences)
-
-    return {"worker:Worker.draft": _perturbed_draft, **_decoding(alone, greedy)}
+    return {"worker:Worker.draft": _perturbed_draft, **_decoding(alone, _greedy)}
 
 
 @fault("vllm-project/vllm#44698", Basis.OBSERVED, Phase.ACCEPT)
@@ -104,3 +105,16 @@ def replica_at_limit_skips_drafter() -> Wrappers:
         return settings.dp > 1 and longest + settings.shape.num_steps > (settings.max_model_len or inf)
 
     return _decoding({"worker:Worker.draft": _no_drafts}, near_the_limit)
+
+
+@fault("sgl-project/sglang#31071", Basis.OBSERVED, Phase.ACCEPT, crashes=True)
+def greedy_choices_not_shared() -> Wrappers:
+    """In a greedy batch each tensor-parallel rank takes the argmax of its own logits, whose last bits may differ."""
+
+    return _decoding({"ranks.several:SeveralRanks.leaders_choices": lambda call, ranks, choices: choices}, _greedy)
+
+
+@fault("sgl-project/sglang#35079", Basis.OBSERVED, Phase.DRAFT, crashes=True)
+def draft_levels_not_shared() -> Wrappers:
+    """Each tensor-parallel rank feeds the drafter the best tokens of its own logits, whose last bits may differ."""
+    return {"ranks.several:SeveralRanks.first_shards_best": lambda call, ranks, scores, ids: (scores, ids)}

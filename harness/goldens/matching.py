@@ -38,7 +38,7 @@ def _match_tokens(run: Inquiry, story: Story, golden: dict[str, Any]) -> None:
 
 def _match_paths(run: Inquiry, story: Story, golden: dict[str, Any]) -> None:
     expected = golden["paths"].split(" | ")
-    noise = 2 * run.tolerance.logprob * run.settings.num_steps
+    noise = run.tolerance.draft
     for event, path in zip(story.decodes, expected[: _decided(run, golden["margins"], noise)], strict=False):
         if path != (actual := spelled([event.tokens[:-1][: len(story.tokens) - event.root - 1]])):
             claim = "an accepted path is not the golden's"

@@ -190,7 +190,8 @@ class Parallel(Drafter):
         roots, tokens = self.net.ids([tree.root for tree in trees]), self.net.ids([tree.token for tree in trees])
         paths: list[Tokens] = [()] * len(trees)
         for states in self.predict(stream, roots, tokens, shape.num_steps).unbind(1):
-            paths = [path for (path,) in self.branch(list(zip(trees, paths, strict=True)), states, 1)]
+            levels = self.branch(list(zip(trees, paths, strict=True)), states, shape.topk)
+            paths = [tree.chained(level) for tree, level in zip(trees, levels, strict=True)]
 
     def run_blocks(self, stream: Stream, starts: Tensor, tokens: Tensor, within: Tensor) -> Tensor:
         """Each row of `tokens` is a block that sees the slots before its start, and itself as `within` says."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +16,7 @@ from specparity.engine.trace import DraftTree
 from specparity.harness.oracle import heads
 from specparity.harness.oracle.drafters import Drafter, Stepwise, Stream, look_up
 from specparity.harness.oracle.memo import Memo
+from specparity.harness.oracle.near_ties import SPARE_NODES, Bracket
 from specparity.harness.oracle.target import Routing, Target, frozen
 from specparity.harness.oracle.tree import Growth, Proposal
 
@@ -77,12 +80,22 @@ class DraftOracle:
             found[row] = self._proposals.put(keys[row], growth.proposal(shape.num_draft_tokens), size)
         return tuple(found[row] for row in range(len(roots)))
 
+    @torch.inference_mode()
+    def brackets(
+        self, tokens: Tokens, adapter: str | None, roots: tuple[int, ...], shape: TreeShape, noise: float
+    ) -> list[range]:
+        """For each root, how many of the tokens after it a correct engine can accept, given its drafter's `noise`."""
+        trees = [Bracket(root, tokens[root], tokens[root + 1 :][: shape.num_steps], shape, noise) for root in roots]
+        if trees:
+            self._grow(tokens, adapter, None, trees, replace(shape, topk=shape.topk + SPARE_NODES))
+        return [tree.accepted() for tree in trees]
+
     def check(self, shape: TreeShape) -> None:
         branches = shape.topk == 1 or isinstance(self.drafter, Stepwise)
         insist(branches, f"this drafter proposes chains only, so topk={shape.topk} is impossible")
 
     def _grow(
-        self, tokens: Tokens, adapter: str | None, routing: Routing | None, trees: list[Growth], shape: TreeShape
+        self, tokens: Tokens, adapter: str | None, routing: Routing | None, trees: Sequence[Growth], shape: TreeShape
     ) -> None:
         if self.drafter is None:
             for tree in trees:
@@ -91,7 +104,7 @@ class DraftOracle:
         stream = self._stream(self.drafter, tokens, adapter, routing)
         group = max(1, ROWS_A_PASS // (shape.topk if isinstance(self.drafter, Stepwise) else shape.num_steps))
         for start in range(0, len(trees), group):
-            self.drafter.grow(stream, trees[start : start + group], shape)
+            self.drafter.grow(stream, list(trees[start : start + group]), shape)
 
     def _stream(self, drafter: Drafter, tokens: Tokens, adapter: str | None, routing: Routing | None) -> Stream:
         key = (self, tokens, adapter, routing) if drafter.taps else (self, tokens)

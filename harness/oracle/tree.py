@@ -45,6 +45,10 @@ class Growth:
         self._expanded += beam
         return beam
 
+    def chained(self, level: list[Tokens]) -> Tokens:
+        """The node that a parallel drafter's next draft follows."""
+        return level[0]
+
     def proposal(self, num_draft_tokens: int) -> Proposal:
         kept = self._best([path for path in self._scores if path], num_draft_tokens - 1, self._lean_kept)
         paths = [(), *sorted(kept, key=lambda path: (-self._scores[path], len(path), path))]

@@ -17,9 +17,8 @@ from specparity.harness.outside.config import Config
 from specparity.harness.outside.effective import took_effect
 from specparity.harness.outside.guard import Guard
 from specparity.harness.outside.pair import Journal
-from specparity.harness.outside.player import play
+from specparity.harness.outside.player import observed
 from specparity.harness.outside.side import Side
-from specparity.harness.outside.signs import signs
 from specparity.harness.outside.stage import log_folder
 from specparity.harness.ready import ADAPTERS, TARGET
 from specparity.harness.requirements import check_offered, features_needed
@@ -77,9 +76,7 @@ class BundledAdapter:
         self.version = guard.info.version
         effective = took_effect(guard.client, settings, self._usual, self._axes)
         check_offered(guard.info, set(features_needed(settings, scenario)) - {Feature.GRAPHS})
-        before = guard.passes()
-        run = Run(effective, scenario, play(guard, scenario, settings.prefix_cache))
-        return replace(run, signs=signs(run, guard.client.stated(), before, guard.passes()))
+        return observed(guard, settings, effective, scenario)
 
     def _guard(self, settings: Settings) -> Guard:
         words = self._side.command.render(settings) if self._side.command else ()

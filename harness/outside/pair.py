@@ -12,7 +12,7 @@ from specparity.engine.settings import Settings
 from specparity.harness.adapters.calls import Call, Refused
 from specparity.harness.adapters.protocol import EngineInfo, Feature, Run
 from specparity.harness.outside.baseline import BaselineReference
-from specparity.harness.outside.player import play
+from specparity.harness.outside.player import observed, play
 from specparity.harness.outside.stage import Stage
 from specparity.harness.verdicts import EngineError, Unsupported
 
@@ -97,7 +97,7 @@ class PairAdapter:
     def _candidate(self, settings: Settings, scenario: Scenario) -> Run:
         guard = self._stage.candidate(settings)
         effective = self._stage.took_effect(guard, settings)
-        return Run(effective, scenario, play(guard, scenario, settings.prefix_cache))
+        return observed(guard, settings, effective, scenario)
 
     def _baseline(self, settings: Settings, scenario: Scenario) -> Run:
         """Without a prefix cache, a request's output depends on the request alone, and the reference may know it."""

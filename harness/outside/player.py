@@ -1,14 +1,25 @@
 """Play a scenario against an engine whose steps cannot be seen."""
 
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from functools import partial
 
 from specparity.engine.requests import Output
 from specparity.engine.scenario import Abort, Evict, LoadAdapter, Scenario, Submit, Wait
+from specparity.engine.settings import Settings
 from specparity.harness.adapters.calls import Call, fresh_cache
+from specparity.harness.adapters.protocol import Run
 from specparity.harness.outside.guard import Guard
+from specparity.harness.outside.signs import signs
 from specparity.harness.outside.threads import results, started
 from specparity.harness.verdicts import Unsupported
+
+
+def observed(guard: Guard, asked: Settings, effective: Settings, scenario: Scenario) -> Run:
+    """The scenario's outputs, with what the server's counters gained meanwhile."""
+    before = guard.passes()
+    run = Run(effective, scenario, play(guard, scenario, asked.prefix_cache), asked=asked)
+    return replace(run, signs=signs(run, before, guard.passes()))
 
 
 def play(guard: Guard, scenario: Scenario, reuse: bool) -> dict[str, Output]:

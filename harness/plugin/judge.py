@@ -16,7 +16,7 @@ from specparity.harness.selection.groups import named_groups
 from specparity.harness.selection.ids import BUNDLED_SUITES, case_id
 from specparity.harness.selection.selectors import Catalogue
 from specparity.harness.stash import ENVIRONMENT, LEDGER, MARK, OPTIONS
-from specparity.harness.verdicts import Deferred, Failure, Ledger, NotExercised, Verdict
+from specparity.harness.verdicts import Deferred, Failure, Ledger, Verdict
 from specparity.harness.waivers import Waiver, read_waivers, waive, waivers_by_case
 
 _SO_FAR = pytest.StashKey[Case | None]()
@@ -77,8 +77,7 @@ class Judge:
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         """Evidence is weighed last, once every comparison has held."""
         yield
-        if missing := item.stash.get(LEDGER, Ledger()).missing:
-            raise NotExercised(f"never happened: {', '.join(dict.fromkeys(missing))}")
+        item.stash.get(LEDGER, Ledger()).weigh()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(

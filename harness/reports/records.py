@@ -38,6 +38,8 @@ class Case:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     outputs: tuple[str, ...] = ()
+    stand_ins: Mapping[str, str] = field(default_factory=dict)
+    """Evidence that the case needed and could not observe, with what took its place."""
 
     @property
     def suite(self) -> str:

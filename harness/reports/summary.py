@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import mode
 
-from specparity.harness.evidence import Evidence
+from specparity.harness.evidence import ASSUMED, NOT_SEEN, Evidence
 from specparity.harness.reports.plain import counted
 from specparity.harness.reports.records import HELD, RED, Case, Report
 from specparity.harness.selection.ids import CaseId
@@ -112,6 +112,29 @@ def figures(report: Report) -> list[str]:
     return lines
 
 
+def _stand_ins(report: Report) -> Iterator[str]:
+    held = [case for case in report.cases if case.verdict in HELD]
+    for other in dict.fromkeys(other for case in held for other in case.stand_ins.values()):
+        names = dict.fromkeys(name for case in held for name, one in case.stand_ins.items() if one == other)
+        cases = counted(sum(other in case.stand_ins.values() for case in held), "case")
+        start = other if other in (ASSUMED, NOT_SEEN) else f"only a stand-in was seen ({other})"
+        yield f"{start}, in {cases}: {'; '.join(names)}"
+
+
+def _could_have_failed(case: Case) -> bool:
+    """A difference that was put down to noise, or counts that near-ties mostly excuse, show no bug to be gone."""
+    firm, steps = (case.evidence.get(name, 0) for name in (Evidence.FIRM_STEPS, Evidence.COUNTED_STEPS))
+    return case.verdict is Verdict.PASSED and 2 * firm >= steps
+
+
+def _passing_waivers(report: Report) -> Iterator[str]:
+    held = Counter((case.waiver, _could_have_failed(case)) for case in report.cases if case.verdict in HELD)
+    for (waiver, sharp), count in held.items():
+        if waiver:
+            start = "passes again" if sharp else "too noisy to tell whether it is mended"
+            yield f"{start}: {counted(count, 'case')} under the waiver {waiver}"
+
+
 def remarks(report: Report) -> list[str]:
     """What was waived, not judged or not run: all that a green count does not cover."""
     lines = []
@@ -125,8 +148,7 @@ def remarks(report: Report) -> list[str]:
         word = "waived" if cause.verdict is Verdict.WAIVED else "not judged (unsupported)"
         suites = ", ".join(dict.fromkeys(case.suite for case in cause.cases))
         lines.append(f"{word}: {counted(len(cause.cases), 'case')} of {suites}: {cause.title}")
-    passing = Counter(case.waiver for case in report.cases if case.waiver and case.verdict in HELD)
-    lines += [f"passes again: {counted(count, 'case')} under the waiver {waiver}" for waiver, count in passing.items()]
+    lines += [*_stand_ins(report), *_passing_waivers(report)]
     if not report.complete:
         lines.append(
             "incomplete: the run was cut short" + f", with {len(report.not_run):,} not run" * bool(report.not_run)

@@ -35,6 +35,9 @@ class Workloads(Builder):
     def __getitem__(self, name: str) -> Scenario:
         return NAMED[name](self)
 
+    def three_adapters(self) -> tuple[str, ...]:
+        return adapters.three_adapters(self)
+
     def stopping(self, kind: str, unstopped: Mapping[str, Output]) -> Scenario:
         return stops.stopping(self, kind, unstopped)
 

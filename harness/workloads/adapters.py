@@ -4,12 +4,20 @@ from specparity.engine.requests import Request
 from specparity.engine.scenario import LoadAdapter, Scenario, UnloadAdapter, Wait
 from specparity.harness.adapters.protocol import Feature
 from specparity.harness.requirements import check_offered
+from specparity.harness.verdicts import Unsupported
 from specparity.harness.workloads.builder import Builder
 
 
 def _two_adapters(make: Builder) -> tuple[str, str]:
     check_offered(make.info, [Feature.LORA])
     return make.info.adapters[0], make.info.adapters[:2][-1]
+
+
+def three_adapters(make: Builder) -> tuple[str, ...]:
+    check_offered(make.info, [Feature.LORA])
+    if len(make.info.adapters) < 3:
+        raise Unsupported(f"the case needs three LoRA adapters, and {make.info.name} has {len(make.info.adapters)}")
+    return make.info.adapters[:3]
 
 
 def toggle(make: Builder) -> Scenario:
@@ -33,7 +41,7 @@ def toggle(make: Builder) -> Scenario:
 
 def swap(make: Builder) -> Scenario:
     """One name stands for other weights in turn, also while a request runs, and there are more adapters than slots."""
-    a, b = _two_adapters(make)
+    a, b, c = three_adapters(make)
     prompt = make.prompts.long[0][:20]
     return make.scenario(
         LoadAdapter("style", a),
@@ -43,7 +51,7 @@ def swap(make: Builder) -> Scenario:
         LoadAdapter("style", b),
         make.request("second", prompt, 0.5, adapter="style"),
         UnloadAdapter("style"),
-        make.request("third", prompt, 0.4, adapter=make.info.adapters[-1]),
+        make.request("third", prompt, 0.4, adapter=c),
         Wait(),
         LoadAdapter("renamed", a),
         make.request("fourth", prompt, 0.3, adapter="renamed"),

@@ -52,7 +52,7 @@ class Builder:
     def swayable(self) -> tuple[Tokens, ...]:
         """Two prompts for a mild penalty. A real model is too sure of a repetition to be swayed, so one is prose."""
         loops = self.prompts.repetitive
-        return loops[:2] if Feature.TRACE in self.info.features else (loops[0], self.prompts.short[0])
+        return loops[:2] if Feature.ORACLE in self.info.features else (loops[0], self.prompts.short[0])
 
     def some(self, count: int) -> list[Tokens]:
         """That many short prompts, which repeat if the subject has too few."""

@@ -1,6 +1,7 @@
 """Workloads that reuse prefixes. Forks lie at position 32 or 16, a block boundary at every page size up to 16."""
 
 from specparity.engine.scenario import CacheName, Evict, Scenario, Wait
+from specparity.harness.adapters.protocol import Feature
 from specparity.harness.workloads.builder import Builder
 
 _SHARE = 0.3
@@ -49,12 +50,13 @@ def evict_state(make: Builder) -> Scenario:
 def racing(make: Builder) -> Scenario:
     """A prompt comes again while it is still being read, and then a conversation takes another turn."""
     prompt, tail = make.prompts.long[0], make.prompts.repetitive[0][:4]
+    talk = "talk" if Feature.TRACE in make.info.features else None  # No server's API names a conversation.
     return make.scenario(
-        make.request("first", prompt, _SHARE, conversation="talk"),
+        make.request("first", prompt, _SHARE, conversation=talk),
         Wait(3),
         make.request("racer", prompt + tail * 3, _SHARE),
         Wait(),
-        make.request("turn", prompt[:17] + tail, _SHARE, conversation="talk"),
+        make.request("turn", prompt[:17] + tail, _SHARE, conversation=talk),
         Wait(),
         make.request("last", prompt, 0.2),
     )

@@ -52,10 +52,10 @@ def stopping(make: Builder, kind: str, outputs: Mapping[str, Output]) -> Scenari
     groups = (list(KINDS[kind](make, request, outputs[request.id].tokens)) for request in unstopped(make).requests)
     # All of a group's requests stop at the same EOS, which the drafter may miss, so that kind needs more groups.
     wanted = len(make.prompts.repetitive) // (1 if kind == "eos" else 3)
-    # Without a trace the drafter is unknown, and only the repetitive prompts, which come first, are sure to suit it.
-    traced = Feature.TRACE in make.info.features
-    longest = sorted(groups, key=len if traced else bool, reverse=True)[: max(1, wanted)]
-    if not any(longest) and not traced:
+    # Without the oracle the drafter is unknown, and only the repetitive prompts, which come first, are sure to suit it.
+    known = Feature.ORACLE in make.info.features
+    longest = sorted(groups, key=len if known else bool, reverse=True)[: max(1, wanted)]
+    if not any(longest) and not known:
         raise Unsupported(f"no output of the baseline has a place for a stop of the kind {kind!r}")
     requests = (request for group in longest for request in group)
     return make.scenario(

@@ -8,8 +8,9 @@ from specparity.harness import faults
 from specparity.harness.selection.ids import CaseId
 
 
-def read_hints() -> dict[str, str]:
-    return dict(tomllib.loads(files(faults).joinpath("hints.toml").read_text("utf-8"))["hints"])
+def read_hints(observe: str = "trace") -> dict[str, str]:
+    tables = tomllib.loads(files(faults).joinpath("hints.toml").read_text("utf-8"))
+    return dict(tables["hints"] | tables.get(observe, {}))
 
 
 def nearest_first(ids: Sequence[str], hint: str | None) -> tuple[str, ...]:

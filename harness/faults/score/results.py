@@ -55,6 +55,12 @@ class Control:
 class Score:
     trials: Sequence[Trial]
     controls: Sequence[Control]
+    observe: str = "trace"
+    dtype: str | None = None
+
+    def is_excused(self, trial: Trial) -> bool:
+        """It escaped, and no outsider can see it."""
+        return bool(self.observe == "outputs" and trial.fault.inside_only and not trial.caught_by)
 
     @property
     def caught(self) -> int:
@@ -72,14 +78,15 @@ class Score:
 
     @property
     def status(self) -> Status:
-        clean = self.caught == len(self.trials) and not any(control.alarms for control in self.controls)
+        settled = all(trial.caught_by or self.is_excused(trial) for trial in self.trials)
+        clean = settled and not any(control.alarms for control in self.controls)
         return Status.OK if clean else Status.FAILED
 
 
 def _trial_json(trial: Trial) -> dict[str, Any]:
     fault = trial.fault
     return {
-        **{name: getattr(fault, name) for name in ("name", "source", "description", "basis", "crashes")},
+        **{name: getattr(fault, name) for name in ("name", "source", "description", "basis", "crashes", "inside_only")},
         "caught_by": [case.id for case in trial.caught_by],
         "reason": next((case.reason for case in trial.caught_by), None),
         "token_equality_alone": trial.token_equality_alone,
@@ -91,6 +98,8 @@ def _trial_json(trial: Trial) -> dict[str, Any]:
 def to_json(score: Score) -> dict[str, Any]:
     return {
         "schema": SCHEMA,
+        "observe": score.observe,
+        "dtype": score.dtype,
         "summary": {
             "planted": len(score.trials),
             "caught": score.caught,

@@ -14,8 +14,11 @@ def entry(change: Change) -> str:
     return f"{change.name} ({origin})\n    {change.description}"
 
 
-def trial_lines(trial: Trial) -> Iterator[str]:
+def trial_lines(trial: Trial, observe: str) -> Iterator[str]:
     fault, catches = trial.fault, trial.caught_by
+    if not catches and fault.inside_only and observe == "outputs":
+        yield f"unseen  {fault.name}\n    {fault.inside_only}"
+        return
     if not catches:
         yield f"ESCAPED {fault.name}"
         yield from (f"    no catch: {case.id}: {one_line(case.reason or '')}" for case in trial.red[:_MOST_CASES])
@@ -39,6 +42,8 @@ def summary_lines(score: Score) -> Iterator[str]:
     if planted := len(score.trials):
         parts = ", ".join(f"{basis} {caught} of {count}" for basis, (caught, count) in score.by_basis.items())
         yield f"{score.caught} of {counted(planted, 'fault')} caught ({parts})"
+        if unseen := sum(map(score.is_excused, score.trials)):
+            yield f"{unseen} of the rest cannot be seen from outside"
         agreeing = score.phases_agreeing
         yield f"the diagnosis names the expected phase for {agreeing} of {planted} ({agreeing / planted:.0%})"
     if changes := sum(len(control.changes) for control in score.controls):

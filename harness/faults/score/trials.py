@@ -35,8 +35,11 @@ def _until_caught(job: Job, fault: Fault) -> Trial:
 
 
 def first_catches(job: Job, faults: Sequence[Fault], on_trial: Callable[[Trial], None]) -> list[Trial]:
-    """Each fault meets its hinted case, and the other cases only if that one misses it."""
-    hints, by_name, trials = read_hints(), {fault.name: fault for fault in faults}, {}
+    """Each fault meets its hinted case, and the other cases only if that one misses it.
+
+    From outside, the search stops at the hinted case for a fault that is known to show in the trace alone.
+    """
+    hints, by_name, trials = read_hints(job.options.observe), {fault.name: fault for fault in faults}, {}
     orders = {name: nearest_first(job.ids, hints.get(name)) for name in by_name}
 
     def on_case(name: str, case: Case) -> None:
@@ -48,9 +51,8 @@ def first_catches(job: Job, faults: Sequence[Fault], on_trial: Callable[[Trial],
     apart = {fault.name for fault in faults if fault.crashes and job.options.device == "cuda"}
     attempt(job.options, {name: order[0] for name, order in orders.items() if name not in apart}, on_case)
     for name in (name for name in by_name if name not in trials):
-        trials[name] = _until_caught(
-            replace(job, ids=orders[name], workers=1 if name in apart else job.workers), by_name[name]
-        )
+        ids = () if by_name[name].inside_only and job.options.from_outside else orders[name]
+        trials[name] = _until_caught(replace(job, ids=ids, workers=1 if name in apart else job.workers), by_name[name])
         on_trial(trials[name])
     return [trials[name] for name in by_name]
 
@@ -59,7 +61,7 @@ def all_catches(job: Job, faults: Sequence[Fault], on_trial: Callable[[Trial], N
     """Each fault meets every case."""
     from specparity.harness.faults.score.equality import token_equality_alone
 
-    hints, trials = read_hints(), []
+    hints, trials = read_hints(job.options.observe), []
     alone = list(token_equality_alone(job, [fault.name for fault in faults])) if faults else []
     for fault, by_tokens in zip(faults, alone, strict=True):
         red = {case.id: case for case in _red(_run(job, fault))}
