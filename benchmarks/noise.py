@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from specparity.engine.settings import TARGETS, TREE_DRAFTERS
+from specparity.engine.settings import OWN_DRAFTER, PARALLEL_DRAFTERS, TARGETS, TREE_DRAFTERS
 from specparity.harness.checks.drafts import expected_trees
 from specparity.harness.checks.inquiry import Inquiry
 from specparity.harness.checks.sameness import token_logits
@@ -14,9 +14,11 @@ from specparity.harness.inside import ReferenceSubject
 from specparity.harness.options import Options
 from specparity.harness.workloads import Workloads
 
+DRAFTERS = (*TREE_DRAFTERS, *PARALLEL_DRAFTERS, OWN_DRAFTER)
+
 
 def errors(run: Inquiry) -> Iterator[tuple[float, float, float]]:
-    """For each request, its worst logit, cached value and draft logprob."""
+    """For each request, its worst error in a logit, in a cached value, and between the scores of two draft nodes."""
     assert run.oracle and run.drafter
     for story in run.stories.values():
         (stay,) = story.stays
@@ -30,22 +32,24 @@ def errors(run: Inquiry) -> Iterator[tuple[float, float, float]]:
         for event, tree in expected_trees(run, story, stay):
             scores = dict(zip(tree.paths, tree.scores, strict=True))
             pairs = zip(event.tree.paths, event.tree.scores, strict=True)
-            drafts += [abs(score - scores[path]) / len(path) for path, score in pairs if path and path in scores]
+            drafts.append(np.ptp([score - scores[path] for path, score in pairs if path in scores]))
         yield logits, kv, max(drafts)
 
 
 def main(device: str = "cpu", *dtypes: str) -> None:
-    print("| dtype | backend | logit | cached value | draft logprob |\n| --- | --- | --- | --- | --- |")
+    print("| dtype | backend | logit | cached value |", " | ".join(DRAFTERS), "|\n" + "| --- " * 11 + "|")
     for backend in ("triton", "fused") if device == "cuda" else ("torch",):
         for dtype in dtypes or ("float32", "float16", "bfloat16"):
             subject = ReferenceSubject(Options(device=device, dtype=dtype, backend=backend))
             make = Workloads(subject.prompts, subject.adapter.describe(), subject.decode, "eagle")
-            worst: list[tuple[float, float, float]] = []
-            for target, drafter in zip(TARGETS, TREE_DRAFTERS, strict=True):
-                settings = replace(subject.settings, target=target, drafter=drafter, topk=4)
-                for workload in ("long", "concurrent", "toggle"):
-                    worst += errors(Inquiry(subject, subject.adapter.run(settings, make[workload])))
-            print(f"| {dtype} | {backend} |", " | ".join(f"{error:.2g}" for error in np.max(worst, 0)), "|", flush=True)
+            worst = []
+            for target, drafter in zip((*TARGETS, "moe", "hybrid", "dense"), DRAFTERS, strict=True):
+                topk = 1 if drafter in PARALLEL_DRAFTERS else 4
+                settings = replace(subject.settings, target=target, drafter=drafter, topk=topk)
+                runs = (subject.adapter.run(settings, make[name]) for name in ("long", "concurrent", "toggle"))
+                worst.append(np.max([one for run in runs for one in errors(Inquiry(subject, run))], 0))
+            row = (*np.max(worst, 0)[:2], *(one[2] for one in worst))
+            print(f"| {dtype} | {backend} |", " | ".join(f"{error:.2g}" for error in row), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from specparity.harness.cells import each, listed, matrix, pairs
 from specparity.harness.checks.counts import assert_acceptance_is_the_oracles
 from specparity.harness.checks.distribution import assert_follows_distribution
 from specparity.harness.checks.enumeration import assert_exact_distribution
+from specparity.harness.checks.leaks import assert_pool_is_whole
 from specparity.harness.checks.sameness import assert_same_speculation, assert_same_tokens
 from specparity.harness.checks.warmth import assert_hits_are_whole, assert_repeats_accept_as_many
 from specparity.harness.evidence import Evidence
@@ -53,6 +54,7 @@ __all__ = [
     "assert_follows_distribution",
     "assert_hits_are_whole",
     "assert_matches_golden",
+    "assert_pool_is_whole",
     "assert_repeats_accept_as_many",
     "assert_same_speculation",
     "assert_same_tokens",

@@ -28,6 +28,8 @@ class Prompts:
     """Legal but unusual: one token, special tokens inside, pieces of characters."""
     new_tokens: int
     """How many tokens a request can afford."""
+    revealing: tuple[Tokens, ...] = ()
+    """Prompts that were chosen for their long accepted runs, and for how many faults change their counts."""
 
 
 class Subject(Protocol):

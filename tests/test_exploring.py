@@ -13,10 +13,10 @@ from specparity.engine.limits import Limits
 from specparity.harness import LoadAdapter, Request, Scenario, Settings, Submit
 from specparity.harness.adapters.reference import fitted
 from specparity.harness.adapters.reference_ranks import RanksAdapter
-from specparity.harness.exploring import files
-from specparity.harness.exploring.scenarios import trials
-from specparity.harness.exploring.search import search
+from specparity.harness.examiner import Examiner
+from specparity.harness.exploring import behaviours, files
 from specparity.harness.exploring.settings import least_pool
+from specparity.harness.exploring.steering import Steering
 from specparity.harness.exploring.trials import Trial
 from specparity.harness.inside import ReferenceSubject
 from specparity.harness.options import Options
@@ -27,13 +27,12 @@ REPLAYS = Path(__file__).with_name("replays")
 PLAIN = Trial(Settings(), Scenario.together(Request("a", (5, 9), 3)))
 FOREVER = 1e9
 UNTIMED = (f"--minutes={FOREVER}", "--scenarios=50", f"--shrink={FOREVER}")
-NOT_VARIED = {"device", "dtype", "attention", "tp", "pp", "dp"}
+NOT_VARIED = {"device", "dtype", "attention"}
 
 
 def generated(seed, count):
-    found = []
-    search(trials(ReferenceSubject(Options())), seed, lambda trial: found.append(trial) or len(found) < count)
-    return found
+    steering = Steering(ReferenceSubject(Options()), seed)
+    return [steering.next_trial() for _ in range(count)]
 
 
 @pytest.fixture
@@ -67,6 +66,24 @@ def test_the_least_pool_is_what_the_engine_asks_for():
 
 def test_the_seed_decides_the_trials(quick_oracle):
     assert generated(1, 6) == generated(1, 6) != generated(2, 6)
+
+
+def test_a_history_is_read_from_the_run_and_steers_what_follows(quick_oracle):
+    subject = ReferenceSubject(Options())
+    steering, requests = Steering(subject, 0), (Request(f"r{n}", (5, 9, n), 16, ignore_eos=True) for n in range(3))
+    trial = Trial(Settings(max_total_tokens=32, chunk_size=2, prefix_cache=False), Scenario.together(*requests))
+    reached = steering.note(trial, trial.examine(Examiner(subject).judged))
+    assert ("read its output again in chunks", "a head that reads hidden states", "chunks") in reached
+    assert not any(history.startswith("hit") for history, *_ in reached)
+    again = [one.settings for one in (steering.next_trial() for _ in range(20)) if one.scenario == trial.scenario]
+    assert again and all(one.max_total_tokens for one in again)
+    assert all(behaviours.combined(one, [frozenset({"resumed"})]) - reached for one in again)
+
+
+def test_exploring_from_outside(project):
+    found = project.cli("explore", *UNTIMED, "--observe=outputs", "--shrink=0", "--fault=draft-positions-one-high")
+    assert found.status == 1 and "the accepted drafts are not the oracle's" in found.out
+    assert project.cli(*shlex.split(found.out.partition("reproduce: ")[2].partition("\n")[0])[1:]).status == 1
 
 
 def test_a_clean_run_says_what_it_did_and_leaves_nothing(project):

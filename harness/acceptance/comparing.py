@@ -70,11 +70,14 @@ def compare(drafter: DraftOracle, shape: TreeShape, one: Continuation, noise: fl
     if (reported := one.reported) is None:
         return None
     steps = _steps(drafter, shape, one, noise)
-    found = _in_sums(steps, reported, shape, 0) if reported.per_step is None else _in_steps(steps, reported.per_step)
-    if one.uncounted and (not all(difference.near_tie for difference in found.differences) or not one.adds_up):
-        # Nothing says where the uncounted tokens lie, so the order of the steps is of no use.
-        return _in_sums(steps, reported, shape, one.uncounted)
-    return found
+    if reported.per_step is None:
+        found = _in_sums(steps, reported, shape, 0)
+        return _in_sums(steps, reported, shape, one.uncounted) if found.differences and one.uncounted else found
+    for allowed in ([step.exact for step in steps], [step.noisy for step in steps]) if one.uncounted else ():
+        if (roots := _aligned(allowed, reported.per_step, one.uncounted)) is not None:
+            walk = [(steps[root], count) for root, count in zip(roots, reported.per_step, strict=True)]
+            return _in_steps(steps, walk, skipping=True)
+    return _in_steps(steps, list(_walk(steps, reported.per_step)), skipping=False)
 
 
 def _steps(drafter: DraftOracle, shape: TreeShape, one: Continuation, noise: float) -> list[Step]:
@@ -107,13 +110,29 @@ def _walk(steps: Sequence[Step], reported: Sequence[int] = ()) -> Iterator[tuple
         root += count + 1
 
 
-def _in_steps(steps: Sequence[Step], reported: Sequence[int]) -> Comparison:
-    walk, differences = list(_walk(steps, reported)), []
+def _aligned(allowed: Sequence[range], reported: Sequence[int], uncounted: int) -> list[int] | None:
+    """Roots at which the reported counts are `allowed`, if up to `uncounted` tokens came between the steps."""
+    walks: dict[int, list[int]] = {0: []}
+    """By the root that comes next."""
+    latest = uncounted
+    for count in reported:
+        walks = {
+            root + count + 1: [*roots, root]
+            for start, roots in walks.items()
+            for root in range(start, min(latest + 1, len(allowed)))
+            if count in allowed[root]
+        }
+        latest += count + 1
+    return walks[min(walks)] if walks and latest >= len(allowed) else None
+
+
+def _in_steps(steps: Sequence[Step], walk: Sequence[tuple[Step, int]], skipping: bool) -> Comparison:
+    differences = []
     for number, (step, count) in enumerate(walk):
         if count not in step.exact:
             margin = step.margin if math.isfinite(step.margin) else None
             differences.append(Difference("accepted drafts", count, step.expected, count in step.noisy, number, margin))
-    firm, totals = sum(len(step.noisy) == 1 for step, _ in walk), _reach([step.exact for step in steps], int)
+    firm, totals = sum(len(step.noisy) == 1 for step, _ in walk), _reach([step.exact for step in steps], int, skipping)
     return Comparison(tuple(step for step, _ in walk), firm, totals, tuple(differences))
 
 

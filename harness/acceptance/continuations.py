@@ -39,12 +39,6 @@ class Continuation:
             )
 
     @property
-    def adds_up(self) -> bool:
-        """The steps that the engine lists give the whole output."""
-        steps = self.reported.per_step if self.reported else None
-        return steps is None or 1 + sum(steps) + len(steps) >= len(self.output)
-
-    @property
     def following(self) -> Tokens:
         return self.output + self.lookahead
 

@@ -23,7 +23,8 @@ def _phase(index: int) -> Phase:
 def logprobs_match(inquiry: Inquiry) -> Iterator[Finding]:
     for story in inquiry.stories.values():
         output = story.output
-        if story.request.logprobs is None or not output.tokens:
+        dropped = output.finish_reason == "abort" and output.logprobs is None and not inquiry.trace
+        if story.request.logprobs is None or not output.tokens or dropped:
             continue
         if output.logprobs is None or len(output.logprobs) != len(output.tokens):
             yield _miscounted(story, "logprobs", len(output.tokens), len(output.logprobs or ()))

@@ -46,7 +46,7 @@ class BundledAdapter:
             models,
             name=config.engine,
             features=kind.features | settable | {Feature.ORACLE},
-            hints={feature: f"flags for {axis} in the configuration" for feature, axis in _NEEDS_AXIS.items()},
+            hints={one: f"flags for {_NEEDS_AXIS[one]} in the configuration" for one in _NEEDS_AXIS.keys() - settable},
             adapters=ADAPTERS,
         )
 
@@ -74,6 +74,7 @@ class BundledAdapter:
     def _play(self, settings: Settings, scenario: Scenario) -> Run:
         guard = self._guard(settings)
         self.version = guard.info.version
+        self._info = replace(self._info, hints={**guard.info.hints, **self._info.hints})
         effective = took_effect(guard.client, settings, self._usual, self._axes)
         check_offered(guard.info, set(features_needed(settings, scenario)) - {Feature.GRAPHS})
         return observed(guard, settings, effective, scenario)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from specparity.engine.settings import Settings
+from specparity.engine.settings import OWN_DRAFTER, Settings
 from specparity.harness.adapters.client import Client
 from specparity.harness.verdicts import NotExercised, Unsupported
 
@@ -17,7 +17,8 @@ _NEVER_ASSUMED = (
 
 def took_effect(client: Client, asked: Settings, usual: Settings, axes: frozenset[str]) -> Settings:
     """The engine's own account of its settings. `axes` are those that its command sets, and `usual` the rest."""
-    for name in (name for name in _NEVER_ASSUMED if name not in axes and name not in client.stated()):
+    at_issue = (*_NEVER_ASSUMED, "drafter") if asked.drafter == OWN_DRAFTER else _NEVER_ASSUMED
+    for name in (name for name in at_issue if name not in axes and name not in client.stated()):
         if getattr(asked, name) not in (getattr(usual, name), getattr(Settings, name)):
             raise Unsupported(f"the case needs a server that is started with flags for {name}")
     for name, stated in client.stated().items():

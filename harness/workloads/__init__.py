@@ -24,6 +24,8 @@ NAMED: dict[str, Callable[[Builder], Scenario]] = {
     "evict_draft": prefixes.evict_draft,
     "evict_state": prefixes.evict_state,
     "racing": prefixes.racing,
+    "draining": prefixes.draining,
+    "endings": pressure.endings,
     "crowd": pressure.crowd,
     "aborts": pressure.aborts,
     "at_the_limit": pressure.at_the_limit,
@@ -43,3 +45,6 @@ class Workloads(Builder):
 
     def extended(self, scenario: Scenario, outputs: Mapping[str, Output]) -> Scenario:
         return stops.extended(self, scenario, outputs)
+
+    def revisited(self, scenario: Scenario, outputs: Mapping[str, Output]) -> Scenario:
+        return prefixes.revisited(self, scenario, outputs)

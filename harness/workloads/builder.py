@@ -54,6 +54,11 @@ class Builder:
         loops = self.prompts.repetitive
         return loops[:2] if Feature.ORACLE in self.info.features else (loops[0], self.prompts.short[0])
 
+    @property
+    def revealing(self) -> tuple[Tokens, ...]:
+        """Eight prompts on which a wrong draft is the likeliest to change a count."""
+        return self.prompts.revealing or tuple(self.some(8))
+
     def some(self, count: int) -> list[Tokens]:
         """That many short prompts, which repeat if the subject has too few."""
         return list(islice(cycle((*self.prompts.short, *self.prompts.repetitive)), count))

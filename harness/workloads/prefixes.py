@@ -1,5 +1,8 @@
 """Workloads that reuse prefixes. Forks lie at position 32 or 16, a block boundary at every page size up to 16."""
 
+from collections.abc import Mapping
+
+from specparity.engine.requests import Output
 from specparity.engine.scenario import CacheName, Evict, Scenario, Wait
 from specparity.harness.adapters.protocol import Feature
 from specparity.harness.workloads.builder import Builder
@@ -60,3 +63,22 @@ def racing(make: Builder) -> Scenario:
         Wait(),
         make.request("last", prompt, 0.2),
     )
+
+
+def draining(make: Builder) -> Scenario:
+    """The last rows of the batch end first, and the longest request runs on alone."""
+    prompts = sorted((prompt[:6] for prompt in make.revealing), key=len)
+    distinct = list({prompt[:1]: prompt for prompt in prompts}.values())[:6]
+    shares = (0.7, 0.35, 0.3, 0.25, 0.2, 0.15)
+    return make.scenario(make.request(f"r{n}", one, shares[n], ignore_eos=True) for n, one in enumerate(distinct))
+
+
+def revisited(make: Builder, scenario: Scenario, outputs: Mapping[str, Output]) -> Scenario:
+    """The scenario, and then turns that go on from the start, the middle and the end of each of its outputs."""
+    turns = []
+    for request in scenario.requests:
+        tokens = outputs[request.id].tokens
+        cuts = zip((0, len(tokens) // 2, len(tokens)), make.some(3), strict=True)
+        prompts = (request.prompt + tokens[:kept] + other[:1] for kept, other in cuts)
+        turns += make.requests(f"{request.id}-turn", prompts, 0.25, ignore_eos=True)
+    return Scenario((*scenario.events, Wait(), *Scenario.together(*turns).events))

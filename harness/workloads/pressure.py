@@ -1,6 +1,7 @@
 """Workloads that strain memory and limits."""
 
-from specparity.engine.scenario import Abort, Scenario, Wait
+from specparity.engine.requests import Request
+from specparity.engine.scenario import Abort, Event, Scenario, Wait
 from specparity.harness.workloads.builder import Builder
 
 
@@ -36,3 +37,15 @@ def at_the_limit(make: Builder) -> Scenario:
     """For a `max_model_len` of 48: prompts that end one to nine tokens short of it."""
     prompt, rooms = make.prompts.long[-1], (1, 2, 3, 5, 9, 2, 2, 3, 2, 2)
     return make.scenario(make.requests("r", (prompt[n:][: 48 - room] for n, room in enumerate(rooms))))
+
+
+def endings(make: Builder) -> Scenario:
+    """Requests end by their length, at a stop, and by an abort: early, midway and in their last step."""
+    prompts = [prompt[:4] for prompt in make.revealing]
+    whole = make.requests("whole", prompts[:3], 0.4, ignore_eos=True)
+    stopped = make.requests("stopped", prompts[3:6], 0.5, stop_tokens=tuple(range(5, 256, 12)))
+    events: list[Event | Request] = [*whole, *stopped, Wait()]
+    for n, (steps, tokens) in enumerate(((1, 20), (2, 2), (2, 3), (3, 4), (3, 20), (4, 5))):
+        doomed = make.request(f"doomed{n}", prompts[n], max_new_tokens=tokens, ignore_eos=True)
+        events += [doomed, Wait(steps), Abort(doomed.id)]
+    return make.scenario(events, Wait(), make.requests("after", prompts[:4], 0.3, ignore_eos=True))
