@@ -31,6 +31,8 @@ def record(options: Options, path: Path) -> Recording:
     insist(path.parent.is_dir() and not path.is_dir(), f"{path} is not a file in an existing folder")
     config = load_config(options)
     insist(config.options.recording is None, "record makes a new recording, so leave `recording` out")
+    for source in filter(None, (options.config, config.options.prompts)):
+        insist(source.resolve() != path.resolve(), f"the recording would overwrite {source}")
     with closing(OutsideSubject(config, baseline_optional=True)) as subject:
         recording = _recording(subject)
     write_recording(recording, path)

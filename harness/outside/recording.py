@@ -12,7 +12,7 @@ from specparity.harness.adapters.calls import Row
 from specparity.harness.adapters.protocol import EngineInfo
 from specparity.harness.outside.noise import Noise, Take
 from specparity.harness.subject import Prompts
-from specparity.harness.user_files import read_text
+from specparity.harness.user_files import read_text, write_whole
 
 SCHEMA = 1
 KIND = "specparity recording"
@@ -40,10 +40,7 @@ def write_recording(recording: Recording, path: Path) -> None:
     }
     lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in head.items()]
     takes = ",\n".join(json.dumps(_stored(take), separators=(",", ":")) for take in recording.takes)
-    try:
-        path.write_text("{" + ",\n".join([*lines, f'"takes": [\n{takes}\n]']) + "}\n", encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
+    write_whole(path, "{" + ",\n".join([*lines, f'"takes": [\n{takes}\n]']) + "}\n")
 
 
 def read_recording(path: Path) -> Recording:
