@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import fields, replace
 from pathlib import Path
 
+from specparity.harness.keys import json_without_keys
 from specparity.harness.options import Options
 
 PYTEST_PREFIX = "specparity-"
@@ -57,6 +58,7 @@ def as_pytest_flags(options: Options) -> tuple[str, ...]:
 
 
 def as_public_flags(options: Options) -> tuple[str, ...]:
-    """For reports: what decides the verdicts, without the parts of a URL that may hold a key."""
+    """For reports: what decides the verdicts, without the parts of a URL or of the arguments that may hold a key."""
     baseline, candidate = (url and _CREDENTIALS.sub("", url) for url in (options.baseline, options.candidate))
-    return as_flags(replace(options, baseline=baseline, candidate=candidate, logs=None))
+    args = options.candidate_args and json_without_keys(options.candidate_args)
+    return as_flags(replace(options, baseline=baseline, candidate=candidate, candidate_args=args, logs=None))

@@ -13,6 +13,7 @@ from specparity.harness.acceptance.counting import Counted
 from specparity.harness.outside.noise import Noise
 from specparity.harness.reports.plain import one_line
 from specparity.harness.tolerance import loss_limit
+from specparity.harness.user_files import write_whole
 
 SCHEMA = 1
 FILE_NAME, TOKENS_FILE_NAME = "acceptance.json", "tokens.jsonl"
@@ -116,11 +117,9 @@ class Result:
         }
 
     def save(self, folder: Path) -> None:
-        try:
-            (folder / FILE_NAME).write_text(json.dumps(self.as_json()) + "\n")
-            (folder / TOKENS_FILE_NAME).write_text("".join(one.continuation.as_line() for one in self.requests))
-        except OSError as error:
-            raise InputError(f"--report {folder}: {error.strerror}") from error
+        """The verdict comes last, so it never stands beside another run's tokens."""
+        write_whole(folder / TOKENS_FILE_NAME, "".join(one.continuation.as_line() for one in self.requests))
+        write_whole(folder / FILE_NAME, json.dumps(self.as_json()) + "\n")
 
     def as_text(self) -> str:
         setup, data = self.setup, self.as_json()
@@ -129,13 +128,13 @@ class Result:
             f"Drafter  {setup.draft} ({setup.drafter})",
             f"Prompts  {setup.prompts}",
             f"Tokens   {data['output_tokens']}, {setup.tokens}",
-            *(one_line(f"Outputs  {count} from {origin}") for origin, count in data["generated_by"].items()),
+            *(f"Outputs  {count} from {origin}" for origin, count in data["generated_by"].items()),
         ]
         if regrets := self.regrets:
             lines.append(f"         {len(regrets)} off the target's greedy choice, by up to {max(regrets):.3g}")
         lines += ["", "num_steps  topk  num_draft_tokens   steps  accept_length  accepted at depth 1, 2, ..."]
         lines += map(_row, data["shapes"])
-        return "\n".join(lines + self._comparison())
+        return "\n".join(map(one_line, lines + self._comparison()))
 
     def _comparison(self) -> list[str]:
         if not self.comparisons:

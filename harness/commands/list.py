@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from specparity.harness.flags import options_from
-from specparity.harness.reports.plain import one_line, printable
+from specparity.harness.reports.plain import for_log, one_line
 from specparity.harness.reports.records import Report
 from specparity.harness.selection import arguments
 from specparity.harness.status import Status
@@ -20,7 +20,7 @@ def main(args: argparse.Namespace) -> int:
     for id in choice.ids:
         print(id)
     for case in broken:
-        print(printable(f"specparity: {case.id} {case.reason}:\n{case.detail}"), file=sys.stderr)
+        print(for_log(f"specparity: {case.id} {case.reason}:\n{case.detail}"), file=sys.stderr)
     for problem in choice.problems or ["the selection is empty"] * (not choice.ids):
         print(f"specparity: {one_line(problem)}", file=sys.stderr)
     if broken or choice.problems:

@@ -7,7 +7,7 @@ from collections import Counter
 from typing import TextIO
 
 from specparity.harness.reports import summary
-from specparity.harness.reports.plain import counted, one_line, printable
+from specparity.harness.reports.plain import counted, for_log, one_line
 from specparity.harness.reports.records import RED, Case, Report
 from specparity.harness.verdicts import Verdict
 
@@ -15,6 +15,8 @@ CAUSES_IN_FULL = 8
 OTHERS_NAMED = 3
 LOG_INTERVAL = 15.0
 RED_CASES_LOGGED = 20
+OUTDATED = "outdated"
+"""A key of the environment, in a report that a later run has marked and not replaced."""
 
 
 def _heading(cause: summary.Cause) -> str:
@@ -33,14 +35,17 @@ def _cause_in_full(cause: summary.Cause) -> str:
 
 
 def render_totals(report: Report) -> str:
-    return "\n".join(map(one_line, [*summary.figures(report), *summary.remarks(report), summary.headline(report)]))
+    lines = [*summary.figures(report), *summary.remarks(report), summary.headline(report)]
+    if OUTDATED in report.environment:
+        lines.insert(0, f"{OUTDATED}: {report.environment[OUTDATED]}")
+    return "\n".join(map(one_line, lines))
 
 
 def render_causes(report: Report) -> str:
     causes = summary.causes(report)
     blocks = [_cause_in_full(cause) for cause in causes[:CAUSES_IN_FULL]]
     brief = [f"{_heading(cause)}: {cause.title} ({cause.example.label})" for cause in causes[CAUSES_IN_FULL:]]
-    return printable("\n\n".join(filter(None, [*blocks, "\n".join(brief)])))
+    return for_log("\n\n".join(filter(None, [*blocks, "\n".join(brief)])))
 
 
 def render(report: Report) -> str:
