@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from specparity.engine.errors import InputError
 from specparity.harness.flags import add_flags, options_from
 from specparity.harness.reports import store
-from specparity.harness.reports.records import RED, Report, Shard
+from specparity.harness.reports.records import Report, Shard
 from specparity.harness.selection.changed import changed_cases
 from specparity.harness.selection.comments import CHANGED, FAILED
+from specparity.harness.selection.failed import red_cases
 from specparity.harness.selection.groups import named_groups
 from specparity.harness.selection.ids import BUNDLED_SUITES
 from specparity.harness.selection.selectors import Catalogue, Selection
@@ -46,18 +46,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser.add_argument_group("what is judged").add_argument)
 
 
-def _red_cases(report: Report | None, catalogue: Sequence[str]) -> set[str]:
-    if report is None:
-        raise InputError("rerunning the failed cases needs an earlier report: give --previous REPORT")
-    red = {*(case.id for case in report.cases if case.verdict in RED), *report.not_run}
-    # An id without a test is a file that could not be collected.
-    found = {id for id in catalogue if id in red or id.partition("::")[0] in red}
-    if lost := sorted(id for id in red - found if "::" in id):
-        flags = " ".join(report.flags) or "no flag"
-        raise InputError(f"{lost[0]} is red in the report, but is not a case here; that run had {flags}")
-    return found
-
-
 def _on_real_checkpoints(args: argparse.Namespace) -> bool:
     options = options_from(args)
     return bool(options.model) and not (options.outside or options.full) and args.suites == BUNDLED_SUITES
@@ -79,7 +67,7 @@ def configured(args: argparse.Namespace) -> argparse.Namespace:
     return argparse.Namespace(**vars(args) | added)
 
 
-def choose(args: argparse.Namespace, ids: Sequence[str]) -> Choice:
+def choose(args: argparse.Namespace, ids: Sequence[str], *, to_run: bool = False) -> Choice:
     previous = store.load(args.previous) if args.previous else None
     failed = store.load(args.failed) if args.failed else previous
     selectors = [*args.selectors, *[CHANGED] * args.changed, *[FAILED] * bool(args.failed)]
@@ -88,7 +76,7 @@ def choose(args: argparse.Namespace, ids: Sequence[str]) -> Choice:
     groups = {
         **(named_groups(ids, args.groups) if selectors or getattr(args, "require", None) else {}),
         CHANGED: lambda: changed_cases(ids, args.suites.resolve(), args.since),
-        FAILED: lambda: _red_cases(failed, ids),
+        FAILED: lambda: red_cases(failed, ids, options_from(args) if to_run else None),
     }
     catalogue = Catalogue(ids, groups)
     selection = catalogue.select(selectors) if selectors else Selection(tuple(ids))
