@@ -2,23 +2,32 @@
 
 import argparse
 import ast
+import contextlib
 import importlib
 import io
 import os
 import pkgutil
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import NoReturn
 
 from specparity.engine.errors import InputError
 from specparity.harness import commands
+from specparity.harness.reports.folder import held, named_folder
 from specparity.harness.reports.plain import one_line
 from specparity.harness.status import Status
+
+_WRITE_A_REPORT = ("run", "replay", "merge")
+_WRITE_ONE_FILE = {"acceptance": "acceptance.json", "faults": "faults.json"}
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized arguments: -"):  # The value of a mistyped flag may hold a key.
+            message = "unrecognized arguments: " + " ".join(re.findall(r"(?<= )--?[\w-]+", message))
         raise InputError(f"{message} (see `{self.prog} --help`)")
 
 
@@ -35,6 +44,10 @@ def _overview(names: Sequence[str]) -> argparse.ArgumentParser:
 
 def _parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
     """Intermixed parsing would read the words after `--` as flags, and plain parsing takes one row of selectors."""
+    for word in takewhile(lambda word: word != "--", words):
+        # argparse takes an unknown flag for a selector if its value holds a space, as JSON does.
+        if (flag := re.match(r"(--[\w-]+)=", word)) and flag[1] not in parser._option_string_actions:
+            parser.error(f"unrecognized arguments: {flag[1]}")
     if "--" not in words:
         return parser.parse_intermixed_args(words)
     if parser.get_default("selectors") is None:
@@ -45,13 +58,48 @@ def _parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Na
     return args
 
 
+def _outdate(command: str, folder: Path, others: Sequence[str], problem: str) -> None:
+    """Leaves no green result in the folder, unless that result is the command's input."""
+    from specparity.harness.reports import store
+
+    inputs = {os.path.realpath(word) for word in named_folder(others, "--previous")[1]}
+    file = folder / _WRITE_ONE_FILE.get(command, store.FILE_NAME)
+    if command in _WRITE_ONE_FILE and os.path.realpath(file) not in inputs:
+        file.unlink(missing_ok=True)
+    is_merged = command == "merge" and inputs & {os.path.realpath(folder), os.path.realpath(file)}
+    if command in _WRITE_A_REPORT and not is_merged:
+        store.outdate(folder, problem)
+
+
+@contextlib.contextmanager
+def _reporting(command: str, words: Sequence[str]) -> Iterator[None]:
+    """Holds the folder of `--report` while the command runs."""
+    folder, others = named_folder(words, "--report")
+    if folder is None or command not in (*_WRITE_A_REPORT, *_WRITE_ONE_FILE):
+        yield
+        return
+    with held(folder):
+        try:
+            yield
+        except InputError as error:
+            with contextlib.suppress(InputError, OSError):  # The first error is the one to show.
+                _outdate(command, folder, others, str(error))
+            raise
+
+
 def _dispatch(argv: Sequence[str]) -> int:
     names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
     if argv and argv[0] in names:
         command = importlib.import_module(f"{commands.__name__}.{argv[0]}")
         parser = _Parser(prog=f"specparity {argv[0]}", description=command.__doc__, allow_abbrev=False)
         command.add_arguments(parser)
-        return int(command.main(_parse(parser, argv[1:])))
+        try:
+            args = _parse(parser, argv[1:])
+        except InputError:
+            with _reporting(argv[0], argv[1:]):
+                raise
+        with _reporting(argv[0], argv[1:]):
+            return int(command.main(args))
     overview = _overview(names)
     if overview.parse_args(argv).version:
         print("specparity", importlib.import_module("importlib.metadata").version("specparity"))

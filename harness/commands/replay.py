@@ -28,13 +28,14 @@ def main(args: argparse.Namespace) -> int:
     from specparity.harness.exploring import files
     from specparity.harness.reports.provenance import provenance
 
+    earlier = store.outdate(args.report) if args.report else Report()
     started, options = time.monotonic(), options_from(args)
     report = Report(environment=provenance(options) if args.report else {}, flags=as_public_flags(options))
 
     def save(complete: bool) -> Report:
         whole = replace(report, complete=complete, seconds=round(time.monotonic() - started, 2))
         if args.report:
-            store.write(whole, args.report)
+            store.write(store.to_keep(whole, earlier), args.report)
         return whole
 
     def refuse(error: InputError) -> None:
@@ -43,7 +44,7 @@ def main(args: argparse.Namespace) -> int:
         report = replace(report, problems=(*report.problems, str(error)))
         print(f"specparity: {one_line(str(error))}", file=sys.stderr)
 
-    save(complete=False)  # A run that is killed must not leave an earlier, green report in place.
+    save(complete=False)  # A run that is killed leaves a report too.
     trials = {}
     for path in files.find(args.paths):
         try:

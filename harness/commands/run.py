@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from specparity.engine.errors import InputError, insist
+from specparity.engine.errors import insist
 from specparity.harness import hardware
 from specparity.harness.flags import as_public_flags, options_from
 from specparity.harness.options import Options
@@ -80,6 +80,8 @@ class _Writer:
 
     folder: Path | None
     before: Report
+    earlier: Report
+    """What the folder held."""
     previous: Report | None = None
 
     def __call__(self, run: Report) -> Report:
@@ -93,7 +95,7 @@ class _Writer:
             seconds=run.seconds,
         )
         if self.folder:
-            store.write(whole, self.folder, self.previous)
+            store.write(store.to_keep(whole, self.earlier), self.folder, self.previous)
         return whole
 
 
@@ -103,14 +105,14 @@ def _plan(args: argparse.Namespace, options: Options, write: _Writer) -> tuple["
     args = arguments.configured(args)
     _check(args, options)
     collected, broken = collect(options, args.suites)
-    choice = arguments.choose(args, collected)
+    choice = arguments.choose(args, collected, to_run=True)
     required = choice.catalogue.select(args.require) if args.require else Selection(())
     problems = (*choice.problems, *(f"--require: {problem}" for problem in required.problems))
     ids = choice.ids if args.shuffle is None else tuple(random.Random(args.shuffle).sample(choice.ids, len(choice.ids)))
     workers = _workers(options, args, len(ids))
     job = Job(options, ids, args.suites, required.ids, args.waivers, workers, tuple(args.tx), args.exitfirst)
     before = replace(write.before, cases=tuple(broken), problems=problems, shard=choice.shard)
-    return job, _Writer(write.folder, before, choice.previous)
+    return job, replace(write, before=before, previous=choice.previous)
 
 
 def _run(job: "Job", write: _Writer, verbose: bool) -> Status:
@@ -131,20 +133,15 @@ def _run(job: "Job", write: _Writer, verbose: bool) -> Status:
 
 
 def main(args: argparse.Namespace) -> int:
-    """A bad file, or a kill in the middle of the cases, leaves no earlier, green report in the folder."""
+    earlier = store.outdate(args.report) if args.report else Report()
     options = _options(args)
     environment = provenance(options) if args.report else {}
     environment |= {} if args.shuffle is None else {"shuffle": str(args.shuffle)}
-    write = _Writer(
-        args.report, Report(environment=environment, flags=as_public_flags(options), outside=options.outside)
-    )
+    before = Report(environment=environment, flags=as_public_flags(options), outside=options.outside)
+    write = _Writer(args.report, before, earlier)
     if missing := _missing_device(options, args):
         _complain((f"--device cuda: {missing}",))
         return write(Report(complete=False)).status
-    try:
-        job, write = _plan(args, options, write)
-    except InputError as error:
-        write(Report(problems=(str(error),), complete=False))
-        raise
+    job, write = _plan(args, options, write)
     write(Report(complete=False, not_run=job.ids))
     return _run(job, write, args.verbose)

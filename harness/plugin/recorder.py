@@ -1,5 +1,6 @@
 """The hooks of the process that reports: it gathers what every worker has found."""
 
+import contextlib
 import shlex
 import sys
 import time
@@ -10,10 +11,11 @@ import pytest
 from specparity.engine.errors import InputError
 from specparity.harness.flags import as_public_flags
 from specparity.harness.options import Options
-from specparity.harness.plugin import outcomes
+from specparity.harness.plugin import outcomes, workers
 from specparity.harness.plugin.messages import BadInput, Finished, Started, received
 from specparity.harness.reports import store, terminal
-from specparity.harness.reports.plain import one_line
+from specparity.harness.reports.folder import held, named_folder
+from specparity.harness.reports.plain import for_log, one_line
 from specparity.harness.reports.records import BROKEN, HELD, Case, Report
 from specparity.harness.selection.ids import only
 from specparity.harness.stash import ENVIRONMENT, OPTIONS
@@ -88,6 +90,30 @@ class PytestRecorder(Recorder):
         super().__init__(config.stash[OPTIONS])
         self._config = config
         self._complete = False
+        self._earlier = Report()
+
+    def pytest_sessionstart(self) -> None:
+        if folder := self._config.getoption("specparity_report"):
+            stack = contextlib.ExitStack()
+            self._config.add_cleanup(stack.close)
+            try:
+                stack.enter_context(held(folder))
+                self._earlier = store.outdate(folder)
+            except InputError as error:
+                pytest.exit(f"specparity: {one_line(str(error))}", returncode=Status.BAD_INPUT)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """pytest prints a case's failure itself, with the model's text in it."""
+        super().pytest_runtest_logreport(report)
+        if self.id_of(report.nodeid) is None:
+            return
+        if hasattr(report, "wasxfail"):
+            report.wasxfail = for_log(report.wasxfail)
+        if isinstance(report.longrepr, tuple):
+            report.longrepr = (*report.longrepr[:2], for_log(report.longrepr[2]))
+        elif (text := for_log(report.longreprtext)) != report.longreprtext:
+            report.longrepr = text
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         finished = session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
@@ -97,7 +123,7 @@ class PytestRecorder(Recorder):
 
             self.environment = provenance(self.options) | self.environment | self._config.stash[ENVIRONMENT]
             try:
-                store.write(self.report(self._complete), folder)
+                store.write(store.to_keep(self.report(self._complete), self._earlier), folder)
             except InputError as error:
                 self.refuse(str(error))
         if self.problems:
@@ -109,3 +135,14 @@ class PytestRecorder(Recorder):
         if self.cases:
             terminalreporter.section("specparity")
             terminalreporter.line(terminal.render_totals(self.report(self._complete)))
+
+
+def outdate_if_refused(config: pytest.Config) -> None:
+    """For pytest's clean-up: a command line that is refused before any recorder exists leaves no green report."""
+    recorded = any(isinstance(plugin, Recorder) for plugin in config.pluginmanager.get_plugins())
+    if recorded or workers.is_worker(config):
+        return
+    typed, _ = named_folder([str(word) for word in config.invocation_params.args], "--specparity-report")
+    if folder := getattr(config.option, "specparity_report", None) or typed:
+        with contextlib.suppress(InputError), held(folder):
+            store.outdate(folder, "pytest's command line was refused")

@@ -1,15 +1,17 @@
 """report.json, and the folder of formats around it."""
 
+import contextlib
 import json
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from specparity.engine.errors import InputError, insist
 from specparity.harness.reports import summary, terminal
 from specparity.harness.reports.records import Case, Report, Shard
-from specparity.harness.user_files import read_text
+from specparity.harness.status import Status
+from specparity.harness.user_files import read_text, write_whole
 
 SCHEMA = 1
 FILE_NAME = "report.json"
@@ -79,27 +81,59 @@ def load(path: Path) -> Report:
         return _from_json(data)
     except InputError:
         raise
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError) as error:
         raise InputError(f"{file} is not a report of specparity: {type(error).__name__}: {error}") from error
 
 
+def _stored(folder: Path) -> Report:
+    try:
+        return load(folder)
+    except InputError:
+        return Report()
+
+
 def write(report: Report, folder: Path, previous: Report | None = None) -> None:
-    """Each file is replaced in one step, so a reader never finds half of one."""
+    """If a file cannot be written, nothing green is left in the folder."""
     from specparity.harness.reports import html, junit, markdown
     from specparity.harness.reports.compare import compare
 
     changes = compare(previous, report) if previous and report.complete else None
-    files = {
-        FILE_NAME: json.dumps(to_json(report), indent=1) + "\n",
+    views = {
         "junit.xml": junit.render(report),
         "report.md": markdown.render(report, changes),
         "report.html": html.render(report, changes),
     }
-    try:
+    with contextlib.suppress(OSError):  # The first file says why.
         folder.mkdir(parents=True, exist_ok=True)
-        for name, text in files.items():
-            partial = folder / f".{name}.partial"
-            partial.write_text(text, encoding="utf-8")
-            partial.replace(folder / name)
-    except OSError as error:
-        raise InputError(f"cannot write a report to {folder}: {error.strerror}") from error
+    try:
+        for name, text in {**views, FILE_NAME: json.dumps(to_json(report), indent=1) + "\n"}.items():
+            write_whole(folder / name, text)
+    except InputError:
+        for name in (*views, FILE_NAME) if _stored(folder).status is Status.OK else views:
+            with contextlib.suppress(OSError):
+                (folder / name).unlink()
+        raise
+
+
+def outdate(folder: Path, *problems: str) -> Report:
+    """Marks the folder's report as incomplete, so that it cannot pass for the result of the run that has begun.
+
+    Its cases and flags stay, because `--failed` and `--previous` may still need them.
+    """
+    report = _stored(folder)
+    if not (problems or report.cases):
+        return report
+    note = {terminal.OUTDATED: "these are an earlier run's cases; the last run in this folder gave no result"}
+    environment = {**report.environment, **note} if report.cases else report.environment
+    report = replace(report, environment=environment, problems=problems, complete=False)
+    write(report, folder)
+    return report
+
+
+def to_keep(report: Report, earlier: Report) -> Report:
+    """A run that did not start, or that bad input stopped, does not displace the `earlier` report of `outdate`."""
+    unstarted = not (report.complete or report.cases or report.not_run)
+    refused = report.status is Status.BAD_INPUT and not (report.complete and report.cases)
+    if (unstarted or refused) and (earlier.cases or earlier.not_run):
+        return replace(earlier, problems=report.problems)
+    return report
