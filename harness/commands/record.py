@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from specparity.harness.outside.recorder import record
+    from specparity.harness.prompts.groups import TextPrompts
 
     try:
         recording = record(options_from(args), args.output)
@@ -32,6 +33,8 @@ def main(args: argparse.Namespace) -> int:
     tokens, accepted = sum(len(take.tokens) for take in takes), sum(take.accepted or 0 for take in takes)
     print(one_line(f"Recorded {info.name} {info.version} with {info.model} in {args.output}:"))
     print(f"{len(takes)} requests, {tokens} tokens, {accepted} accepted drafts.")
+    if isinstance(recording.prompts, TextPrompts) and recording.prompts.left_out:
+        print(one_line(f"Prompts left out: {recording.prompts.left_out}"))
     if not accepted:
         print("No draft was accepted, so this recording cannot show a drop in acceptance.")
     return Status.OK

@@ -12,6 +12,7 @@ from specparity.harness.outside.pair import PairAdapter, common_ground, refuse_d
 from specparity.harness.outside.recording import Recording, read_recording
 from specparity.harness.outside.stage import Stage
 from specparity.harness.prompts import read_prompts, text_prompts
+from specparity.harness.prompts.groups import TextPrompts
 from specparity.harness.subject import Prompts
 from specparity.harness.tolerance import Tolerance
 from specparity.harness.verdicts import Unsupported
@@ -65,6 +66,8 @@ class OutsideSubject:
             "sensitivity": f"a token {tolerance.regret:.2g} below the best logprob fails, "
             f"as does a logprob that is off by {tolerance.logprob:.2g}",
         }
+        if isinstance(prompts, TextPrompts) and prompts.left_out:
+            facts["prompts_left_out"] = prompts.left_out
         if Feature.LOGPROBS not in self._baseline_info.features:
             facts |= {"noise": "not measured", "sensitivity": "without logprobs, outputs must be equal"}
         return facts if self.stage.logs is None else facts | {"logs": str(self.stage.logs)}

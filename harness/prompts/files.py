@@ -1,30 +1,37 @@
-"""Prompt files: plain text with a prompt a line, JSON, or JSON Lines."""
+"""Prompt files: plain text with a prompt a line, JSON, JSON Lines, or a table."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from specparity.engine.errors import InputError, insist
 from specparity.harness.prompts.entries import LIST_KEYS, is_one_prompt, parse_entry
 from specparity.harness.prompts.records import Prompt
+from specparity.harness.prompts.tables import table_prompts
 from specparity.harness.user_files import read_text
 
 MAX_FILE_BYTES = 1 << 30
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-OTHER_FORMATS = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".yaml", ".yml", ".gz", ".zip", ".docx", ".rtf")
+TABLE_SUFFIXES = (".csv", ".tsv")
+OTHER_FORMATS = (".xls", ".parquet", ".arrow", ".xlsx", ".yaml", ".yml", ".gz", ".zip", ".docx", ".rtf")
 _GAP = re.compile(r"[\s,\ufeff]*")
 _OPENS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
 def read_prompts(path: Path) -> tuple[Prompt, ...]:
-    """Every prompt of the file, in order."""
+    """Every row of the file, in order. One that is no prompt has a `problem`; a file with only those is refused."""
     suffix = path.suffix.lower()
-    insist(suffix not in OTHER_FORMATS, f"{path}: {suffix} files are not read; save it as text, JSON or JSON Lines")
+    insist(suffix not in OTHER_FORMATS, f"{path}: {suffix} files are not read; save it as text, CSV or JSON Lines")
     text = read_text(path, MAX_FILE_BYTES)
-    is_json = suffix in JSON_SUFFIXES or _OPENS_AS_JSON.match(text) or _is_json_lists(text, path)
-    prompts = tuple(_json_prompts(text, path) if is_json else _text_prompts(text, path))
+    if suffix in TABLE_SUFFIXES:
+        prompts = tuple(table_prompts(text, path))
+    elif suffix in JSON_SUFFIXES or _OPENS_AS_JSON.match(text) or _is_json_lists(text, path):
+        prompts = _json_document(text, path)
+    else:
+        prompts = tuple(_text_prompts(text, path))
     insist(prompts, f"{path}: the file holds no prompt")
+    insist(not all(prompt.problem for prompt in prompts), f"{prompts[0].place}: {prompts[0].problem}")
     return prompts
 
 
@@ -53,8 +60,34 @@ def json_entries(text: str, path: Path) -> Iterator[tuple[str, object]]:
         previous = start
 
 
-def _json_prompts(text: str, path: Path) -> Iterator[Prompt]:
-    for place, value in json_entries(text, path):
+def _json_document(text: str, path: Path) -> tuple[Prompt, ...]:
+    """In JSON Lines a broken line costs only itself. In one JSON value, nothing after the break can be trusted."""
+    try:
+        return tuple(_json_prompts(json_entries(text, path)))
+    except InputError:
+        lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if not _GAP.fullmatch(line)]
+        if not any(_is_whole(line) for _, line in lines[:2]):
+            raise
+    return tuple(prompt for number, line in lines for prompt in _json_line(line, path, f"{path}, line {number}"))
+
+
+def _is_whole(line: str) -> bool:
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _json_line(line: str, path: Path, place: str) -> list[Prompt]:
+    try:
+        return list(_json_prompts((place, value) for _, value in _entries(line, path)))
+    except InputError as error:
+        return [Prompt("", place, str(error).removeprefix(f"{path}, line 1: "))]
+
+
+def _json_prompts(entries: Iterable[tuple[str, object]]) -> Iterator[Prompt]:
+    for place, value in entries:
         listed = [value[key] for key in LIST_KEYS if isinstance(value, dict) and isinstance(value.get(key), list)]
         if listed:
             yield from (parse_entry(entry, f"{place}, entry {number}") for number, entry in enumerate(listed[0], 1))

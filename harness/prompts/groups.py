@@ -1,19 +1,27 @@
 """Sort text prompts into the groups that workloads draw from."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from specparity.engine.errors import insist
 from specparity.engine.requests import Tokens
 from specparity.harness.prompts import builtin
 from specparity.harness.prompts.files import read_prompts
-from specparity.harness.prompts.records import Tokenizer
+from specparity.harness.prompts.records import Prompt, Tokenizer
+from specparity.harness.prompts.usable import Usable, usable
 from specparity.harness.subject import Prompts
 
 SHORT_TOKENS = 32
 MAX_PROMPT_TOKENS = 1 << 20
 PROMPTS_READ = 256
 """How far into a file to look for prompts of both lengths."""
+
+
+@dataclass(frozen=True)
+class TextPrompts(Prompts):
+    left_out: str = ""
+    """How many of the user's prompts were left out, and why. Empty without a file."""
 
 
 def text_prompts(
@@ -27,7 +35,7 @@ def text_prompts(
     vocab_size: int | None = None,
     context: int | None = None,
     text_only: bool = False,
-) -> Prompts:
+) -> TextPrompts:
     """Up to `count` prompts a group, from the `seed`th on.
 
     A file supplies the short and the long ones, and built-in prompts fill a group that it leaves empty.
@@ -35,7 +43,8 @@ def text_prompts(
     """
     room = (context or MAX_PROMPT_TOKENS) - new_tokens
     insist(room > SHORT_TOKENS, f"a context of {context} tokens is too small: {SHORT_TOKENS + new_tokens + 1} needed")
-    own = () if path is None else _from_file(tokenizer, path, vocab_size, room, text_only)
+    file = None if path is None else _from_file(tokenizer, path, vocab_size, room, text_only)
+    own = file.tokens if file else ()
 
     def encoded(*texts: str) -> list[Tokens]:
         return [tokenizer.encode(text)[-room:] for text in texts if text.isascii() or not text_only]
@@ -47,20 +56,21 @@ def text_prompts(
     odd = _odd(tokenizer, () if text_only else eos_tokens, [tokens[:-1] for tokens in encoded(builtin.RARE_CHARACTERS)])
     # Workloads count on the first repetitive prompt for their evidence of drafting, so no seed replaces it.
     repeating = (repetitive[0], *_few(repetitive[1:], count - 1, seed))
-    return Prompts(_few(short, count, seed), _few(long, count, seed), repeating, odd, new_tokens)
+    taken = _few(short, count, seed), _few(long, count, seed)
+    spare = file.rows - len(file.problems) - sum(tokens in taken[0] + taken[1] for tokens in own) if file else 0
+    reason = f"beyond the {count} short and {count} long that this run takes from the first {PROMPTS_READ}"
+    return TextPrompts(*taken, repeating, odd, new_tokens, file.left_out(spare, reason) if file else "")
 
 
-def _from_file(tokenizer: Tokenizer, path: Path, vocab_size: int | None, room: int, text_only: bool) -> list[Tokens]:
-    encoded = []
-    for prompt in read_prompts(path)[:PROMPTS_READ]:
+def _from_file(tokenizer: Tokenizer, path: Path, vocab_size: int | None, room: int, text_only: bool) -> Usable:
+    def check(prompt: Prompt, tokens: Tokens) -> None:
         sendable = not (text_only and isinstance(prompt.content, tuple))
         insist(sendable, f"{prompt.place}: token ids cannot be sent as text; pass --model with a server that takes ids")
-        tokens = prompt.encode(tokenizer)
         known = vocab_size is None or max(tokens) < vocab_size
         insist(known, f"{prompt.place}: token {max(tokens)} is outside the model's vocabulary of {vocab_size}")
         insist(len(tokens) <= room, f"{prompt.place}: the prompt has {len(tokens)} tokens, and only {room} fit")
-        encoded.append(tokens)
-    return encoded
+
+    return usable(read_prompts(path), tokenizer, check, PROMPTS_READ)
 
 
 def _odd(tokenizer: Tokenizer, eos_tokens: Tokens, broken_characters: list[Tokens]) -> tuple[Tokens, ...]:

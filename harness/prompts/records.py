@@ -1,7 +1,8 @@
 """A prompt as its author wrote it, and what turns it into token ids."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from specparity.engine.errors import InputError, insist
 from specparity.engine.requests import Tokens
@@ -11,6 +12,8 @@ from specparity.engine.requests import Tokens
 class Message:
     role: str
     content: str
+    extra: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """`tool_calls`, `tool_call_id` and `name`, as chat templates take them: a call's arguments are an object."""
 
 
 @dataclass(frozen=True)
@@ -18,9 +21,11 @@ class Chat:
     """Turns up to the one that the model is to answer."""
 
     messages: tuple[Message, ...]
+    tools: tuple[dict[str, Any], ...] = field(default=(), hash=False)
+    """The functions that the model may call, as in OpenAI's API. A chat template takes them as `tools`."""
 
-    def as_json(self) -> list[dict[str, str]]:
-        return [{"role": message.role, "content": message.content} for message in self.messages]
+    def as_json(self) -> list[dict[str, Any]]:
+        return [{"role": message.role, "content": message.content, **message.extra} for message in self.messages]
 
 
 class Tokenizer(Protocol):
@@ -39,9 +44,12 @@ class Prompt:
     content: str | Chat | Tokens
     place: str = "built-in prompt"
     """Where it was read, for messages."""
+    problem: str = ""
+    """Why a row of a file is no prompt. Such a row is kept so that it can be counted."""
 
     def encode(self, tokenizer: Tokenizer | None) -> Tokens:
         """Token ids need no tokenizer."""
+        insist(not self.problem, f"{self.place}: {self.problem}")
         if isinstance(self.content, tuple):
             return self.content
         if tokenizer is None:

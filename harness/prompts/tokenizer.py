@@ -1,4 +1,4 @@
-"""The tokenizer and chat template of a Hugging Face folder, without transformers."""
+"""The tokenizer and chat template of a Hugging Face folder. Only one without a tokenizer.json needs transformers."""
 
 import json
 from datetime import date
@@ -11,6 +11,17 @@ from specparity.harness.prompts.records import Chat
 
 # Some templates print today's date. A fixed one keeps a prompt's tokens the same from day to day.
 _TEMPLATE_DATE = date(2025, 1, 1)
+_OLDER_FILES = ("tokenizer.model", "vocab.json", "tekken.json")
+TOKENIZER_FILES = (
+    *("tokenizer.json", *_OLDER_FILES, "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+    *("config.json", "tokenizer_config.json", "generation_config.json"),
+    *("chat_template.jinja", "additional_chat_templates/tool_use.jinja"),
+)
+"""All that is read of a folder, and so all that needs to be downloaded."""
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("tokenizer.json", *_OLDER_FILES))
 
 
 class FolderTokenizer:
@@ -18,14 +29,15 @@ class FolderTokenizer:
         from tokenizers import Tokenizer
 
         file = folder / "tokenizer.json"
-        insist(file.is_file(), f"{folder} has no tokenizer.json")
+        insist(has_tokenizer(folder), f"{folder} has no tokenizer.json, nor {' or '.join(_OLDER_FILES)}")
+        converted = None if file.is_file() else _converted(folder)
         try:
-            self._tokenizer = Tokenizer.from_file(str(file))
+            self._tokenizer = Tokenizer.from_file(str(file)) if converted is None else converted.backend_tokenizer
             self._config = _optional_json(folder / "tokenizer_config.json")
             self._generation = _optional_json(folder / "generation_config.json")
             self._special = {
                 name: value["content"] if isinstance(value, dict) else value
-                for name, value in self._config.items()
+                for name, value in (self._config if converted is None else converted.special_tokens_map).items()
                 if name.endswith("_token") and isinstance(value, str | dict)
             }
         except Exception as error:  # tokenizers raises plain Exception
@@ -44,23 +56,42 @@ class FolderTokenizer:
 
     @property
     def chat_template(self) -> str | None:
-        file = self._folder / "chat_template.jinja"
-        template = file.read_text(encoding="utf-8") if file.is_file() else self._config.get("chat_template")
-        if isinstance(template, list):
-            template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
-        return template or None
+        return self._template("default", "chat_template.jinja")
+
+    def _template(self, name: str, file_name: str) -> str | None:
+        if (file := self._folder / file_name).is_file():
+            return file.read_text(encoding="utf-8") or None
+        stored = self._config.get("chat_template")
+        named = (
+            {entry["name"]: entry["template"] for entry in stored} if isinstance(stored, list) else {"default": stored}
+        )
+        return named.get(name) or None
 
     def encode(self, text: str) -> Tokens:
         return tuple(self._tokenizer.encode(text).ids)
 
     def encode_chat(self, chat: Chat) -> Tokens:
-        template = self.chat_template
+        for_tools = self._template("tool_use", "additional_chat_templates/tool_use.jinja") if chat.tools else None
+        template = for_tools or self.chat_template
         if template is None:
             raise InputError("the model has no chat template, so give text or token ids")
         return tuple(self._tokenizer.encode(_render(template, chat, self._special), add_special_tokens=False).ids)
 
     def decode(self, tokens: Tokens) -> str:
         return str(self._tokenizer.decode(list(tokens), skip_special_tokens=True))
+
+
+def _converted(folder: Path) -> Any:
+    """transformers makes a tokenizer.json of the older formats. It runs no code from the folder."""
+    try:
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        insist(tokenizer.is_fast, f"{type(tokenizer).__name__} has no such form")
+    except Exception as error:  # the errors of transformers share no base
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(f"{folder} has no tokenizer.json, and transformers could not make one: {cause}") from error
+    return tokenizer
 
 
 def _optional_json(file: Path) -> dict[str, Any]:
@@ -91,6 +122,7 @@ def _render(template: str, chat: Chat, special: dict[str, str]) -> str:
     environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
     environment.globals.update(raise_exception=refuse, strftime_now=_TEMPLATE_DATE.strftime)
     try:
-        return environment.from_string(template).render(messages=chat.as_json(), add_generation_prompt=True, **special)
-    except (TemplateError, TypeError) as error:
+        given = {"messages": chat.as_json(), "tools": list(chat.tools) or None, "add_generation_prompt": True}
+        return environment.from_string(template).render(**given, **special)
+    except (TemplateError, TypeError, ValueError, RecursionError) as error:
         raise InputError(f"the model's chat template refuses this chat: {' '.join(str(error).split())}") from error
