@@ -90,7 +90,6 @@ class GpuCells:
         for dtype, backend in cells:
             folder = report / f"{dtype}-{backend}"
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / "report.json").unlink(missing_ok=True)
             cell = ("--device=cuda", f"--dtype={dtype}", f"--backend={backend}", f"--report={folder}")
             command = [self.python, *SPECPARITY, "run", *cell, f"--max-workers={workers}", *args]
             with (folder / "run.log").open("wb") as log:
@@ -203,6 +202,21 @@ def build_wheel(session: nox.Session, pip: tuple[str, ...], scratch: Path) -> Pa
     return Path(shutil.copy(next(scratch.glob("*.whl")), ROOT / "dist"))
 
 
+def copy_report(session: nox.Session, report: Path, folder: str) -> str:
+    """The previous report may lie where the new one goes, and the new one would then be compared with itself."""
+    file = report / "report.json" if report.is_dir() else report
+    if not file.is_file():
+        session.error(f"--previous: {file} does not exist")
+    return shutil.copy(file, f"{folder}/previous.json")
+
+
+def note_accepted(notes: Path, selectors: list[str]) -> None:
+    """The release's notes list each change of outputs. This says which of them were intended."""
+    lines = "".join(f"    {line}\n" for selector in selectors for line in selector.splitlines())
+    with notes.open("a", encoding="utf-8") as file:
+        file.write(f"\n#### Changes of outputs that were accepted\n\n{lines}")
+
+
 @nox.session(venv_backend="none")
 def release(session: nox.Session) -> None:
     """Validates the wheel outside the checkout. `--previous REPORT` names the last release's report."""
@@ -210,11 +224,14 @@ def release(session: nox.Session) -> None:
     parser = argparse.ArgumentParser(prog="nox -s release --", allow_abbrev=False)
     parser.add_argument("--previous", type=Path, help="the previous release's report")
     parser.add_argument("--fault", action="append", default=[], help="score only this fault")
+    parser.add_argument("--accept-outputs", action="append", default=[], help="cases whose outputs changed on purpose")
     known, selection = parser.parse_known_args(args)
-    previous = [str(known.previous.resolve(strict=True))] if known.previous else []
+    if known.accept_outputs and not known.previous:
+        parser.error("--accept-outputs needs --previous")
     commit = subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip()
     env = {"SPECPARITY_COMMIT": commit, "PYTHONPATH": None}
     with tempfile.TemporaryDirectory(prefix="specparity-release-") as scratch:
+        previous = [copy_report(session, known.previous, scratch)] if known.previous else []
         session.run(sys.executable, "-m", "venv", f"{scratch}/venv")
         pip = (f"{scratch}/venv/bin/python", "-m", "pip", "--quiet")
         wheel = build_wheel(session, pip, Path(scratch))
@@ -226,6 +243,9 @@ def release(session: nox.Session) -> None:
             session.run(specparity, "run", "--full", f"--report={report}", *earlier, *selection, env=env)
             session.run(specparity, "faults", *known.fault, f"--report={report}", env=env)
             if previous:
-                session.run(specparity, "compare", *previous, str(report), env=env)
+                accepted = [f"--accept-outputs={selector}" for selector in known.accept_outputs]
+                session.run(specparity, "compare", *previous, str(report), *accepted, env=env)
+                if accepted:
+                    note_accepted(report / "report.md", known.accept_outputs)
     if not previous:
         session.warn("compared with no earlier release: pass --previous REPORT")

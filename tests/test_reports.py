@@ -157,6 +157,24 @@ def test_compare_exits_with_its_answer(project):
     assert [project.cli("compare", *pair).status for pair in pairs] == [1, 0, 3]
 
 
+def test_an_intended_change_of_outputs_is_accepted_by_name_and_shown(project):
+    def status(new, *flags):
+        store.write(replace(old, cases=new), project.root / "new")
+        return project.cli("compare", "old", "new", *flags)
+
+    old = run_of(2, outside=False, accepted=60, drafted=100)
+    store.write(old, project.root / "old")
+    first, second = (replace(case, outputs=("b",), accepted=50) for case in old.cases)
+    result = status((first, old.cases[1]), "--accept-outputs=test_0")
+    assert result.status == 0 and "accepted: outputs changed: suites/test_a.py::test_0" in result.out
+    assert "accepted: fall in acceptance" in result.out and "2 changes accepted" in result.out
+    assert status((first, second), "--accept-outputs=test_0").status == 1
+    assert status((first, second), "--accept-outputs=all").status == 0
+    assert status((first, second), "--accept-outputs=tpyo").status == 2
+    for other in ({"verdict": Verdict.FAILED}, {"outputs": ("a",)}):
+        assert status((first, replace(second, **other)), "--accept-outputs=all").status == 1
+
+
 def test_what_an_engine_lacks_takes_one_line_unless_a_flag_supplies_it():
     lacks = ("trace", "trace", "stop tokens", "lora; it needs --lora")
     report = run_of(len(lacks))

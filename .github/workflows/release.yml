@@ -2,6 +2,11 @@ name: Release
 on:
   push:
     tags: ["v*"]
+  workflow_dispatch:
+    inputs:
+      accept-outputs:
+        description: Selectors of the cases whose outputs changed on purpose. Choose the release's tag above.
+        required: true
 permissions: {}
 concurrency:
   group: release
@@ -16,7 +21,7 @@ jobs:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
           persist-credentials: false
-      - uses: actions/setup-python@a26af69be951a213d495a4c3e4e4022e16d87065 # v5.6.0
+      - uses: actions/setup-python@ece7cb06caefa5fff74198d8649806c4678c61a1 # v6.3.0
         with:
           python-version: "3.11"
       - name: Fetch the previous release's report, if there is a release
@@ -29,9 +34,12 @@ jobs:
           fi
       - env:
           PREVIOUS: ${{ hashFiles('reports/previous/report.json') }}
-        run: ./run release --report=reports/release ${PREVIOUS:+--previous=reports/previous}
+          ACCEPTED: ${{ inputs.accept-outputs }}
+        run: >-
+          ./run release --report=reports/release ${PREVIOUS:+--previous=reports/previous}
+          ${ACCEPTED:+"--accept-outputs=$ACCEPTED"}
       - if: always()
-        uses: actions/upload-artifact@ea165f8d65b6e75b540449e92b4886f43607fa02 # v4.6.2
+        uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
         with:
           name: release
           path: |
@@ -41,12 +49,13 @@ jobs:
   draft:
     name: Draft the release
     needs: validate
+    if: github.ref_type == 'tag'
     runs-on: ubuntu-latest
     timeout-minutes: 5
     permissions:
       contents: write # the draft
     steps:
-      - uses: actions/download-artifact@d3f86a106a0bac45b974a628896c90dbdf5c8093 # v4.3.0
+      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
           name: release
       - env:

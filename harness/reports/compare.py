@@ -1,8 +1,8 @@
 """What changed between two reports of any engine."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from specparity.harness.reports.plain import one_line
 from specparity.harness.reports.records import BROKEN, HELD, RED, Case, Report
@@ -12,6 +12,7 @@ from specparity.harness.verdicts import Verdict
 
 SMALLEST_FALL = 0.02
 """A rate that falls by less than this share of itself is never reported."""
+ACCEPTED = "accepted:"
 
 Pairs = Sequence[tuple[Case, Case]]
 
@@ -98,15 +99,19 @@ def _verdict_change(old: Case | None, new: Case) -> Iterator[Change]:
         yield Change("new case", new.label, new.verdict, regression=False)
 
 
+def _outputs_differ(old: Case, new: Case) -> bool:
+    return bool(old.outputs) and old.outputs != new.outputs
+
+
 def _output_changes(pairs: Pairs) -> Iterator[Change]:
     for old, new in pairs:
-        if old.outputs and old.outputs != new.outputs:
+        if _outputs_differ(old, new):
             noise = Verdict.WITHIN_NOISE in (old.verdict, new.verdict)
             yield Change("outputs changed" + " within noise" * noise, new.label, regression=not noise)
 
 
-def compare(old: Report, new: Report) -> list[Change]:
-    """Regressions first."""
+def compare(old: Report, new: Report, accepted: Collection[str] = ()) -> list[Change]:
+    """Regressions first. `accepted` holds the ids of the cases whose outputs may change, and their rates with them."""
     before, after = ({case.label: case for case in report.cases} for report in (old, new))
     changes = [] if new.complete else [Change("incomplete", "the new run was cut short")]
     changes += [change for case in new.cases for change in _verdict_change(before.get(case.label), case)]
@@ -115,8 +120,17 @@ def compare(old: Report, new: Report) -> list[Change]:
     pairs = [(before[label], case) for label, case in after.items() if label in before]
     pairs = [pair for pair in pairs if all(case.verdict in HELD for case in pair)]
     same_seed = old.environment.get("seed") == new.environment.get("seed")
-    changes += _output_changes(pairs) if same_seed else [Change("outputs not compared", "the seeds differ", "", False)]
-    changes += _falls(pairs, repeatable=same_seed and not old.outside and not new.outside)
+    repeatable = same_seed and not old.outside and not new.outside
+    intended: dict[bool, list[tuple[Case, Case]]] = {False: [], True: []}
+    for pair in pairs:
+        intended[same_seed and pair[1].id in accepted and _outputs_differ(*pair)].append(pair)
+    if same_seed:
+        changes += _output_changes(intended[False])
+    else:
+        changes.append(Change("outputs not compared", "the seeds differ", regression=False))
+    changes += _falls(intended[False], repeatable)
+    for change in (*_output_changes(intended[True]), *_falls(intended[True], repeatable)):
+        changes.append(replace(change, kind=f"{ACCEPTED} {change.kind}", regression=False))
     for name, value in new.environment.items():
         if old.environment.get(name, value) != value:
             changes.append(Change("environment", name, f"{old.environment[name]} to {value}", regression=False))
