@@ -121,8 +121,18 @@ def test_a_push_after_the_comment_is_not_run(project, github):
 def test_failed_cases_come_from_the_commits_last_run(project, github):
     assert decide(project, "/rerun-failed-ci")["action"] == "refuse"
     github.answers[RUNS] = {"workflow_runs": [{"id": 12}, {"id": 11}]}
+    github.answers["actions/runs/12/artifacts"] = {"artifacts": [{"name": "report", "expired": False}]}
     decision = decide(project, "/rerun-failed-ci")
     assert (decision["selectors"], decision["previous_run"]) == ("/rerun-test --failed", "12")
+
+
+def test_a_run_that_left_no_report_is_passed_over(project, github):
+    github.answers[RUNS] = {"workflow_runs": [{"id": 13}, {"id": 12}, {"id": 11}]}
+    github.answers["actions/runs/13/artifacts"] = {"artifacts": []}
+    github.answers["actions/runs/12/artifacts"] = {"artifacts": [{"name": "report", "expired": True}]}
+    assert "left a report" in decide(project, "/rerun-failed-ci")["reason"]
+    github.answers["actions/runs/11/artifacts"] = {"artifacts": [{"name": "report", "expired": False}]}
+    assert decide(project, "/rerun-failed-ci")["previous_run"] == "11"
 
 
 def test_an_error_from_github_starts_nothing(project, github, monkeypatch):

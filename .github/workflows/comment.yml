@@ -43,24 +43,25 @@ jobs:
           ref: ${{ fromJSON(needs.decide.outputs.decision).commit }}
           fetch-depth: 0
           persist-credentials: false
-      - uses: actions/setup-python@a26af69be951a213d495a4c3e4e4022e16d87065 # v5.6.0
+      - uses: actions/setup-python@ece7cb06caefa5fff74198d8649806c4678c61a1 # v6.3.0
         with:
           python-version: "3.11"
       - if: fromJSON(needs.decide.outputs.decision).previous_run != ''
-        uses: actions/download-artifact@d3f86a106a0bac45b974a628896c90dbdf5c8093 # v4.3.0
+        uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
           name: report
           path: reports/previous
           run-id: ${{ fromJSON(needs.decide.outputs.decision).previous_run }}
           github-token: ${{ github.token }}
       - env:
-          SESSION: ${{ vars.SPECPARITY_SESSION || 'cpu' }}
+          # Failed cases are rerun as they ran, and pull-request.yml runs them on the CPU.
+          SESSION: ${{ fromJSON(needs.decide.outputs.decision).previous_run && 'cpu' || vars.SPECPARITY_SESSION || 'cpu' }}
           SELECTORS: ${{ fromJSON(needs.decide.outputs.decision).selectors }}
           BASE: ${{ fromJSON(needs.decide.outputs.decision).base }}
           PREVIOUS: ${{ fromJSON(needs.decide.outputs.decision).previous_run }}
         run: ./run "$SESSION" --report=reports/rerun "--since=$BASE" ${PREVIOUS:+--previous=reports/previous} "$SELECTORS"
       - if: always()
-        uses: actions/upload-artifact@ea165f8d65b6e75b540449e92b4886f43607fa02 # v4.6.2
+        uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
         with:
           name: report
           path: reports/rerun
@@ -80,7 +81,7 @@ jobs:
           persist-credentials: false
       # Outside the checkout: the pull request's code chose these files.
       - continue-on-error: true
-        uses: actions/download-artifact@d3f86a106a0bac45b974a628896c90dbdf5c8093 # v4.3.0
+        uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
           name: report
           path: ${{ runner.temp }}/report

@@ -60,8 +60,13 @@ def _unreviewed(pull: Mapping[str, Any], commented_at: str, named: Sequence[str]
 
 
 def _previous_run(repository: Repository, commit: str, policy: Policy) -> str:
+    """The newest that left a report. One that was cancelled, or that failed before the suites, has none."""
     runs = repository.call(f"actions/workflows/{quote(policy.workflow)}/runs?head_sha={commit}&status=completed")
-    return str(runs["workflow_runs"][0]["id"]) if runs and runs["workflow_runs"] else ""
+    for run in runs["workflow_runs"] if runs else ():
+        listed = repository.call(f"actions/runs/{int(run['id'])}/artifacts")
+        if listed and any(not artifact["expired"] for artifact in listed["artifacts"]):
+            return str(run["id"])
+    return ""
 
 
 def decide(event: Mapping[str, Any], repository: Repository, policy: Policy) -> Decision:
@@ -87,5 +92,5 @@ def decide(event: Mapping[str, Any], repository: Repository, policy: Policy) -> 
     commit = pull["head"]["sha"]
     previous = _previous_run(repository, commit, policy) if FAILED in selectors else ""
     if FAILED in selectors and not previous:
-        return Decision("refuse", f"no run of {policy.workflow} has finished for {commit}")
+        return Decision("refuse", f"no run of {policy.workflow} has finished for {commit} and left a report")
     return Decision("run", "", commit, pull["base"]["sha"], " ".join([TRIGGERS[0], *selectors]), previous)

@@ -8,7 +8,7 @@ inputs:
     description: Flags of `specparity run`, one a line, such as --config=servers.toml.
     default: ""
   report:
-    description: The report's folder, and the name of its artifact.
+    description: The report's folder. Its artifact has the same name, with a hyphen for each slash.
     default: specparity-report
 runs:
   using: composite
@@ -31,8 +31,21 @@ runs:
       env:
         REPORT: ${{ inputs.report }}
       run: if [ -f "$REPORT/report.md" ]; then cat "$REPORT/report.md" >>"$GITHUB_STEP_SUMMARY"; fi
+    - name: Name the artifact
+      id: artifact
+      if: always()
+      shell: bash
+      env:
+        REPORT: ${{ inputs.report }}
+        JOBS: ${{ strategy.job-total }}
+        INDEX: ${{ strategy.job-index }}
+      # upload-artifact refuses these characters in a name, and a name that the workflow's run has already.
+      run: |
+        name=$(printf %s "${REPORT%/}" | tr '/\\":<>|*?\r\n' '[-*]')
+        if [ "$name" = specparity-report ] && [ "${JOBS:-1}" -gt 1 ]; then name+="-$GITHUB_JOB-$INDEX"; fi
+        echo "name=$name" >>"$GITHUB_OUTPUT"
     - if: always()
-      uses: actions/upload-artifact@ea165f8d65b6e75b540449e92b4886f43607fa02 # v4.6.2
+      uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
       with:
-        name: ${{ inputs.report }}
+        name: ${{ steps.artifact.outputs.name }}
         path: ${{ inputs.report }}
