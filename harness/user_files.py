@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -60,11 +61,19 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {str(error)[-MOST_KEY_CHARACTERS:]}") from error
+        cause = str(error)[-MOST_KEY_CHARACTERS:] + _odd_character(text, str(error))
+        raise InputError(f"{path} is not valid TOML: {cause}") from error
     except (RecursionError, ValueError) as error:
         raise InputError(f"{path}: a value is nested too deeply or has too many digits") from error
     _check_sizes(table, path, ())
     return table
+
+
+def _odd_character(text: str, message: str) -> str:
+    """A no-break space or a curly quote from a web page looks like what TOML wants, so it is named."""
+    place = re.search(r"line (\d+), column (\d+)\)$", message)
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+    return "" if found.isascii() else f": a {unicodedata.name(found, ascii(found)).lower()} stands there"
 
 
 def _check_sizes(value: object, path: Path, keys: tuple[str, ...]) -> None:
@@ -74,7 +83,7 @@ def _check_sizes(value: object, path: Path, keys: tuple[str, ...]) -> None:
     if isinstance(value, dict | list):
         for key, member in value.items() if isinstance(value, dict) else enumerate(value, 1):
             if len(str(key)) > MOST_KEY_CHARACTERS:
-                raise InputError(f"{path}: the key {key[:40]}... is longer than {MOST_KEY_CHARACTERS:,} characters")
+                raise InputError(f"{path}: the key {key!s:.40}... is longer than {MOST_KEY_CHARACTERS:,} characters")
             _check_sizes(member, path, (*keys, str(key)))
     elif isinstance(value, int) and value.bit_length() > 64:
         raise InputError(f"{path}: {'.'.join(keys)} is a number of more than 64 bits")

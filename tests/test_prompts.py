@@ -181,6 +181,7 @@ def test_prompts_that_a_run_does_not_reach_are_counted_too(tmp_path):
     [
         ("a.csv", 'id,prompt\n1,"one, two"\n2,"a\n""b"""\n'),
         ("a.CSV", '\ufeffsep=;\r\nMy prompts;\r\n;\r\n Prompt ;id\r\none, two;1\r\n;\r\n"a\r\n""b""";2\r\n'),
+        ("a.csv", '```csv\nprompt\n"one, two"\n"a\n""b"""\n```\n'),
         ("a.tsv", 'question\tanswer\none, two\t1\n"a\n""b"""\t2\n'),
         ("a.csv", 'prompt\none, two\n\n"a\n""b"""'),
     ],

@@ -80,8 +80,11 @@ def test_the_terminal_gets_no_control_character():
         ('{"schema": 2}', "schema 2"),
         (json.dumps(store.to_json(RED))[:-40], "not a report"),
         (json.dumps(store.to_json(RED)).replace('"drafted": 0', '"drafted": "x"'), "not a report"),
+        (json.dumps(store.to_json(RED)).replace('"drafted": 0', '"drafted": -1'), "a negative count"),
+        (json.dumps(store.to_json(RED)).replace('"cell": ""', '"cell": null'), "of the wrong kind"),
+        (json.dumps(store.to_json(RED)).replace('"count": 2', '"count": []'), "not a report"),
     ],
-    ids=["empty", "list", "newer", "cut", "types"],
+    ids=["empty", "list", "newer", "cut", "types", "negative", "cell", "shard"],
 )
 def test_a_damaged_report_is_one_line(project, text, cause):
     (project.root / "report.json").write_text(text)

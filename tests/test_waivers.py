@@ -50,6 +50,8 @@ def test_a_case_that_was_not_exercised_cannot_be_waived(project):
         (WAIVER.replace("[[waiver]]", "[[waivers]]"), "its own [[waiver]] line"),
         (WAIVER + 'expires = "01/02/2027"', "is not a date"),
         (WAIVER + "expires =", "not valid TOML"),
+        (WAIVER.replace("reason = ", "reason =\xa0"), "a no-break space stands there"),
+        (WAIVER.replace('"known"', "\u201cknown\u201d"), "a left double quotation mark"),
         ("schema = 2", "schema 2"),
     ],
 )

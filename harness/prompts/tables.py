@@ -17,6 +17,7 @@ _ONE_COLUMN = "\0"
 
 def table_prompts(text: str, path: Path) -> Iterator[Prompt]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    text = text.rstrip().removesuffix("\n```")  # It may be pasted from Markdown.
     lines = [line + "\n" for line in text.split("\n")]
     start, delimiter, names = _header(lines, path)
     for number, cells in _rows(lines, start, delimiter):

@@ -52,7 +52,18 @@ def to_json(report: Report) -> dict[str, Any]:
     }
 
 
+def _check(case: Case) -> None:
+    texts = (case.id, case.cell, *(text or "" for text in (case.reason, case.detail, case.command, case.waiver)))
+    tokens = (*case.finding.expected_tokens, *case.finding.actual_tokens) if case.finding else ()
+    counts = (*(getattr(case, name) for name in (*_COUNTS, "seconds")), *case.evidence.values(), *tokens)
+    if not (all(isinstance(text, str) for text in texts) and all(abs(count) < 1 << 64 for count in counts)):
+        raise ValueError(f"the case {str(case.id)[:100]} holds a value of the wrong kind")
+    if min(getattr(case, name) for name in _COUNTS) < 0:
+        raise ValueError(f"the case {case.id[:100]} holds a negative count")
+
+
 def _from_json(data: dict[str, Any]) -> Report:
+    shard = data.get("shard")
     report = Report(
         cases=tuple(Case.from_json(case) for case in data["cases"]),
         environment={name: str(value) for name, value in data["environment"].items()},
@@ -61,12 +72,12 @@ def _from_json(data: dict[str, Any]) -> Report:
         problems=tuple(map(str, data.get("problems", ()))),
         complete=bool(data.get("complete", True)),
         not_run=tuple(map(str, data.get("not_run", ()))),
-        shard=Shard(**data["shard"]) if data.get("shard") else None,
+        shard=Shard(int(shard["index"]), int(shard["count"]), str(shard["selection"])) if shard else None,
         seconds=float(data["summary"].get("seconds", 0)),
     )
     # Using the values here finds one of the wrong type while the file's name is still at hand.
-    for count in (*_COUNTS, "seconds"):
-        summary.total(report.cases, count)
+    for case in report.cases:
+        _check(case)
     terminal.render(report)
     return report
 
