@@ -168,7 +168,7 @@ def _command(table: Table, folder: Path, role: str) -> Command | None:
 
 def _settings(options: Options, table: Table) -> Settings:
     kinds: dict[str, type] = dict.fromkeys(("num_draft_tokens", "chunk_size", "max_model_len", "max_total_tokens"), int)
-    kinds |= {each.name: type(each.default) for each in fields(Settings) if each.default is not None}
+    kinds |= {each.name: type(each.default) for each in fields(Settings) if isinstance(each.default, str | int | float)}
     given: dict[str, Any] = {name: table.get(name, kind) for name, kind in kinds.items()}
     table.finish()
     defaults: dict[str, Any] = {"drafter": "draft_model", "device": options.device, "dtype": options.dtype or "float32"}
