@@ -151,7 +151,10 @@ def test_names_that_the_user_gave_are_no_sign_of_different_models(tmp_path, monk
 
 def test_token_ids_are_not_given_to_a_server_that_takes_text(pair, tmp_path):
     (tmp_path / "ids.jsonl").write_text('"one"\n[5, 9]')
-    with pytest.raises(InputError, match="line 2: token ids cannot be sent"):
+    subject, _, _ = pair({"dialect": "logprobs"}, prompts=tmp_path / "ids.jsonl")
+    assert "line 2: token ids cannot be sent" in subject.environment()["prompts_left_out"]
+    (tmp_path / "ids.jsonl").write_text("[5, 9]")
+    with pytest.raises(InputError, match="line 1: token ids cannot be sent"):
         pair({"dialect": "logprobs"}, prompts=tmp_path / "ids.jsonl")
     with pytest.raises(InputError, match="only the baseline shows token ids"):
         pair({"dialect": "ids"}, candidate={"dialect": "logprobs"}, model=toy_tokenizer(tmp_path))

@@ -1,13 +1,20 @@
 """The wheel, and the nox sessions that can be tried without a GPU."""
 
+import contextlib
 import os
+import runpy
 import shutil
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+
+from specparity.harness.reports import store
+from specparity.harness.reports.records import Case, Report
+from specparity.harness.verdicts import Verdict
 
 ROOT = Path(__file__).resolve().parents[1]
 FOLDERS = ("kernels", "engine", "harness", "suites", "golden")
@@ -74,3 +81,30 @@ def test_gpu_cells_have_their_own_outcomes_and_one_report(source, project, fake_
         "--dtype=float16 --backend=triton": "passed",
         "--dtype=bfloat16 --backend=fused": "failed",
     }
+
+
+@pytest.fixture(scope="module")
+def release():
+    return runpy.run_path(str(ROOT / "noxfile.py"))["release"].func
+
+
+@pytest.mark.parametrize(("accepted", "status"), [([], 1), (["--accept-outputs=test_x"], 0)])
+def test_a_release_with_other_outputs_passes_only_if_they_are_accepted(project, release, monkeypatch, accepted, status):
+    """The previous report lies where the new one goes. Only `compare` really runs."""
+    out, statuses = project.root / "out", []
+
+    def report(outputs):
+        store.write(Report((Case("suites/test_a.py::test_x", Verdict.PASSED, outputs=(outputs,)),)), out)
+
+    def run(program, command, *args, **keywords):
+        if command == "run":
+            report("new")
+        if command == "compare":
+            statuses.append(project.cli(command, *args).status)
+
+    report("old")
+    monkeypatch.setitem(release.__globals__, "build_wheel", lambda *args: "specparity.whl")
+    monkeypatch.setattr(subprocess, "check_output", lambda *args, **keywords: "commit")
+    release(SimpleNamespace(posargs=["--report=out", "--previous=out", *accepted], run=run, chdir=contextlib.chdir))
+    assert statuses == [status]
+    assert ("were accepted\n\n    test_x" in (out / "report.md").read_text()) == bool(accepted)
