@@ -1,15 +1,17 @@
 """report.json, and the folder of formats around it."""
 
+import contextlib
 import json
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from specparity.engine.errors import InputError, insist
 from specparity.harness.reports import summary, terminal
 from specparity.harness.reports.records import Case, Report, Shard
-from specparity.harness.user_files import read_text
+from specparity.harness.status import Status
+from specparity.harness.user_files import read_text, write_whole
 
 SCHEMA = 1
 FILE_NAME = "report.json"
@@ -50,7 +52,18 @@ def to_json(report: Report) -> dict[str, Any]:
     }
 
 
+def _check(case: Case) -> None:
+    texts = (case.id, case.cell, *(text or "" for text in (case.reason, case.detail, case.command, case.waiver)))
+    tokens = (*case.finding.expected_tokens, *case.finding.actual_tokens) if case.finding else ()
+    counts = (*(getattr(case, name) for name in (*_COUNTS, "seconds")), *case.evidence.values(), *tokens)
+    if not (all(isinstance(text, str) for text in texts) and all(abs(count) < 1 << 64 for count in counts)):
+        raise ValueError(f"the case {str(case.id)[:100]} holds a value of the wrong kind")
+    if min(getattr(case, name) for name in _COUNTS) < 0:
+        raise ValueError(f"the case {case.id[:100]} holds a negative count")
+
+
 def _from_json(data: dict[str, Any]) -> Report:
+    shard = data.get("shard")
     report = Report(
         cases=tuple(Case.from_json(case) for case in data["cases"]),
         environment={name: str(value) for name, value in data["environment"].items()},
@@ -59,12 +72,12 @@ def _from_json(data: dict[str, Any]) -> Report:
         problems=tuple(map(str, data.get("problems", ()))),
         complete=bool(data.get("complete", True)),
         not_run=tuple(map(str, data.get("not_run", ()))),
-        shard=Shard(**data["shard"]) if data.get("shard") else None,
+        shard=Shard(int(shard["index"]), int(shard["count"]), str(shard["selection"])) if shard else None,
         seconds=float(data["summary"].get("seconds", 0)),
     )
     # Using the values here finds one of the wrong type while the file's name is still at hand.
-    for count in (*_COUNTS, "seconds"):
-        summary.total(report.cases, count)
+    for case in report.cases:
+        _check(case)
     terminal.render(report)
     return report
 
@@ -79,27 +92,59 @@ def load(path: Path) -> Report:
         return _from_json(data)
     except InputError:
         raise
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError) as error:
         raise InputError(f"{file} is not a report of specparity: {type(error).__name__}: {error}") from error
 
 
+def _stored(folder: Path) -> Report:
+    try:
+        return load(folder)
+    except InputError:
+        return Report()
+
+
 def write(report: Report, folder: Path, previous: Report | None = None) -> None:
-    """Each file is replaced in one step, so a reader never finds half of one."""
+    """If a file cannot be written, nothing green is left in the folder."""
     from specparity.harness.reports import html, junit, markdown
     from specparity.harness.reports.compare import compare
 
     changes = compare(previous, report) if previous and report.complete else None
-    files = {
-        FILE_NAME: json.dumps(to_json(report), indent=1) + "\n",
+    views = {
         "junit.xml": junit.render(report),
         "report.md": markdown.render(report, changes),
         "report.html": html.render(report, changes),
     }
-    try:
+    with contextlib.suppress(OSError):  # The first file says why.
         folder.mkdir(parents=True, exist_ok=True)
-        for name, text in files.items():
-            partial = folder / f".{name}.partial"
-            partial.write_text(text, encoding="utf-8")
-            partial.replace(folder / name)
-    except OSError as error:
-        raise InputError(f"cannot write a report to {folder}: {error.strerror}") from error
+    try:
+        for name, text in {**views, FILE_NAME: json.dumps(to_json(report), indent=1) + "\n"}.items():
+            write_whole(folder / name, text)
+    except InputError:
+        for name in (*views, FILE_NAME) if _stored(folder).status is Status.OK else views:
+            with contextlib.suppress(OSError):
+                (folder / name).unlink()
+        raise
+
+
+def outdate(folder: Path, *problems: str) -> Report:
+    """Marks the folder's report as incomplete, so that it cannot pass for the result of the run that has begun.
+
+    Its cases and flags stay, because `--failed` and `--previous` may still need them.
+    """
+    report = _stored(folder)
+    if not (problems or report.cases):
+        return report
+    note = {terminal.OUTDATED: "these are an earlier run's cases; the last run in this folder gave no result"}
+    environment = {**report.environment, **note} if report.cases else report.environment
+    report = replace(report, environment=environment, problems=problems, complete=False)
+    write(report, folder)
+    return report
+
+
+def to_keep(report: Report, earlier: Report) -> Report:
+    """A run that did not start, or that bad input stopped, does not displace the `earlier` report of `outdate`."""
+    unstarted = not (report.complete or report.cases or report.not_run)
+    refused = report.status is Status.BAD_INPUT and not (report.complete and report.cases)
+    if (unstarted or refused) and (earlier.cases or earlier.not_run):
+        return replace(earlier, problems=report.problems)
+    return report
