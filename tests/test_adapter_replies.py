@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import httpx
@@ -10,8 +11,11 @@ import pytest
 
 from rigs.cpu.replies import SCHEMA, connect, exercise, question
 from specparity.harness import Feature, LoadAdapter, Scenario, Settings, Submit, assert_acceptance_is_the_oracles
+from specparity.harness.adapters import vllm_log
+from specparity.harness.adapters.client import Passes
 from specparity.harness.adapters.openai.replies import acceptance
 from specparity.harness.adapters.protocol import Run
+from specparity.harness.adapters.web import Web
 from specparity.harness.checks.judging import judge
 from specparity.harness.inside import ReferenceSubject
 from specparity.harness.options import Options
@@ -29,21 +33,23 @@ def subject():
 
 @pytest.fixture
 def replayed(monkeypatch):
-    """A client whose requests must be the recorded ones. `edit` is a pair of texts, old and new, in the replies."""
+    """A client whose requests must be the recorded ones. An edit is a pair of texts, old and new, in the replies."""
 
-    def client(engine, edit=("", "")):
+    def client(engine, *edits, **connection):
         recorded = json.loads(Path(__file__).with_name("replies").joinpath(f"{engine}.json").read_bytes())
         assert recorded["schema"] == SCHEMA
         left = recorded["exchanges"]
-        assert any(edit[0] in exchange["reply"] for exchange in left)
+        for old, new in edits:
+            assert any(old in exchange["reply"] for exchange in left)
+            left = [exchange | {"reply": exchange["reply"].replace(old, new)} for exchange in left]
 
         def answer(transport, request):
             exchange = left.pop(0)
             assert question(request) == {"path": exchange["path"], "body": exchange["body"]}
-            return httpx.Response(exchange["status"], text=exchange["reply"].replace(*edit))
+            return httpx.Response(exchange["status"], text=exchange["reply"])
 
         monkeypatch.setattr(httpx.HTTPTransport, "handle_request", answer)
-        return connect(engine, "http://127.0.0.1:9")
+        return connect(engine, "http://127.0.0.1:9", **connection)
 
     return client
 
@@ -113,7 +119,80 @@ def test_the_servers_steps_are_read(replayed, monkeypatch, engine):
     passes = client.passes
     monkeypatch.setattr(client, "passes", lambda: seen.append(passes()))
     list(exercise(client))
-    assert seen[0].total > 10 and seen[0].graphed == 0
+    assert seen[0].total > 10
+    assert (seen[0].graphed, seen[0].padded, seen[0].preempted) == ({"sglang": 0, "vllm": None}[engine], None, 0)
+
+
+def described(client, monkeypatch, metrics):
+    client.describe()
+    monkeypatch.setattr(Web, "text", lambda *_: metrics)
+    return client
+
+
+def test_sglangs_counts_are_taken_once_for_each_replica(replayed, monkeypatch):
+    counts = {'cuda_graph_passes_total{mode="decode_cuda_graph",': 7, 'cuda_graph_passes_total{mode="decode_none",': 2}
+    counts |= {'cuda_graph_passes_total{mode="prefill_cuda_graph",': 50, "num_retracted_requests_total{": 3}
+    page = "".join(
+        f'sglang:{series}dp_rank="{dp}",moe_ep_rank="{tp}",pp_rank="0",tp_rank="{tp}"}} {count}.0\n'
+        for (series, count), dp, tp in product(counts.items(), range(2), range(4))
+    )
+    assert described(replayed("sglang"), monkeypatch, page).passes() == Passes(18, 14, None, 6)
+
+
+VLLM_PAGE = """\
+vllm:iteration_tokens_total_count{engine="0"} 20.0
+vllm:num_preemptions_total{engine="0"} 4.0
+vllm:request_success_total{engine="0",finished_reason="stop"} 1.0
+vllm:request_success_total{engine="0",finished_reason="length"} 2.0
+"""
+WITH_GRAPHS = (
+    ('"cudagraph_mode": 0', '"cudagraph_mode": [2, 1]'),
+    ('"cudagraph_capture_sizes": []', '"cudagraph_capture_sizes": [8]'),
+)
+LOGGED = ('"cudagraph_metrics": false', '"cudagraph_metrics": true')
+
+
+def interval(finished, *rows):
+    """What vLLM logs at the end of one. A row has a batch's tokens, its graph's, the kind of graph and a count."""
+    lines = [f"Engine 000: Avg prompt throughput: 0.0 tokens/s, Waiting: 0 reqs, Finished: {finished} reqs, GPU KV"]
+    lines += [f"| {real:<15} | {size:<13} | {size - real:<12} | {kind:<12} | {n:<5} |" for real, size, kind, n in rows]
+    return "".join(f"(APIServer pid=7) INFO 01-01 10:00:00 [loggers.py:347] {line}\r\n" for line in lines)
+
+
+def test_vllms_configuration_is_no_count_of_replays(replayed, monkeypatch):
+    info = (client := replayed("vllm", *WITH_GRAPHS)).describe()
+    monkeypatch.setattr(Web, "text", lambda *_: VLLM_PAGE)
+    assert client.stated()["graphs"] and client.passes() == Passes(20, None, None, 4)
+    assert "--cudagraph-metrics" in info.hints[Feature.GRAPHS]
+
+
+def test_vllms_replays_are_read_from_its_log_once_that_is_complete(replayed, monkeypatch, tmp_path):
+    (log := tmp_path / "log").write_text(interval(9, (4, 8, "FULL", 100)))  # of the server before this one
+    client = described(replayed("vllm", *WITH_GRAPHS, LOGGED, log=log), monkeypatch, VLLM_PAGE)
+    to_come = [
+        interval(1, (5, 8, "PIECEWISE", 3), (8, 8, "FULL", 6)) + interval(0),
+        interval(2),
+        interval(2, (4, 8, "FULL", 9), (12, 12, "NONE", 2)).partition("\n")[2],
+        interval(0),
+    ]
+    monkeypatch.setattr(vllm_log.time, "sleep", lambda _: log.write_bytes(log.read_bytes() + to_come.pop(0).encode()))
+    assert client.passes() == Passes(20, 15, 9, 4)
+
+
+def test_a_log_without_statistics_gives_no_count(replayed, monkeypatch, tmp_path):
+    (log := tmp_path / "log").touch()
+    monkeypatch.setattr(vllm_log, "PATIENCE", 0)
+    assert described(replayed("vllm", LOGGED, log=log), monkeypatch, VLLM_PAGE).passes() == Passes(20, None, None, 4)
+
+
+@pytest.mark.parametrize(("path", "drafter"), [("./dense/", "target"), ("draft_model", "draft_model")])
+@pytest.mark.parametrize(
+    ("engine", "eagle", "method"), [("sglang", "EAGLE", "STANDALONE"), ("vllm", "eagle", "draft_model")]
+)
+def test_the_target_is_told_from_another_draft_model(replayed, engine, eagle, method, path, drafter):
+    client = replayed(engine, (f'"{engine}/eagle"', f'"{path}"'), (f'"{eagle}"', f'"{method}"'))
+    client.describe()
+    assert client.stated()["drafter"] == drafter
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -103,6 +103,20 @@ class TestOpenAIWithChatsOnly(Served):
     dialect = "chat"
 
 
+def test_a_server_that_shows_no_hits_is_still_started_cold(tmp_path):
+    with serving(dialect="ids", shows_hits=False) as server:
+        engine = Guard(OpenAIClient(Connection(url=server.url, model=toy_tokenizer(tmp_path))))
+        outputs = [engine.generate(Call(Request("r", (97, 98), 2))) for _ in range(2)]
+    assert len({body.get("cache_salt") for _, body in server.toy.bodies[-2:]}) == 2
+    assert Feature.PREFIX_CACHE not in engine.info.features and outputs[1].cached_tokens is None
+
+
+def test_the_probe_for_hits_fits_a_short_context(tmp_path):
+    with serving(dialect="ids", context=112) as server:
+        info = OpenAIClient(Connection(url=server.url, model=toy_tokenizer(tmp_path))).describe()
+    assert Feature.PREFIX_CACHE in info.features
+
+
 class ToyClient(Client):
     """A user's own adapter."""
 

@@ -35,6 +35,8 @@ class Toy(Engine):
     parameters: int = 1000
     loras: int = 0
     key: str = ""
+    context: int | None = None
+    shows_hits: bool = True
     trouble: str = ""
     """What meets a completion of more than one token: stall, dribble, die, drop, html, shape, token, 400 or 500."""
     bodies: list = field(default_factory=list)
@@ -62,6 +64,7 @@ class Toy(Engine):
     def _models(self):
         meta = {"n_params": self.parameters, "size": 4 * self.parameters, "n_vocab": VOCAB, "n_embd": 8}
         card = {"id": self.model, **({"meta": meta} if self.dialect == "llamacpp" else {})}
+        card["max_model_len"] = self.context
         return {"data": [card, *({"id": f"lora-{n}", "parent": self.model} for n in range(self.loras))]}
 
     def _tokenize(self, body):
@@ -131,6 +134,8 @@ class Toy(Engine):
             adapter=int(body["model"][-1]) + 1 if body["model"].startswith("lora-") else 0,
             **{name: body[f"{name}_penalty"] for name in _PENALTIES if f"{name}_penalty" in body},
         )
+        if len(job.prompt) + job.limit > (self.context or math.inf):
+            raise Refusal("the request is longer than the context")
         done = self.run(job)
         choice = {"finish_reason": "length" if done.reason == "limit" else "stop"}
         choice |= {"message": {"content": done.text}} if self.dialect == "chat" else {"text": done.text}
@@ -146,9 +151,8 @@ class Toy(Engine):
             reply["timings"] = {"draft_n": done.drafted, "draft_n_accepted": done.accepted}
         if self.dialect == "ids":
             choice["token_ids"] = done.tokens if body.get("return_token_ids") else None
-            usage["prompt_tokens_details"] = {
-                "cached_tokens": self._hit(body.get("cache_salt"), job.prompt, done.tokens)
-            }
+            hit = self._hit(body.get("cache_salt"), job.prompt, done.tokens)
+            usage["prompt_tokens_details"] = {"cached_tokens": hit} if self.shows_hits else None
         if self.dialect in ("ids", "logprobs") and (depth := body.get("logprobs")):
             name = "token_id:{}".format if rich.get("return_tokens_as_token_ids") else lambda token: decode([token])
             choice["logprobs"] = {

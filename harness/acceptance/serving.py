@@ -8,7 +8,7 @@ from pathlib import Path
 from specparity.engine.errors import InputError, insist
 from specparity.engine.requests import Request
 from specparity.engine.scenario import Scenario
-from specparity.engine.settings import TreeShape
+from specparity.engine.settings import OWN_DRAFTER, TreeShape
 from specparity.harness.acceptance.continuations import Continuation
 from specparity.harness.adapters.protocol import Feature
 from specparity.harness.options import Options
@@ -46,7 +46,8 @@ def ask_server(
         _check_offered(guard)
         if runs.drafter is None:
             raise Unsupported(f"{info.name} runs without speculation")
-        insist(runs.drafter == kind, f"{info.name} drafts with {runs.drafter}, and --draft is of the kind {kind}")
+        same_kind = runs.drafter == kind or (runs.drafter, kind) == (OWN_DRAFTER, "draft_model")
+        insist(same_kind, f"{info.name} drafts with {runs.drafter}, and --draft is of the kind {kind}")
         insist(
             shape or options.config or "num_steps" in guard.client.stated(),
             f"{info.name} does not say how many steps it drafts: give its --num-steps, and --topk for a tree",

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from specparity.engine.errors import InputError
@@ -35,6 +36,8 @@ class Connection:
     """Whether the client may empty caches or reconfigure the engine: we started it, or the user allowed it."""
     shared: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """One dictionary for all the clients of a run."""
+    log: Path | None = None
+    """The file that gets the server's output, if we started it."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Passes:
     """An engine's own counts since it started. None stands for one that it does not keep."""
 
     total: int
-    """Decoding steps, each of which serves a whole batch."""
+    """Decoding steps, each of which serves a whole batch. vLLM adds the steps that only ended a prefill."""
     graphed: int | None
     """Those that replayed a graph."""
     padded: int | None = None

@@ -6,6 +6,7 @@ from pathlib import PurePath
 from typing import Any
 
 from specparity.engine.requests import Acceptance, Output, Request
+from specparity.engine.settings import OWN_DRAFTER
 from specparity.harness.adapters.calls import Call, fresh_cache
 from specparity.harness.adapters.client import Client, Connection, Passes
 from specparity.harness.adapters.metrics import counted
@@ -18,6 +19,11 @@ from specparity.harness.verdicts import EngineError, Unsupported
 _DRAFTERS = {None: None, "EAGLE": "eagle", "EAGLE3": "eagle3", "STANDALONE": "draft_model"}
 """The algorithms whose shape is that of `Settings`."""
 _BACKENDS = {"torch_native": "torch", "triton": "triton"}
+_HINTS = {
+    Feature.LORA: "--lora-paths NAME=FOLDER",
+    Feature.SEED: "--enable-deterministic-inference",
+    Feature.GRAPHS: "--enable-metrics",
+}
 _PASSES = "sglang:cuda_graph_passes_total"
 
 
@@ -49,7 +55,7 @@ class SGLangClient(Client):
             self.features - offered.keys() | {feature for feature, there in offered.items() if there},
             None if server["dtype"] == "auto" or server["quantization"] else server["dtype"],
             self._tokenizer.eos_tokens,
-            {Feature.LORA: "--lora-paths NAME=FOLDER", Feature.SEED: "--enable-deterministic-inference"},
+            _HINTS,
             adapters,
             identity={"model": PurePath(server["model_path"]).name.lower()},
             context=server["max_req_input_len"],
@@ -76,7 +82,7 @@ class SGLangClient(Client):
         raise EngineError(f"the stream ended without a last event\n  request:  {reproduce}")
 
     def stated(self) -> Mapping[str, Any]:
-        server = self._server
+        server, target = self._server, self._server["model_path"]
         algorithm, graphs = server["speculative_algorithm"], server["cuda_graph_config"]["decode"]["backend"]
         stated = {
             "page_size": server["page_size"],
@@ -90,16 +96,20 @@ class SGLangClient(Client):
         }
         if algorithm in _DRAFTERS:
             stated["drafter"] = _DRAFTERS[algorithm]
+        if algorithm == "STANDALONE" and PurePath(server["speculative_draft_model_path"]) == PurePath(target):
+            stated["drafter"] = OWN_DRAFTER
         if stated.get("drafter"):
             stated["topk"] = server["speculative_eagle_topk"]
             stated |= {name: server[f"speculative_{name}"] for name in ("num_steps", "num_draft_tokens")}
         return stated
 
     def passes(self) -> Passes | None:
+        """The target's passes alone: it counts neither the drafter's nor any padding."""
         if not self._server["enable_metrics"]:
             return None
         page = self._web.text("/metrics")
-        return Passes(counted(page, _PASSES, 'mode="decode_'), counted(page, _PASSES, 'mode="decode_cuda_graph"'))
+        total, graphed = (counted(page, _PASSES, label) for label in ('mode="decode_', 'mode="decode_cuda_graph"'))
+        return Passes(total, graphed, preempted=counted(page, "sglang:num_retracted_requests_total"))
 
     def close(self) -> None:
         self._web.close()

@@ -3,13 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from pathlib import PurePath
 from typing import Any
 
+from specparity.engine.settings import OWN_DRAFTER
 from specparity.harness.adapters.calls import Refused
-from specparity.harness.adapters.client import Passes
+from specparity.harness.adapters.client import Connection, Passes
 from specparity.harness.adapters.metrics import counted
 from specparity.harness.adapters.openai.client import OpenAIClient, named_tokenizer
 from specparity.harness.adapters.protocol import EngineInfo, Feature
+from specparity.harness.adapters.vllm_log import GraphLog
 from specparity.harness.prompts import FolderTokenizer
 
 _DRAFTERS = ("eagle", "eagle3", "draft_model", "mtp", "ngram")
@@ -17,7 +20,9 @@ _HINTS = {
     Feature.ACCEPTANCE: "--per-request-spec-decode-metrics detailed",
     Feature.PREFIX_CACHE: "--enable-prefix-caching --enable-prompt-tokens-details",
     Feature.LORA: "--enable-lora --lora-modules NAME=FOLDER",
+    Feature.GRAPHS: "--cudagraph-metrics and VLLM_SERVER_DEV_MODE=1 in a command of the --config file",
 }
+_STEPS = "vllm:iteration_tokens_total_count"
 
 
 class VllmClient(OpenAIClient):
@@ -25,6 +30,10 @@ class VllmClient(OpenAIClient):
         Feature(name)
         for name in ("acceptance", "prefix_cache", "abort", "stop_tokens", "stop_strings", "logprobs", "penalties")
     ) | {Feature.SAMPLING, Feature.SEED}
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self._log = None if connection.log is None else GraphLog(connection.log)
 
     def describe(self) -> EngineInfo:
         info, model = super().describe(), self._config and self._config["model_config"]
@@ -36,10 +45,11 @@ class VllmClient(OpenAIClient):
         if (config := self._config) is None:
             return {}
         cache, scheduler, ranks = (config[f"{name}_config"] for name in ("cache", "scheduler", "parallel"))
+        compilation, target = config["compilation_config"], config["model_config"]["model"]
         stated = {
             "page_size": cache["block_size"],
-            "graphs": self._graphed,
-            "lora_specialization": config["compilation_config"]["cudagraph_specialize_lora"],
+            "graphs": bool(compilation["cudagraph_mode"] and compilation["cudagraph_capture_sizes"]),
+            "lora_specialization": compilation["cudagraph_specialize_lora"],
             "overlap": scheduler["async_scheduling"],
             "chunk_size": scheduler["long_prefill_token_threshold"] or None,
             "prefix_cache": cache["enable_prefix_caching"],
@@ -54,14 +64,27 @@ class VllmClient(OpenAIClient):
             return stated | {"drafter": None}
         if speculation["method"] in _DRAFTERS:
             stated["drafter"] = speculation["method"]
+        if stated.get("drafter") == "draft_model" and PurePath(speculation["model"]) == PurePath(target):
+            stated["drafter"] = OWN_DRAFTER
         return stated | {"num_steps": speculation["num_speculative_tokens"], "topk": 1, "num_draft_tokens": None}
 
     def passes(self) -> Passes | None:
-        """It does not count replays, so every step of a server that has graphs is taken for one."""
-        if self._config is None:
+        try:
+            page = self._web.text("/metrics")
+        except Refused:
             return None
-        steps = counted(self._web.text("/metrics"), "vllm:iteration_tokens_total_count")
-        return Passes(steps, steps * self._graphed)
+        if _STEPS not in page:  # --disable-log-stats
+            return None
+        graphed, padded = self._replays(counted(page, "vllm:request_success_total")) or (None, None)
+        return Passes(counted(page, _STEPS), graphed, padded, counted(page, "vllm:num_preemptions_total"))
+
+    def _replays(self, finished: int) -> tuple[int, int] | None:
+        if not (self._log and self._config and self._config["observability_config"].get("cudagraph_metrics")):
+            return None
+        replays = self._log.replays(finished, self.connection.timeout)
+        if replays is None:  # it logs no statistics, as with several API servers, so do not wait again
+            self._log = None
+        return replays
 
     @cached_property
     def _config(self) -> dict[str, Any] | None:
@@ -71,11 +94,11 @@ class VllmClient(OpenAIClient):
         except Refused:
             return None
 
-    @property
-    def _graphed(self) -> bool:
-        assert self._config is not None
-        compilation = self._config["compilation_config"]
-        return bool(compilation["cudagraph_mode"] and compilation["cudagraph_capture_sizes"])
+    def _hit_length(self) -> int:
+        """A hybrid model's blocks hold hundreds of tokens, and a drafter may cost a hit its last block."""
+        block = self._config["cache_config"]["block_size"] if self._config else 0
+        return max(super()._hit_length(), 2 * block + 2)
 
     def _folder_tokenizer(self, card: dict[str, Any], required: bool) -> FolderTokenizer:
-        return named_tokenizer(self.connection.model or card["root"])
+        own = self._config["model_config"]["tokenizer"] if self._config else card["root"]
+        return named_tokenizer(self.connection.model or own)

@@ -70,7 +70,7 @@ class Side:
                 log = self._logs / f"{self.role}.log"
                 self._server = Server(self.command, words, connection, log, self._config.key_variables)
                 self._server.wait_until_healthy(self._config.start_timeout)
-                connection = replace(connection, url=self._server.url)
+                connection = replace(connection, url=self._server.url, log=log)
             client = self._client(connection)
             return Guard(client, self._config.options.precision)
         except BaseException as error:

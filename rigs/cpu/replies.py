@@ -28,8 +28,8 @@ _PRIVATE = ("system_env", "vllm_env", "launch_command")
 """Parts of `/server_info` that describe the machine."""
 
 
-def connect(engine: str, url: str) -> Client:
-    return find_client(engine)(Connection(url=url, model=str(MODELS / "dense"), timeout=600))
+def connect(engine: str, url: str, log: Path | None = None) -> Client:
+    return find_client(engine)(Connection(url=url, model=str(MODELS / "dense"), timeout=600, log=log))
 
 
 def exercise(client: Client) -> Iterator[tuple[Call, Output]]:

@@ -47,12 +47,14 @@ class OpenAIClient(Client):
         named = [card for card in cards if card["id"] == self.connection.model]
         card = (named or [card for card in cards if not card.get("parent")] or [{"id": self.connection.model}])[0]
         folder = self._folder_tokenizer(card, required=bool(cards) and not named)
-        dialect = self._dialect = discover(self._web, {"model": card["id"], **self.connection.args}, folder)
+        meta = card.get("meta") or {}
+        context = card.get("max_model_len") or meta.get("n_ctx")
+        hit_length = min(self._hit_length(), context - 1) if context else self._hit_length()
+        dialect = self._dialect = discover(self._web, {"model": card["id"], **self.connection.args}, folder, hit_length)
         self.real_tokens, self.depth = dialect.ids, dialect.depth
         if folder is not None and dialect.ids:
             self._tokenizer, self._eos = folder, folder.eos_tokens
         adapters = tuple(other["id"] for other in cards if other.get("parent") == card["id"])
-        meta = card.get("meta") or {}
         is_llamacpp = "n_params" in meta
         return EngineInfo(
             "openai",
@@ -64,7 +66,7 @@ class OpenAIClient(Client):
             HINTS | _LLAMACPP_HINTS if is_llamacpp else HINTS,
             adapters,
             identity=llamacpp.identity_of(meta) if is_llamacpp else _name_of(card),
-            context=card.get("max_model_len") or meta.get("n_ctx"),
+            context=context,
         )
 
     def tokenizer(self) -> Tokenizer:
@@ -99,6 +101,10 @@ class OpenAIClient(Client):
     def close(self) -> None:
         self._web.close()
 
+    def _hit_length(self) -> int:
+        """The tokens of a prompt that must hit the cache when it comes again."""
+        return 400
+
     def _folder_tokenizer(self, card: dict[str, Any], required: bool) -> FolderTokenizer | None:
         """`--model` may also be just the name under which the server lists its model."""
         name = self.connection.model
@@ -124,7 +130,7 @@ class OpenAIClient(Client):
             "presence_penalty": sampling.presence_penalty,
             "repetition_penalty": sampling.repetition_penalty != 1 and sampling.repetition_penalty,
             "ignore_eos": request.ignore_eos and "ignore_eos" in dialect.honoured,
-            "cache_salt": "cache_salt" in dialect.honoured and (call.cache or fresh_cache()),
+            "cache_salt": dialect.salted and (call.cache or fresh_cache()),
             # Without ids, only the logprobs show where one token ends and the next begins.
             "logprobs": (request.logprobs is not None or not dialect.ids) and min(request.logprobs or 1, self.depth),
         }
@@ -137,10 +143,10 @@ class OpenAIClient(Client):
         """The output, and how many tokens the server made of the prompt."""
         body = self._body(call)
         with self._web.answer(self._dialect.path, body) as reply:
-            return self._output(call.request, reply, body), reply["usage"].get("prompt_tokens", 0)
+            return self._output(call, reply, body), reply["usage"].get("prompt_tokens", 0)
 
-    def _output(self, request: Request, reply: dict[str, Any], body: dict[str, Any]) -> Output:
-        reproduce = self._web.curl(self._dialect.path, body)
+    def _output(self, call: Call, reply: dict[str, Any], body: dict[str, Any]) -> Output:
+        request, reproduce = call.request, self._web.curl(self._dialect.path, body)
         choice, usage = reply["choices"][0], reply["usage"]
         finish = replies.FINISH_REASONS[choice["finish_reason"]]
         if finish == "stop" and request.ignore_eos and not (request.stop_tokens or request.stop_strings):
@@ -157,12 +163,12 @@ class OpenAIClient(Client):
             stop = choice.get("stop_reason")
             tokens += (stop,) if isinstance(stop, int) and self.real_tokens else self._eos[:1]
             rows += [("", None, [])] if rows else []
-        cached = replies.cached_tokens(reply) or 0 if "cache_salt" in body else None
+        cached = replies.cached_tokens(reply) or 0 if "cache_salt" in self._dialect.honoured else None
         output = Output(tokens, finish, text, cached_tokens=cached, reproduce=reproduce)
         if request.logprobs is not None and rows:
             tops = tuple(self._top(top)[: request.logprobs] for _, _, top in rows)
             output = replace(output, logprobs=tuple(logprob for _, logprob, _ in rows), top_logprobs=tops)
-        return replace(output, acceptance=replies.acceptance(reply))
+        return replace(output, acceptance=replies.acceptance(reply, may_hit=call.cache is not None))
 
     def _numbered(self, choice: dict[str, Any], usage: dict[str, Any], rows: list[replies.Listing]) -> Tokens:
         text, count, stopped = replies.text_of(choice), usage["completion_tokens"], choice["finish_reason"] != "length"

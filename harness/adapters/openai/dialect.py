@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import cycle, islice
 from typing import Any
 
 from specparity.harness.adapters.calls import Refused, Stalled, fresh_cache
@@ -37,9 +38,12 @@ class Dialect:
     honoured: frozenset[str] = frozenset()
     """The fields beyond OpenAI's own that had their effect."""
     acceptance: bool = False
+    salted: bool = False
+    """It takes `cache_salt`, which can keep a request cold even if the reply does not show that."""
 
 
-def discover(web: Web, always: dict[str, Any], tokenizer: Tokenizer | None) -> Dialect:
+def discover(web: Web, always: dict[str, Any], tokenizer: Tokenizer | None, hit_length: int) -> Dialect:
+    """A prompt of `hit_length` tokens is long enough for a cache hit, and short enough for the server."""
     base = always | {"max_tokens": 1, "temperature": 0}
     try:
         web.post(COMPLETIONS, base | {"prompt": "one"})
@@ -60,22 +64,24 @@ def discover(web: Web, always: dict[str, Any], tokenizer: Tokenizer | None) -> D
 
     always = {name: value for name, value in _NEUTRAL.items() if attempt(**{name: value})} | always
     counted = web.post(COMPLETIONS, base | {"prompt": _COUNTING, "max_tokens": 8})
-    dialect = Dialect(always=always, acceptance=replies.acceptance(counted) is not None)
+    salted = bool(attempt(cache_salt=fresh_cache()))
+    dialect = Dialect(always=always, acceptance=replies.acceptance(counted) is not None, salted=salted)
     if tokenizer is not None:
         prompt = tokenizer.encode(_COUNTING)
         for way in _WAYS_TO_IDS:
             if _ids(attempt(prompt=prompt, **way)):
-                return _with_ids(replace(dialect, always=always | way), partial(attempt, prompt=prompt, **way), prompt)
+                long = tuple(islice(cycle(prompt), hit_length))
+                return _with_ids(replace(dialect, always=always | way), partial(attempt, prompt=prompt, **way), long)
     return replace(dialect, depth=_depth(attempt, ""))
 
 
-def _with_ids(dialect: Dialect, attempt: Attempt, prompt: tuple[int, ...]) -> Dialect:
+def _with_ids(dialect: Dialect, attempt: Attempt, long: tuple[int, ...]) -> Dialect:
     greedy = _ids(attempt(max_tokens=8))
     effects = {
         "stop_token_ids": len(greedy) > 1 and 0 < len(_ids(attempt(max_tokens=8, stop_token_ids=greedy[1:2]))) <= 2,
         "top_k": _ids(attempt(max_tokens=8, temperature=2, top_k=1)) == greedy,
         "ignore_eos": bool(attempt(ignore_eos=True)),
-        "cache_salt": _salts_work(attempt, (prompt * 16)[:400]),
+        "cache_salt": _salts_work(attempt, long),
     }
     honoured = frozenset(name for name, seen in effects.items() if seen)
     return replace(dialect, ids=True, depth=_depth(attempt, ID_PREFIX), honoured=honoured)

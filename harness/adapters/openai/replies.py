@@ -34,14 +34,16 @@ def listings(choice: dict[str, Any]) -> list[Listing]:
     return [(token, logprob if top else None, top) for token, logprob, top in rows]
 
 
-def acceptance(reply: dict[str, Any]) -> Acceptance | None:
+def acceptance(reply: dict[str, Any], may_hit: bool = False) -> Acceptance | None:
     choice, usage = reply["choices"][0], reply.get("usage") or {}
     if (timings := reply.get("timings")) is not None:
         return Acceptance(timings.get("draft_n_accepted", 0), timings.get("draft_n", 0))
     speculation = (reply.get("metrics") or {}).get("speculative_decoding") or {}
     if per_step := speculation.get("per_step_accepted"):
         # vLLM may pad a prefill of one token with drafts and list it as a step. The reply does not say whether it did.
-        padded = per_step[0] == 0 and usage.get("prompt_tokens") == (cached_tokens(reply) or 0) + 1
+        cached = cached_tokens(reply)
+        one_left = usage.get("prompt_tokens") == (cached or 0) + 1 or (may_hit and cached is None)
+        padded = per_step[0] == 0 and one_left
         return Acceptance(sum(per_step), speculation.get("num_draft_tokens"), None if padded else tuple(per_step))
     if per_iteration := choice.get("avg_decoded_tokens_per_iter"):
         count = usage["completion_tokens"]
