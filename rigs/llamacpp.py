@@ -61,6 +61,13 @@ def brief(runner: Runner) -> None:
     )
 
 
+def penalties(runner: Runner) -> None:
+    """A build that refuses these requests on both sides would leave them `unsupported`."""
+    outcome = runner.run(pair(runner, "f32", NGRAM), "test_penalties_count_accepted_drafts", "test_options.py")
+    expect_pass(outcome)
+    expect(outcome.having(GREEN) == outcome.cases.keys(), "every penalty and option must be judged")
+
+
 def lora(runner: Runner) -> None:
     adapters = f"--lora '{runner.kit.lora(1)},{runner.kit.lora(2)}'"
     expect_pass(runner.run(pair(runner, "q8_0", NGRAM, both=adapters), "test_toggling"))
@@ -133,6 +140,7 @@ def trials() -> Iterator[Trial]:
     for precision in ("f32", "q8_0"):
         for drafter in ("ngram", "draft"):
             yield Trial(f"llamacpp-{precision}-{drafter}", partial(correct, precision=precision, drafter=drafter))
+    yield Trial("llamacpp-penalties", penalties)
     yield Trial("llamacpp-lora", lora)
     yield Trial("llamacpp-in-turn", in_turn)
     yield Trial("llamacpp-openai", through_openai)

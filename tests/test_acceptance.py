@@ -369,6 +369,12 @@ def test_a_server_with_another_kind_of_drafter_is_refused(acceptance, prompts, m
     assert "drafts with eagle3, and --draft is of the kind eagle" in capsys.readouterr().err
 
 
+def test_a_setting_that_changes_a_servers_acceptance_is_named(acceptance, prompts, monkeypatch, capsys):
+    monkeypatch.setattr(Server, "acceptance_settings", lambda server: {"adaptive": True}, raising=False)
+    acceptance(*prompts, *SERVER, status=3)
+    assert "runs with adaptive=True, which changes its acceptance" in capsys.readouterr().err
+
+
 def test_a_run_that_ends_without_a_result_leaves_no_earlier_one(acceptance, prompts, monkeypatch):
     assert acceptance(*prompts, *SERVER)["reached"]
     monkeypatch.setattr(Server, "shows", staticmethod(lambda one: replace(one, per_step=(3,) * 20)))

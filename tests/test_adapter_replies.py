@@ -10,12 +10,24 @@ import httpx
 import pytest
 
 from rigs.cpu.replies import SCHEMA, connect, exercise, question
-from specparity.harness import Feature, LoadAdapter, Scenario, Settings, Submit, assert_acceptance_is_the_oracles
+from specparity.harness import (
+    Acceptance,
+    Call,
+    Feature,
+    LoadAdapter,
+    Request,
+    Scenario,
+    Settings,
+    Submit,
+    assert_acceptance_is_the_oracles,
+)
 from specparity.harness.adapters import vllm_log
 from specparity.harness.adapters.client import Passes
+from specparity.harness.adapters.openai import OpenAIClient
 from specparity.harness.adapters.openai.replies import acceptance
 from specparity.harness.adapters.protocol import Run
 from specparity.harness.adapters.web import Web
+from specparity.harness.checkpoints import MODELS
 from specparity.harness.checks.judging import judge
 from specparity.harness.inside import ReferenceSubject
 from specparity.harness.options import Options
@@ -108,6 +120,7 @@ def test_the_server_describes_itself(replayed, engine, version, own):
         *(engine, version, "float32"),
         ["lora_a", "lora_b"],
     )
+    assert (info.device, client.acceptance_settings()) == ("cpu", {})
     assert type(client).features | {Feature.LORA} == info.features
     usual = {"drafter": "eagle", "num_steps": 3, "graphs": False, "overlap": False, "chunk_size": None, "tp": 1}
     assert (usual | own | {"max_total_tokens": 1024, "prefix_cache": True}).items() <= client.stated().items()
@@ -183,6 +196,89 @@ def test_a_log_without_statistics_gives_no_count(replayed, monkeypatch, tmp_path
     (log := tmp_path / "log").touch()
     monkeypatch.setattr(vllm_log, "PATIENCE", 0)
     assert described(replayed("vllm", LOGGED, log=log), monkeypatch, VLLM_PAGE).passes() == Passes(20, None, None, 4)
+
+
+def test_vllms_steps_are_read_at_once_while_a_request_is_in_flight(replayed, monkeypatch, tmp_path):
+    (log := tmp_path / "log").touch()
+    client, seen = described(replayed("vllm", LOGGED, log=log), monkeypatch, VLLM_PAGE), []
+    monkeypatch.setattr(vllm_log.time, "sleep", lambda _: pytest.fail("it waited for the log"))
+    monkeypatch.setattr(OpenAIClient, "generate", lambda *_: seen.append(client.passes()))
+    client.generate(None)
+    assert seen == [Passes(20, None, None, 4)]
+
+
+@pytest.mark.parametrize(
+    ("engine", "name", "old", "new"),
+    [
+        ("sglang", "speculative_adaptive", False, True),
+        ("sglang", "speculative_token_map", None, "hot.pt"),
+        ("sglang", "speculative_draft_window_size", None, 64),
+        ("sglang", "speculative_draft_model_quantization", None, "fp8"),
+        ("sglang", "speculative_algorithm", "EAGLE", "DSPARK"),
+        ("sglang", "kv_cache_dtype", "auto", "fp8_e4m3"),
+        ("vllm", "num_speculative_tokens_per_batch_size", None, [[1, 4, 3], [5, 8, 1]]),
+        ("vllm", "rejection_sample_method", "standard", "fly"),
+        ("vllm", "draft_lm_head_quantization", None, "fp8"),
+        ("vllm", "method", "eagle", "suffix"),
+        ("vllm", "cache_dtype", "auto", "fp8"),
+    ],
+)
+def test_a_setting_that_changes_acceptance_is_named(replayed, engine, name, old, new):
+    (client := replayed(engine, tuple(f'"{name}": {json.dumps(value)}' for value in (old, new)))).describe()
+    assert client.acceptance_settings() == {name: new}
+
+
+@pytest.mark.parametrize(
+    ("engine", "edit", "drafter", "steps"),
+    [
+        ("sglang", ('"sglang/eagle"', '"dense"'), "mtp", 3),
+        ("sglang", ('"EAGLE"', '"DFLASH"'), "dflash", 7),
+        ("vllm", ('"eagle"', '"dflash"'), "dflash", 3),
+    ],
+)
+def test_other_kinds_of_drafter_go_by_our_names(replayed, engine, edit, drafter, steps):
+    (client := replayed(engine, edit)).describe()
+    runs = client.effective(SHAPES[engine])
+    assert (runs.drafter, runs.num_steps) == (drafter, steps)
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        [('"tp_size": 1', '"tp_size": 8'), ('"dp_size": 1', '"dp_size": 4')],
+        [('"tp_size": 1', '"tp_size": 32')],
+        [('"max_total_num_tokens": 1024', '"max_total_num_tokens": 100000000')],
+    ],
+)
+def test_a_server_larger_than_the_reference_engine_can_be_is_judged(replayed, edits):
+    (client := replayed("sglang", *edits)).describe()
+    assert took_effect(client, SHAPES["sglang"], SHAPES["sglang"], frozenset()).shape == SHAPES["sglang"].shape
+
+
+def test_vllms_own_tokenizer_is_used(replayed):
+    client = replayed("vllm", ('"tokenizer": "dense"', f'"tokenizer": "{MODELS / "dense"}"'))
+    client.connection = replace(client.connection, model=None)
+    assert client.describe().eos_tokens == (2,)
+
+
+def test_sglang_is_sent_a_requests_options(replayed):
+    call = Call(Request("r", (5,), 2, options=(("min_new_tokens", "2"),)))
+    assert replayed("sglang")._body(call)["sampling_params"]["min_new_tokens"] == 2
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {
+            "choices": [{}],
+            "metrics": {"speculative_decoding": {"acceptance_histogram": [8, 0, 6, 6], "num_draft_tokens": 60}},
+        },
+        {"choices": [{"speculative_decoding": {"acceptance_histogram": [8, 0, 6, 6], "total_draft_tokens": 60}}]},
+    ],
+    ids=["vllm", "tensorrt-llm"],
+)
+def test_a_histogram_alone_is_read(reply):
+    assert acceptance(reply) == Acceptance(30, 60, histogram=(8, 0, 6, 6))
 
 
 @pytest.mark.parametrize(("path", "drafter"), [("./dense/", "target"), ("draft_model", "draft_model")])

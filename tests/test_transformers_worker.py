@@ -1,6 +1,6 @@
 """A request to transformers must not depend on those before it: its reproduction starts from fresh models."""
 
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config
 
 from specparity.harness.adapters.transformers.worker import Worker
 from specparity.harness.checkpoints import MODELS
@@ -23,3 +23,14 @@ def test_sampling_does_not_spoil_a_drafter_of_another_vocabulary(tmp_path):
     first = generate(do_sample=False)
     assert len(generate(do_sample=True)["tokens"]) == 8
     assert generate(do_sample=False) == first
+
+
+def test_a_multimodal_target_takes_an_assistant(monkeypatch):
+    text = {"vocab_size": 256, "hidden_size": 16, "intermediate_size": 16, "max_position_embeddings": 99}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "image_size": 16, "patch_size": 8}
+    layers = {"num_hidden_layers": 1}
+    config = Gemma3Config(text_config=text | layers, vision_config=vision | layers, mm_tokens_per_image=4)
+    monkeypatch.setattr(Worker, "_model", lambda worker, name: AutoModelForCausalLM.from_config(config))
+    worker = Worker()
+    worker.load(str(MODELS / "dense"), "assistant", [], "float32", "cpu")
+    assert (worker.describe()["two_tokenizers"], worker.describe()["context"]) == (False, 99)

@@ -21,6 +21,7 @@ END_TEXT = "<|endoftext|>"
 OPENAI_FIELDS = {"model", "prompt", "messages", "max_tokens", "temperature", "top_p", "seed", "stop", "stream"}
 OPENAI_FIELDS |= {"frequency_penalty", "presence_penalty"}
 TRT_FIELDS = OPENAI_FIELDS | {"detokenize", "top_k", "stop_token_ids", "ignore_eos", "repetition_penalty", "min_p"}
+TRT_FIELDS |= {"logprobs"}
 
 
 class Refusal(Exception):
@@ -37,6 +38,9 @@ class Toy(Engine):
     key: str = ""
     context: int | None = None
     shows_hits: bool = True
+    shows_acceptance: bool = True
+    busy: list = field(default_factory=list)
+    """The statuses and Retry-After values that the next requests get."""
     trouble: str = ""
     """What meets a completion of more than one token: stall, dribble, die, drop, html, shape, token, 400 or 500."""
     bodies: list = field(default_factory=list)
@@ -64,11 +68,14 @@ class Toy(Engine):
     def _models(self):
         meta = {"n_params": self.parameters, "size": 4 * self.parameters, "n_vocab": VOCAB, "n_embd": 8}
         card = {"id": self.model, **({"meta": meta} if self.dialect == "llamacpp" else {})}
-        card["max_model_len"] = self.context
+        card |= {"max_model_len": self.context, "owned_by": "tensorrt_llm" if self.dialect == "trt" else "toy"}
         return {"data": [card, *({"id": f"lora-{n}", "parent": self.model} for n in range(self.loras))]}
 
     def _tokenize(self, body):
         return encode(body["content"].replace(END_TEXT, "\0") if body["parse_special"] else body["content"])
+
+    def _spelling(self, token):
+        return END_TEXT if token == EOS and self.dialect == "trt" else decode([token])
 
     def _hit(self, key, prompt, tokens):
         held, self.caches[key] = self.caches.get(key, []), prompt + tokens[:-1]
@@ -76,6 +83,8 @@ class Toy(Engine):
 
     def _native(self, body):
         penalties = "penalties" in body["samplers"]
+        if body.get("repeat_last_n", 0) < 0:
+            raise Refusal("repeat_last_n must be between 0 and 2147483647")
         job = Job(
             body["prompt"],
             body["n_predict"],
@@ -120,6 +129,8 @@ class Toy(Engine):
         known = {"trt": TRT_FIELDS, "text": OPENAI_FIELDS}.get(self.dialect, body)
         if unknown := set(body) - set(known):
             raise Refusal(f"extra fields: {sorted(unknown)}")
+        if self.dialect == "trt" and (body.get("top_k", 0) < 0 or (self.drafts and "logprobs" in body)):
+            raise Refusal("require top_k >= 0, and no logprobs under speculation")
         rich = body if self.dialect in ("ids", "trt") else {}
         prompt = body["messages"][0]["content"] if "messages" in body else body["prompt"]
         job = Job(
@@ -147,14 +158,14 @@ class Toy(Engine):
                 ended = done.reason == "eos"
                 choice |= {"text": "", "token_ids": done.tokens[: len(done.tokens) - ended]}
                 choice["stop_reason"] = done.tokens[-1] or None if ended else None
-        elif self.dialect in ("ids", "logprobs"):
+        elif self.dialect in ("ids", "logprobs") and self.shows_acceptance:
             reply["timings"] = {"draft_n": done.drafted, "draft_n_accepted": done.accepted}
         if self.dialect == "ids":
             choice["token_ids"] = done.tokens if body.get("return_token_ids") else None
             hit = self._hit(body.get("cache_salt"), job.prompt, done.tokens)
             usage["prompt_tokens_details"] = {"cached_tokens": hit} if self.shows_hits else None
-        if self.dialect in ("ids", "logprobs") and (depth := body.get("logprobs")):
-            name = "token_id:{}".format if rich.get("return_tokens_as_token_ids") else lambda token: decode([token])
+        if self.dialect in ("ids", "logprobs", "trt") and (depth := body.get("logprobs")):
+            name = "token_id:{}".format if rich.get("return_tokens_as_token_ids") else self._spelling
             choice["logprobs"] = {
                 "tokens": [name(token) for token in done.tokens],
                 "token_logprobs": [row[token] for token, row in zip(done.tokens, done.raw, strict=True)],
@@ -186,6 +197,9 @@ class Handler(BaseHTTPRequestHandler):
         toy.bodies.append((self.path, body))
         if toy.key and self.headers["Authorization"] != f"Bearer {toy.key}":
             return self._send(401, "{}")
+        if toy.busy:
+            status, retry_after = toy.busy.pop(0)
+            return self._send(status, '{"error": "try again"}', retry_after)
         trouble = toy.trouble if body.get("n_predict", body.get("max_tokens", 0)) > 1 else ""
         if trouble not in ("", "token"):
             return self._misbehave(trouble)
@@ -211,9 +225,11 @@ class Handler(BaseHTTPRequestHandler):
         if trouble in ("html", "shape"):
             self._send(200, "<html>\x1b[2Jhello" if trouble == "html" else '{"tokens": 3}')
 
-    def _send(self, status, text):
+    def _send(self, status, text, retry_after=None):
         with contextlib.suppress(OSError):
             self.send_response(status)
+            if retry_after is not None:
+                self.send_header("Retry-After", retry_after)
             self.end_headers()
             self.wfile.write(text.encode())
 

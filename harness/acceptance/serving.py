@@ -42,14 +42,16 @@ def ask_server(
     settings = replace(config.settings, drafter=kind, **(asdict(shape) if shape else {}))
     with closing(Stage(config, baseline_optional=True)) as stage:
         guard = stage.candidate(settings)
-        info, runs = guard.info, guard.client.effective(settings)
+        info, runs = guard.info, guard.run(lambda: guard.client.effective(settings))
         _check_offered(guard)
         if runs.drafter is None:
             raise Unsupported(f"{info.name} runs without speculation")
+        if others := ", ".join(f"{name}={value}" for name, value in guard.acceptance_settings().items()):
+            raise Unsupported(f"{info.name} runs with {others}, which changes its acceptance; start it without that")
         same_kind = runs.drafter == kind or (runs.drafter, kind) == (OWN_DRAFTER, "draft_model")
         insist(same_kind, f"{info.name} drafts with {runs.drafter}, and --draft is of the kind {kind}")
         insist(
-            shape or options.config or "num_steps" in guard.client.stated(),
+            shape or options.config or "num_steps" in guard.stated(),
             f"{info.name} does not say how many steps it drafts: give its --num-steps, and --topk for a tree",
         )
         insist(shape in (None, runs.shape), f"{info.name} runs {runs.shape}, which is not the shape that was asked for")

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,16 @@ from specparity.harness.adapters.protocol import EngineInfo, Feature
 from specparity.harness.adapters.scoring import score_by_continuing, score_by_replaying
 from specparity.harness.prompts import Tokenizer
 from specparity.harness.verdicts import Unsupported
+
+_SIZES = ("tp", "pp", "dp", "page_size", "chunk_size", "max_total_tokens")
+"""A server's may exceed the reference engine's limits, which is no reason to leave it unjudged."""
+WHOLE_CACHES = ("auto", "float32", "float16", "bfloat16", "bf16")
+"""The types of a KV cache that is not quantized."""
+
+
+def not_neutral(settings: Mapping[str, Any], neutral: Mapping[str, tuple[Any, ...]]) -> dict[str, Any]:
+    """Those of the settings that `neutral` names whose value is neither None nor one that it lists."""
+    return {name: settings[name] for name, values in neutral.items() if settings.get(name) not in (None, *values)}
 
 
 @dataclass(frozen=True)
@@ -55,11 +66,12 @@ class Passes:
 
 
 class Client(ABC):
-    """One engine with fixed settings. Methods are called from several threads at once unless `concurrent` is false."""
+    """One engine with fixed settings. Methods are called from several threads at once."""
 
     features: frozenset[Feature] = frozenset()
     """What the engine can be started with, for a configuration that is `bundled`. It is read before any start."""
     concurrent = True
+    """If it is false, every call comes from one and the same thread, the constructor and `close` included."""
     depth = 20
     """How many of the likeliest tokens the engine can list at a position."""
     bans_eos = False
@@ -68,6 +80,8 @@ class Client(ABC):
     """The keys that `EngineInfo.options` may have. Each gets a case, and cases are listed before any engine is up."""
     real_tokens = True
     """False when the engine hides its token ids, and the client numbers pieces of text in their place."""
+    refusals: tuple[str, ...] = ()
+    """Parts of the exceptions with which the engine, at its start, declines a combination of settings by design."""
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
@@ -104,11 +118,18 @@ class Client(ABC):
         """The fields of `Settings` that the engine can report, with the values that took effect."""
         return {}
 
+    def acceptance_settings(self) -> Mapping[str, Any]:
+        """The engine's own settings, by name, that make it accept other drafts than its drafter and shape imply."""
+        return {}
+
     def effective(self, settings: Settings) -> Settings:
         """The settings as they took effect."""
         stated = self.stated()
         try:
-            found = replace(settings, **stated)
+            found = replace(settings, **{name: value for name, value in stated.items() if name not in _SIZES})
+            for name in (name for name in _SIZES if name in stated):
+                with suppress(InputError):
+                    found = replace(found, **{name: stated[name]})
             if settings.num_draft_tokens is None and found.shape == replace(found, num_draft_tokens=None).shape:
                 return replace(found, num_draft_tokens=None)
         except InputError as error:

@@ -35,13 +35,13 @@ class ClientTests:
     @pytest.fixture(scope="class")
     @classmethod
     def engine(cls) -> Iterator[Guard]:
-        from specparity.harness.outside.guard import Guard  # Late: collecting cases does without httpx.
+        from specparity.harness.outside.guard import Guard, close, opened  # Late: collection does without httpx.
 
-        client = cls().make_client()
+        client = opened(cls().make_client)
         try:
             yield Guard(client)
         finally:
-            client.close()
+            close(client)
 
     @pytest.fixture
     def call(self, engine: Guard) -> Call:

@@ -54,6 +54,8 @@ class EngineInfo:
     vocab_size: int | None = None
     context: int | None = None
     """The most tokens that one request may hold."""
+    device: str | None = None
+    """Where the engine says that it runs, such as `cuda`."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """SGLang's server, through `/generate`."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import PurePath
@@ -8,16 +9,29 @@ from typing import Any
 from specparity.engine.requests import Acceptance, Output, Request
 from specparity.engine.settings import OWN_DRAFTER
 from specparity.harness.adapters.calls import Call, fresh_cache
-from specparity.harness.adapters.client import Client, Connection, Passes
+from specparity.harness.adapters.client import WHOLE_CACHES, Client, Connection, Passes, not_neutral
 from specparity.harness.adapters.metrics import counted
-from specparity.harness.adapters.openai.client import comparable_text, named_tokenizer
+from specparity.harness.adapters.openai.client import comparable_text, tokenizer_folder
 from specparity.harness.adapters.protocol import EngineInfo, Feature
 from specparity.harness.adapters.web import Web
 from specparity.harness.prompts import FolderTokenizer
 from specparity.harness.verdicts import EngineError, Unsupported
 
-_DRAFTERS = {None: None, "EAGLE": "eagle", "EAGLE3": "eagle3", "STANDALONE": "draft_model"}
+_DRAFTERS = {None: None, "EAGLE": "eagle", "EAGLE3": "eagle3", "STANDALONE": "draft_model", "DFLASH": "dflash"}
 """The algorithms whose shape is that of `Settings`."""
+_FROM_THE_TARGET = {"STANDALONE": OWN_DRAFTER, "EAGLE": "mtp"}
+"""The drafter when its checkpoint is the target's. SGLang reports NEXTN as EAGLE."""
+_NEUTRAL = {
+    "speculative_adaptive": (False,),
+    "speculative_token_map": (),
+    "speculative_draft_window_size": (),
+    "speculative_accept_threshold_single": (1.0,),
+    "speculative_accept_threshold_acc": (1.0,),
+    "speculative_draft_kv_cache_dtype": WHOLE_CACHES,
+    "kv_cache_dtype": WHOLE_CACHES,
+    "speculative_algorithm": tuple(_DRAFTERS),
+}
+"""Settings that change acceptance, with the values beside None that do not."""
 _BACKENDS = {"torch_native": "torch", "triton": "triton"}
 _HINTS = {
     Feature.LORA: "--lora-paths NAME=FOLDER",
@@ -32,6 +46,15 @@ class SGLangClient(Client):
         Feature(name)
         for name in ("acceptance", "prefix_cache", "abort", "stop_tokens", "stop_strings", "logprobs", "penalties")
     ) | {Feature.PROMPT_LOGPROBS, Feature.SAMPLING}
+    refusals = (
+        "LoRA is only compatible with",
+        "LoRA with EAGLE/NEXTN/EAGLE3 speculative decoding does not support",
+        "Pipeline parallelism is not compatible with",
+        "Pipeline parallelism currently only supports",
+        "PP + speculative decoding (MTP) is only supported",
+        "speculative_eagle_topk > 1 with page_size > 1 is only supported",
+        "only supports topk = 1",
+    )
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
@@ -41,7 +64,7 @@ class SGLangClient(Client):
         said = self._web.get("/server_info")
         # The scheduler may have changed what the launcher decided.
         server = self._server = said | said["internal_states"][0]
-        self._tokenizer = named_tokenizer(self.connection.model or server["tokenizer_path"])
+        self._tokenizer = FolderTokenizer(tokenizer_folder(self.connection.model or server["tokenizer_path"]))
         adapters = tuple(card["id"] for card in self._web.get("/v1/models")["data"] if card["parent"])
         offered = {
             Feature.LORA: adapters,
@@ -59,6 +82,7 @@ class SGLangClient(Client):
             adapters,
             identity={"model": PurePath(server["model_path"]).name.lower()},
             context=server["max_req_input_len"],
+            device=server["device"],
         )
 
     def tokenizer(self) -> FolderTokenizer:
@@ -82,7 +106,7 @@ class SGLangClient(Client):
         raise EngineError(f"the stream ended without a last event\n  request:  {reproduce}")
 
     def stated(self) -> Mapping[str, Any]:
-        server, target = self._server, self._server["model_path"]
+        server, target = self._server, PurePath(self._server["model_path"])
         algorithm, graphs = server["speculative_algorithm"], server["cuda_graph_config"]["decode"]["backend"]
         stated = {
             "page_size": server["page_size"],
@@ -96,12 +120,19 @@ class SGLangClient(Client):
         }
         if algorithm in _DRAFTERS:
             stated["drafter"] = _DRAFTERS[algorithm]
-        if algorithm == "STANDALONE" and PurePath(server["speculative_draft_model_path"]) == PurePath(target):
-            stated["drafter"] = OWN_DRAFTER
-        if stated.get("drafter"):
+        if algorithm in _FROM_THE_TARGET and PurePath(server["speculative_draft_model_path"] or target) == target:
+            stated["drafter"] = _FROM_THE_TARGET[algorithm]
+        if algorithm == "DFLASH":  # it calls a whole block one step
+            nodes = server["speculative_num_draft_tokens"]
+            stated |= {"topk": 1, "num_steps": nodes - 1, "num_draft_tokens": nodes}
+        elif stated.get("drafter"):
             stated["topk"] = server["speculative_eagle_topk"]
             stated |= {name: server[f"speculative_{name}"] for name in ("num_steps", "num_draft_tokens")}
         return stated
+
+    def acceptance_settings(self) -> Mapping[str, Any]:
+        inherited = {"speculative_draft_model_quantization": (self._server["quantization"],)}
+        return not_neutral(self._server, _NEUTRAL | inherited)
 
     def passes(self) -> Passes | None:
         """The target's passes alone: it counts neither the drafter's nor any padding."""
@@ -119,7 +150,7 @@ class SGLangClient(Client):
         request, sampling = call.request, call.request.sampling
         if request.ignore_eos and request.stop_tokens:
             raise Unsupported("SGLang ignores stop tokens when it ignores EOS")
-        parameters = {
+        parameters: dict[str, Any] = {
             "max_new_tokens": request.max_new_tokens,
             "temperature": sampling.temperature,
             "top_k": sampling.top_k or -1,
@@ -135,9 +166,10 @@ class SGLangClient(Client):
             "stop_token_ids": request.stop_tokens,
         }
         parameters |= {"sampling_seed": sampling.seed} if sampling.seed is not None else {}
+        parameters |= {name: value for name, value in optional.items() if value}
         body: dict[str, Any] = {
             "input_ids": request.prompt,
-            "sampling_params": parameters | {name: value for name, value in optional.items() if value},
+            "sampling_params": parameters | {name: json.loads(value) for name, value in request.options},
             "cache_salt": call.cache or fresh_cache(),
         }
         if call.adapter:

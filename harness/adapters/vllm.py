@@ -1,21 +1,31 @@
 """vLLM's server: the OpenAI interface, and the settings that its development mode shows."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
+from specparity.engine.requests import Output
 from specparity.engine.settings import OWN_DRAFTER
-from specparity.harness.adapters.calls import Refused
-from specparity.harness.adapters.client import Connection, Passes
+from specparity.harness.adapters.calls import Call, Refused
+from specparity.harness.adapters.client import WHOLE_CACHES, Connection, Passes, not_neutral
 from specparity.harness.adapters.metrics import counted
-from specparity.harness.adapters.openai.client import OpenAIClient, named_tokenizer
+from specparity.harness.adapters.openai.client import OpenAIClient, tokenizer_folder
 from specparity.harness.adapters.protocol import EngineInfo, Feature
 from specparity.harness.adapters.vllm_log import GraphLog
-from specparity.harness.prompts import FolderTokenizer
 
-_DRAFTERS = ("eagle", "eagle3", "draft_model", "mtp", "ngram")
+_DRAFTERS = ("eagle", "eagle3", "draft_model", "mtp", "ngram", "dflash")
+_NEUTRAL = {
+    "method": _DRAFTERS,
+    "num_speculative_tokens_per_batch_size": (),
+    "rejection_sample_method": ("standard", "block"),
+    "enable_adaptive_verification": (False,),
+    "draft_lm_head_quantization": (),
+    "kv_cache_dtype": WHOLE_CACHES,
+}
+"""The parts of --speculative-config that change acceptance, with the values beside None that do not."""
 _HINTS = {
     Feature.ACCEPTANCE: "--per-request-spec-decode-metrics detailed",
     Feature.PREFIX_CACHE: "--enable-prefix-caching --enable-prompt-tokens-details",
@@ -30,16 +40,28 @@ class VllmClient(OpenAIClient):
         Feature(name)
         for name in ("acceptance", "prefix_cache", "abort", "stop_tokens", "stop_strings", "logprobs", "penalties")
     ) | {Feature.SAMPLING, Feature.SEED}
+    refusals = ("Pipeline parallelism is not supported for this model", "does not support async scheduling")
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
         self._log = None if connection.log is None else GraphLog(connection.log)
+        self._in_flight: list[None] = []
 
     def describe(self) -> EngineInfo:
         info, model = super().describe(), self._config and self._config["model_config"]
         precision = model["dtype"].removeprefix("torch.") if model and not model["quantization"] else None
         version = self._web.get("/version")["version"]
-        return replace(info, name="vllm", version=version, precision=precision, hints={**info.hints, **_HINTS})
+        device = self._config["device_config"]["device"] if self._config else None
+        hints = {**info.hints, **_HINTS}
+        return replace(info, name="vllm", version=version, precision=precision, hints=hints, device=device)
+
+    def generate(self, call: Call) -> Output:
+        with self._flying():
+            return super().generate(call)
+
+    def abandon(self, call: Call, after: int) -> Output:
+        with self._flying():
+            return super().abandon(call, after)
 
     def stated(self) -> Mapping[str, Any]:
         if (config := self._config) is None:
@@ -68,7 +90,16 @@ class VllmClient(OpenAIClient):
             stated["drafter"] = OWN_DRAFTER
         return stated | {"num_steps": speculation["num_speculative_tokens"], "topk": 1, "num_draft_tokens": None}
 
+    def acceptance_settings(self) -> Mapping[str, Any]:
+        if not (self._config and (speculation := self._config["speculative_config"])):
+            return {}
+        neutral = _NEUTRAL | {"quantization": (self._config["model_config"]["quantization"],)}
+        return not_neutral(speculation, neutral) | not_neutral(
+            self._config["cache_config"], {"cache_dtype": WHOLE_CACHES}
+        )
+
     def passes(self) -> Passes | None:
+        """While a request is in flight the log lags behind, so the replays are not known and nothing is waited for."""
         try:
             page = self._web.text("/metrics")
         except Refused:
@@ -78,8 +109,17 @@ class VllmClient(OpenAIClient):
         graphed, padded = self._replays(counted(page, "vllm:request_success_total")) or (None, None)
         return Passes(counted(page, _STEPS), graphed, padded, counted(page, "vllm:num_preemptions_total"))
 
+    @contextmanager
+    def _flying(self) -> Iterator[None]:
+        self._in_flight.append(None)
+        try:
+            yield
+        finally:
+            self._in_flight.pop()
+
     def _replays(self, finished: int) -> tuple[int, int] | None:
-        if not (self._log and self._config and self._config["observability_config"].get("cudagraph_metrics")):
+        logged = self._config and self._config["observability_config"].get("cudagraph_metrics")
+        if self._in_flight or not (self._log and logged):
             return None
         replays = self._log.replays(finished, self.connection.timeout)
         if replays is None:  # it logs no statistics, as with several API servers, so do not wait again
@@ -99,6 +139,6 @@ class VllmClient(OpenAIClient):
         block = self._config["cache_config"]["block_size"] if self._config else 0
         return max(super()._hit_length(), 2 * block + 2)
 
-    def _folder_tokenizer(self, card: dict[str, Any], required: bool) -> FolderTokenizer:
+    def _tokenizer_folder(self, card: dict[str, Any], required: bool) -> Path:
         own = self._config["model_config"]["tokenizer"] if self._config else card["root"]
-        return named_tokenizer(self.connection.model or own)
+        return tokenizer_folder(self.connection.model or own)

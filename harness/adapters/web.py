@@ -2,10 +2,12 @@
 
 import json
 import os
+import random
 import shlex
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -21,6 +23,9 @@ LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _REFUSALS = (400, 404, 405, 413, 422, 501)
 """Statuses that speak of the request. The others speak of the server."""
 UNAUTHORIZED = (401, 403)
+_BUSY = (429, 503)
+LOADING_TIMEOUTS = 8
+"""A server that has been busy from the first request on is loading its model, and gets this many timeouts."""
 _API_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/models", "/v1", "/completion")
 
 
@@ -66,6 +71,7 @@ class Web:
     def __init__(self, connection: Connection) -> None:
         self.root = root_url(connection.url, connection.role)
         self._connection = connection
+        self._loaded = False
         self._client = httpx.Client(
             headers=authorization(connection),
             timeout=connection.timeout,
@@ -120,7 +126,7 @@ class Web:
     def _reply(self, method: str, path: str, body: Mapping[str, Any] | None) -> Iterator[Iterator[bytes]]:
         timeout, again = self._connection.timeout, self._request_line(path, body)
         try:
-            with self._client.stream(method, self.root + path, json=body) as response:
+            with closing(self._admitted(method, path, body)) as response:
                 chunks = self._limited(response, time.monotonic() + timeout)
                 if not response.is_success:
                     reason = self._reason(response.status_code, b"".join(chunks))
@@ -133,6 +139,27 @@ class Web:
             raise EngineError(f"nothing answers at {self.root}: {error}") from error
         except httpx.HTTPError as error:
             raise EngineError(f"{self.root}{path} broke off: {self._brief(str(error))}{again}") from None
+
+    def _admitted(self, method: str, path: str, body: Mapping[str, Any] | None) -> httpx.Response:
+        """The first response that does not ask us to come back later."""
+        patience = self._connection.timeout * (1 if self._loaded else LOADING_TIMEOUTS)
+        deadline, backoff = time.monotonic() + patience, 0.1
+        while True:
+            response = self._client.send(self._client.build_request(method, self.root + path, json=body), stream=True)
+            if response.status_code not in _BUSY:
+                self._loaded = True
+                return response
+            with closing(response):
+                reason = self._reason(response.status_code, b"".join(self._limited(response, deadline + patience)))
+            pause = max(_retry_after(response), backoff)
+            if time.monotonic() + pause > deadline:
+                busy = f"{self.root}{path} answered HTTP {response.status_code}: {reason}"
+                raise Stalled(
+                    f"{busy}, and stays busy beyond {patience:g} s (--timeout){self._request_line(path, body)}"
+                )
+            # Requests that were turned away together should not come back together.
+            time.sleep(pause + random.SystemRandom().uniform(0, backoff))
+            backoff = min(2 * backoff, 2.0)
 
     def _request_line(self, path: str, body: Mapping[str, Any] | None) -> str:
         return "" if body is None else f"\n  request:  {self.curl(path, body)}"
@@ -161,6 +188,15 @@ class Web:
     def _brief(self, text: str) -> str:
         text = without_key(text, self._connection)[:300]
         return " ".join("".join(c if c.isprintable() else " " for c in text).split())
+
+
+def _retry_after(response: httpx.Response) -> float:
+    """In seconds. The header holds those, or a date."""
+    value = response.headers.get("Retry-After", "")
+    try:
+        return mktime_tz(date) - time.time() if (date := parsedate_tz(value)) else max(0.0, float(value))
+    except (ValueError, OverflowError):
+        return 0.0
 
 
 def _lines(chunks: Iterator[bytes]) -> Iterator[bytes]:

@@ -2,12 +2,12 @@
 
 import math
 import traceback
-from collections.abc import Callable, Sequence
-from concurrent.futures import wait
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from numbers import Integral
 from pathlib import PurePath
-from typing import TypeVar, get_args
+from typing import Any, TypeVar, get_args
 
 from specparity.engine.errors import InputError
 from specparity.engine.requests import FinishReason, Output, Tokens
@@ -16,7 +16,8 @@ from specparity.harness.adapters.client import Client, Passes
 from specparity.harness.adapters.protocol import EngineInfo
 from specparity.harness.adapters.web import without_key
 from specparity.harness.outside.precision import ASSUMED, precision_named
-from specparity.harness.outside.threads import started
+from specparity.harness.outside.reads import Reads
+from specparity.harness.outside.threads import OneThread, started, thread_of
 from specparity.harness.prompts import Chat
 from specparity.harness.verdicts import EngineError, NotExercised, Unsupported
 
@@ -26,6 +27,32 @@ GRACE_SECONDS = 5
 """A client that keeps its own deadline gives the better message, so it gets to it first."""
 LOAD_SECONDS = 3600
 """An engine in the client's own process loads its model by then."""
+
+
+def opened(make: Callable[[], Client]) -> Client:
+    """A client that is made on the thread that will be its own."""
+    thread = OneThread()
+    try:
+        client = thread.started(make).result()
+    except BaseException:
+        thread.end()
+        raise
+    thread_of(client, thread)
+    return client
+
+
+def close(client: Client) -> None:
+    """A client whose one thread hangs in an earlier call stays open."""
+    thread = thread_of(client)
+    try:
+        if client.concurrent:
+            client.close()
+            return
+        future = thread.started(client.close)
+        if wait([future], GRACE_SECONDS).done or not future.cancel():
+            future.result()
+    finally:
+        thread.end()
 
 
 class Guard:
@@ -45,7 +72,11 @@ class Guard:
         self._tokenizer = self.while_loading(client.tokenizer)
 
     def generate(self, call: Call) -> Output:
-        return self.run(lambda: self._checked(self.client.generate(call), aborted=False))
+        reads = Reads(call)
+        output = self.run(lambda: self._checked(self.client.generate(reads.call), aborted=False))
+        if dropped := reads.dropped(output, self.info.eos_tokens):
+            raise Unsupported(f"the adapter for {self.info.name} does not send the request's {', '.join(dropped)}")
+        return output
 
     def abandon(self, call: Call, after: int) -> Output:
         return self.run(lambda: self._checked(self.client.abandon(call, after), aborted=True))
@@ -64,6 +95,12 @@ class Guard:
     def passes(self) -> Passes | None:
         return self.run(self.client.passes)
 
+    def stated(self) -> Mapping[str, Any]:
+        return self.run(self.client.stated)
+
+    def acceptance_settings(self) -> Mapping[str, Any]:
+        return self.run(self.client.acceptance_settings)
+
     def encode(self, text: str) -> Tokens:
         return self.run(lambda: self._ids(self._tokenizer.encode(text)))
 
@@ -74,12 +111,15 @@ class Guard:
         return self.run(lambda: self._tokenizer.decode(tokens))
 
     def while_loading(self, work: Callable[[], T]) -> T:
-        return self.run(work, LOAD_SECONDS / self.client.connection.timeout)
+        """On the client's own thread, as it may only now find that it is not concurrent."""
+        return self._result(thread_of(self.client).started(work), LOAD_SECONDS)
 
     def run(self, work: Callable[[], T], weight: float = 1) -> T:
         """Any work that runs the client's code. `weight` stretches the timeout."""
-        seconds = self.client.connection.timeout * weight
-        future = started(work)
+        start = started if self.client.concurrent else thread_of(self.client).started
+        return self._result(start(work), self.client.connection.timeout * weight)
+
+    def _result(self, future: Future[T], seconds: float) -> T:
         try:
             if not wait([future], seconds + GRACE_SECONDS).done:
                 raise Stalled(f"no answer within {seconds:g} s (--timeout)")
@@ -96,6 +136,7 @@ class Guard:
         finally:
             if not future.done() or isinstance(future.exception(), Stalled):
                 self.stalled = True
+                future.cancel()  # if it still waits behind a call that hangs
 
     def _blame(self, message: str) -> str:
         return without_key(f"{self.role}: {message}", self.client.connection)

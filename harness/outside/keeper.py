@@ -5,15 +5,18 @@ Usage: keeper.py KEY_VARIABLE[,KEY_VARIABLE...] COMMAND...
 """
 
 import contextlib
+import ctypes
 import os
 import signal
 import subprocess
 import sys
 import threading
-import time
 from typing import IO
 
+import psutil  # type: ignore[import-untyped]
+
 GRACE_SECONDS = 15
+PR_SET_CHILD_SUBREAPER = 36
 
 
 def copy_output(output: IO[bytes], keys: set[bytes]) -> None:
@@ -24,18 +27,32 @@ def copy_output(output: IO[bytes], keys: set[bytes]) -> None:
         os.write(1, line)
 
 
-def end_group(server: subprocess.Popen[bytes]) -> None:
-    """Workers may outlive their parent, and hold the GPU's memory until they too are gone."""
+def end_descendants(server: subprocess.Popen[bytes]) -> None:
+    """Workers may outlive their parent or leave its session, and hold the GPU's memory until they too are gone."""
+    known = send(signal.SIGTERM, psutil.Process().children(recursive=True))
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        server.wait(GRACE_SECONDS)
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(server.pid, signal.SIGTERM)
-        deadline = time.monotonic() + GRACE_SECONDS
-        while time.monotonic() < deadline and server.poll() is None:
-            time.sleep(0.02)
-        os.killpg(server.pid, signal.SIGKILL)
+        os.killpg(server.pid, signal.SIGKILL)  # where orphans are not adopted, the group still holds most of them
+    killed = send(signal.SIGKILL, [*known, *psutil.Process().children(recursive=True)])
+    server.wait()
+    psutil.wait_procs(killed, GRACE_SECONDS)
+
+
+def send(number: int, processes: list[psutil.Process]) -> list[psutil.Process]:
+    """Returns those that got the signal."""
+    reached = []
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
+            reached.append(process)
+    return reached
 
 
 def main() -> int:
     key_variables, *command = sys.argv[1:]
+    if sys.platform == "linux":  # adopt the server's orphans, so that they stay descendants of this process
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     try:
         server = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, process_group=0
@@ -56,7 +73,7 @@ def main() -> int:
     threading.Thread(target=await_release, daemon=True).start()
     while server.poll() is None and not released.wait(0.05):
         pass
-    end_group(server)
+    end_descendants(server)
     copier.join(5)
     status = server.wait()
     return status if status >= 0 else 128 - status

@@ -2,38 +2,54 @@
 
 import contextlib
 import os
+import re
 import shlex
-import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import httpx
+import psutil  # type: ignore[import-untyped]
 
-from specparity.engine.errors import InputError, insist
+from specparity.engine.errors import InputError
 from specparity.harness.adapters.client import Connection
 from specparity.harness.adapters.web import UNAUTHORIZED, authorization, key_advice, root_url, without_key
+from specparity.harness.outside import ports
 from specparity.harness.outside.command import PORT, Command, Words
 from specparity.harness.verdicts import EngineError
 
 NOT_RUNNABLE = 127
+_CONTAINER_CLIENTS = ("docker", "podman", "nerdctl")
+"""A daemon runs their server, so it is no descendant of ours."""
+_EXCEPTION = re.compile(r"\b[\w.]*(?:Error|Exception)(?:: \S.*|$)|\bValue error, .*")
+"""The last line of a traceback, or the one in which pydantic gives its reason."""
+_IN_USE = re.compile("address already in use|couldn't bind HTTP server socket", re.IGNORECASE)
+
+
+class ForeignListener(EngineError):
+    """The port is served by a process that does not descend from the command."""
 
 
 class Server:
     def __init__(self, command: Command, words: Words, connection: Connection, log: Path, secrets: Words) -> None:
         """`secrets` are the environment variables whose values the log must not hold."""
-        port = str(_free_port())
+        self._claim = ports.reserve()
+        self._port: int = self._claim.getsockname()[1]
+        self._chosen = PORT in str(connection.url)
+        port = str(self._port)
         self.url = root_url(str(connection.url).replace(PORT, port), connection.role)
         self.log = log
         self._connection, self._health = connection, command.health
-        insist(not _listening(self.url), f"something already listens at {self.url}, the {connection.role}'s address")
+        if ports.listening(self.url):
+            self._claim.close()
+            raise InputError(f"something already listens at {self.url}, the {connection.role}'s address")
         words = tuple(word.replace(PORT, port) for word in words)
         env = {name: _expand(value.replace(PORT, port)) for name, value in command.env.items()}
         keeper = (sys.executable, "-I", str(Path(__file__).with_name("keeper.py")), ",".join(secrets))
         with log.open("a", encoding="utf-8") as file:
             print("$", without_key(shlex.join(words), connection), file=file, flush=True)
+            self._output_start = file.tell()
             self._keeper = subprocess.Popen(
                 [*keeper, *map(_expand, words)],
                 stdin=subprocess.PIPE,
@@ -50,31 +66,43 @@ class Server:
             self._keeper.wait(seconds)
         return self._keeper.returncode is None
 
-    def wait_until_healthy(self, seconds: float) -> None:
+    def wait_until_healthy(self, seconds: float, *, delegates: bool = False) -> None:
+        """With `delegates`, the command is known to have its server run by another process, as `srun` does."""
         role, deadline = self._connection.role, time.monotonic() + seconds
         with httpx.Client(headers=authorization(self._connection), trust_env=False) as client:
-            while symptom := self._symptom(client):
+            while symptom := self._symptom(client, delegates):
                 if self._keeper.poll() == NOT_RUNNABLE:
-                    raise InputError(f"the {role}'s command failed: {self._last_line()}")
+                    raise InputError(f"the {role}'s command failed: {self._cause()}")
                 if not self.alive():
-                    raise EngineError(f"the {role} did not start: {self.obituary()}")
+                    status = f"it ended with status {self._keeper.returncode}, after: {self._cause()}"
+                    raise EngineError(f"the {role} did not start: {status} (see {self.log})")
                 if time.monotonic() > deadline:
-                    raise EngineError(
-                        f"the {role} was not healthy within {seconds:g} s (start_timeout): {symptom}; see {self.log}"
-                    )
+                    after = f", after: {self._cause()}" if self.exceptions() else ""
+                    late = f"the {role} was not healthy within {seconds:g} s (start_timeout)"
+                    raise EngineError(f"{late}: {symptom}{after}; see {self.log}")
                 time.sleep(0.1)
 
-    def obituary(self) -> str:
-        return f"it ended with status {self._keeper.returncode}, after: {self._last_line()} (see {self.log})"
+    def exceptions(self) -> list[str]:
+        """Those that this start has printed, apart from warnings."""
+        return [found[0] for line in self._lines() if "WARNING" not in line and (found := _EXCEPTION.search(line))]
 
     def stop(self) -> None:
         assert self._keeper.stdin
         self._keeper.stdin.close()
         self._keeper.wait()
+        self._claim.close()
 
-    def _symptom(self, client: httpx.Client) -> str | None:
-        """None once the server is healthy."""
+    def lost_its_port(self) -> bool:
+        """After `stop`, when whatever holds the port is not ours."""
+        return self._chosen and (ports.listening(self.url) or any(map(_IN_USE.search, self._lines())))
+
+    def _symptom(self, client: httpx.Client, delegates: bool) -> str | None:
+        """None once the server is healthy. A stranger on the port gets no request, and so no key."""
         url = f"{self.url}/{(self._health or 'health').lstrip('/')}"
+        if not ports.listening(self.url):
+            return f"{url} gave no answer"
+        if self._chosen and not delegates and not self._may_be_listening():
+            raise ForeignListener(f"another process listens at {self.url}, the {self._connection.role}'s address")
         try:
             response = client.get(url)
             if response.status_code == 404 and self._health is None:
@@ -86,24 +114,27 @@ class Server:
             raise EngineError(f"{self._connection.role}: {symptom}: {key_advice(self._connection)}")
         return None if response.is_success else symptom
 
-    def _last_line(self) -> str:
-        return self.log.read_text(encoding="utf-8", errors="replace").strip().splitlines()[-1][:300]
+    def _may_be_listening(self) -> bool:
+        for process in psutil.Process(self._keeper.pid).children(recursive=True) if self.alive() else ():
+            try:
+                sockets = process.net_connections("tcp")
+                if process.name() in _CONTAINER_CLIENTS or any(one.laddr.port == self._port for one in sockets):
+                    return True
+            except psutil.AccessDenied:  # as under sudo
+                return True
+            except psutil.NoSuchProcess:
+                continue
+        return False
+
+    def _cause(self) -> str:
+        """A worker's exception comes first, and its parent's last. Lines about shutting down follow both."""
+        found = self.exceptions() or [line for line in self._lines() if "error" in line.lower()] or self._lines()[-1:]
+        return "; then ".join(line[:300] for line in dict.fromkeys(found[:1] + found[-1:])) or "no output"
+
+    def _lines(self) -> list[str]:
+        text = self.log.read_bytes()[self._output_start :].decode(errors="replace")
+        return [line.strip() for line in text.splitlines() if line.strip()]
 
 
 def _expand(word: str) -> str:
     return os.path.expanduser(os.path.expandvars(word))
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
-
-
-def _listening(url: str) -> bool:
-    parts = urlsplit(url)
-    try:
-        socket.create_connection((parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)), 2).close()
-    except OSError:
-        return False
-    return True

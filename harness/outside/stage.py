@@ -1,19 +1,24 @@
 """Which servers are up. A call for one that is down waits for its turn, so that each starts as rarely as it can."""
 
+import socket
 import tempfile
 from collections import Counter
 from pathlib import Path
 
+import httpx
+
 from specparity.engine.errors import InputError, insist
 from specparity.engine.settings import Settings
+from specparity.harness.adapters.client import Connection
 from specparity.harness.adapters.registry import find_client
-from specparity.harness.adapters.web import root_url
+from specparity.harness.adapters.web import LOOPBACK, root_url
 from specparity.harness.outside.command import PORT, Words
 from specparity.harness.outside.config import Config
 from specparity.harness.outside.effective import took_effect
 from specparity.harness.outside.guard import Guard
 from specparity.harness.outside.side import Side
 from specparity.harness.outside.stepwise import Stepwise
+from specparity.harness.outside.threads import thread_of
 from specparity.harness.verdicts import Deferred
 
 
@@ -53,12 +58,12 @@ class Stage:
 
     def baseline(self) -> Guard:
         if self._baseline is not None:
+            if self._candidate.command is None and self._candidate.words is None:
+                self.candidate()  # a baseline's client may have to match what the candidate shows
             return self._guard(self._baseline, self._config.settings)
         candidate = self.candidate()
         if self._twin is None or self._twin[0] is not candidate:
-            client = candidate.while_loading(candidate.client.without_speculation)
-            insist(client or self._optional, "give --baseline URL, a server without speculation, or --recording FILE")
-            self._twin = candidate, Guard(client or Stepwise(candidate.client), info=candidate.info)
+            self._twin = candidate, self._baseline_from(candidate)
         return self._twin[1]
 
     def either(self) -> Guard:
@@ -82,6 +87,14 @@ class Stage:
     def close(self) -> None:
         for side in self._sides():
             side.stop()
+
+    def _baseline_from(self, candidate: Guard) -> Guard:
+        client = candidate.while_loading(candidate.client.without_speculation)
+        if client is None:
+            insist(self._optional, "give --baseline URL, a server without speculation, or --recording FILE")
+            return Guard(Stepwise(candidate.client, by_equality=True), info=candidate.info)
+        thread_of(client, thread_of(candidate.client))
+        return Guard(client, self._config.options.precision)
 
     def _sides(self) -> tuple[Side, ...]:
         return (self._candidate,) if self._baseline is None else (self._candidate, self._baseline)
@@ -113,6 +126,13 @@ def _refuse_one_server_twice(config: Config) -> None:
     first, second = config.baseline.connection, config.candidate.connection
     if config.in_turn or not (first.url and second.url) or PORT in first.url + second.url:
         return
-    same = root_url(first.url, first.role) == root_url(second.url, second.role)
+    same = _address(first) == _address(second)
     alike = (first.args, first.model) == (second.args, second.model)
     insist(not (same and alike), "the baseline and the candidate are the same server")
+
+
+def _address(connection: Connection) -> httpx.URL:
+    """With one name for this machine. Other names are not resolved, as one address may serve many hosts."""
+    url = httpx.URL(root_url(connection.url, connection.role))
+    host = url.host.rstrip(".")
+    return url.copy_with(host="localhost" if host in (*LOOPBACK, "0.0.0.0", socket.gethostname().lower()) else host)

@@ -6,7 +6,8 @@ from dataclasses import replace
 from specparity.engine.requests import Output, Tokens
 from specparity.harness.adapters.calls import Call, Row, fresh_cache
 from specparity.harness.adapters.client import Client
-from specparity.harness.adapters.protocol import EngineInfo
+from specparity.harness.adapters.protocol import EngineInfo, Feature
+from specparity.harness.outside.threads import thread_of
 from specparity.harness.prompts import Tokenizer
 from specparity.harness.verdicts import Unsupported
 
@@ -14,9 +15,11 @@ from specparity.harness.verdicts import Unsupported
 class Stepwise(Client):
     """Asks for one token at a time. That token comes from the pass over the prompt, where nothing is drafted."""
 
-    def __init__(self, inner: Client) -> None:
+    def __init__(self, inner: Client, *, by_equality: bool = False) -> None:
+        """With `by_equality`, an engine without logprobs scores its own token as the only right one."""
         super().__init__(replace(inner.connection, role="candidate, one token at a time"))
-        self._inner = inner
+        self._inner, self._by_equality = inner, by_equality
+        thread_of(self, thread_of(inner))
         self.concurrent, self.depth = inner.concurrent, inner.depth
         self.bans_eos, self.real_tokens = inner.bans_eos, inner.real_tokens
 
@@ -48,6 +51,8 @@ class Stepwise(Client):
         return replace(output, logprobs=logprobs, top_logprobs=tops)
 
     def score(self, call: Call, tokens: Sequence[int], positions: Sequence[int], info: EngineInfo) -> list[Row]:
+        if Feature.LOGPROBS not in info.features and not self._by_equality:
+            raise Unsupported(f"{info.name} shows no logprobs for given tokens")
         if type(self._inner).score is Client.score:  # it would generate, and so speculate
             return super().score(call, tokens, positions, info)
         return self._inner.score(call, tokens, positions, info)

@@ -33,7 +33,7 @@ def completion(request: Request) -> dict[str, Any]:
     if sampling.penalized:
         body["samplers"].insert(0, "penalties")
         body |= {
-            "repeat_last_n": -1,
+            "repeat_last_n": len(request.prompt) + request.max_new_tokens,  # newer builds refuse -1
             "repeat_penalty": sampling.repetition_penalty,
             "frequency_penalty": sampling.frequency_penalty,
             "presence_penalty": sampling.presence_penalty,

@@ -7,14 +7,15 @@ from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any
 
-from specparity.engine.errors import InputError
+from specparity.engine.errors import InputError, insist
 from specparity.engine.requests import Output, Request, Tokens
 from specparity.harness.adapters.calls import Call, Refused, Row, fresh_cache
 from specparity.harness.adapters.client import Client, Connection
 from specparity.harness.adapters.llamacpp import client as llamacpp
 from specparity.harness.adapters.openai import replies
-from specparity.harness.adapters.openai.dialect import CHATS, ID_PREFIX, Dialect, discover
+from specparity.harness.adapters.openai.dialect import CHATS, ID_PREFIX, Dialect, discover, hits_earlier_prompt
 from specparity.harness.adapters.openai.pieces import END, Pieces
+from specparity.harness.adapters.openai.spellings import Spellings
 from specparity.harness.adapters.protocol import EngineInfo, Feature
 from specparity.harness.adapters.scoring import score_by_continuing
 from specparity.harness.adapters.web import Web
@@ -41,19 +42,24 @@ class OpenAIClient(Client):
         self._tokenizer: Tokenizer = self._pieces
         self._dialect = Dialect()
         self._eos: Tokens = (END,)
+        self._spellings: Spellings | None = None
 
     def describe(self) -> EngineInfo:
         cards = self._web.get("/v1/models")["data"]
         named = [card for card in cards if card["id"] == self.connection.model]
         card = (named or [card for card in cards if not card.get("parent")] or [{"id": self.connection.model}])[0]
-        folder = self._folder_tokenizer(card, required=bool(cards) and not named)
+        folder = self._tokenizer_folder(card, required=bool(cards) and not named)
+        tokenizer = None if folder is None else FolderTokenizer(folder)
         meta = card.get("meta") or {}
         context = card.get("max_model_len") or meta.get("n_ctx")
         hit_length = min(self._hit_length(), context - 1) if context else self._hit_length()
-        dialect = self._dialect = discover(self._web, {"model": card["id"], **self.connection.args}, folder, hit_length)
+        dialect = self._dialect = self._discover(card, tokenizer, hit_length)
         self.real_tokens, self.depth = dialect.ids, dialect.depth
-        if folder is not None and dialect.ids:
-            self._tokenizer, self._eos = folder, folder.eos_tokens
+        if folder and tokenizer and dialect.ids:
+            self._tokenizer, self._eos = tokenizer, tokenizer.eos_tokens
+            self._spellings = Spellings(folder) if dialect.depth and not dialect.lists_ids else None
+        if not dialect.acceptance:  # with it, one server fails either as a baseline or as a candidate
+            self._refuse_one_cache()
         adapters = tuple(other["id"] for other in cards if other.get("parent") == card["id"])
         is_llamacpp = "n_params" in meta
         return EngineInfo(
@@ -85,6 +91,12 @@ class OpenAIClient(Client):
         return Output(tuple(tokens), finish, reproduce=self._web.curl(self._dialect.path, body))
 
     def score(self, call: Call, tokens: Sequence[int], positions: Sequence[int], info: EngineInfo) -> list[Row]:
+        if self._spellings and not call.shaped:
+            rows = super().score(call, tokens, positions, info)
+            unlisted = {tokens[n] for n, row in zip(positions, rows, strict=True) if tokens[n] not in dict(row)}
+            if doubtful := unlisted & self._spellings.ambiguous:
+                raise Unsupported(f"the server lists logprobs by text, and token {min(doubtful)} shares its text")
+            return rows
         if self.real_tokens or call.shaped or not self.depth:
             return super().score(call, tokens, positions, info)
         prompt = call.request.prompt
@@ -101,15 +113,39 @@ class OpenAIClient(Client):
     def close(self) -> None:
         self._web.close()
 
+    def _discover(self, card: dict[str, Any], tokenizer: Tokenizer | None, hit_length: int) -> Dialect:
+        """TensorRT-LLM has no logprobs under speculation, and some releases die when they are asked for."""
+        connection, tensorrt = self.connection, card.get("owned_by") == "tensorrt_llm"
+        logprobs = not tensorrt or connection.role == "baseline"
+        dialect = discover(self._web, {"model": card["id"], **connection.args}, tokenizer, hit_length, logprobs)
+        if connection.role == "candidate":
+            connection.shared["candidate depth"] = dialect.depth
+        elif not dialect.ids and (tensorrt or connection.shared.get("candidate depth") == 0):
+            # Without ids, logprobs cut a text into tokens, and both sides must cut theirs alike.
+            return replace(dialect, depth=0)
+        return dialect
+
+    def _refuse_one_cache(self) -> None:
+        """One server behind two addresses shows in its cache. Sides that ask for different things may share one."""
+        connection = self.connection
+        key = f"probe for {connection.model} {sorted(connection.args.items())}"
+        nonce, roles = connection.shared.setdefault(key, (fresh_cache(), set()))
+        if connection.role not in roles:
+            roles.add(connection.role)
+            same = hits_earlier_prompt(self._web, self._dialect, nonce)
+            insist(not same, "the baseline and the candidate are the same server, or share a prefix cache")
+
     def _hit_length(self) -> int:
         """The tokens of a prompt that must hit the cache when it comes again."""
         return 400
 
-    def _folder_tokenizer(self, card: dict[str, Any], required: bool) -> FolderTokenizer | None:
+    def _tokenizer_folder(self, card: dict[str, Any], required: bool) -> Path | None:
         """`--model` may also be just the name under which the server lists its model."""
         name = self.connection.model
         try:
-            return None if name is None else named_tokenizer(name)
+            folder = None if name is None else tokenizer_folder(name)
+            insist(folder is None or (folder / "tokenizer.json").is_file(), f"{folder} has no tokenizer.json")
+            return folder
         except InputError:
             if required:
                 raise
@@ -135,7 +171,7 @@ class OpenAIClient(Client):
             "logprobs": (request.logprobs is not None or not dialect.ids) and min(request.logprobs or 1, self.depth),
         }
         if not sampling.greedy:
-            body |= {"top_p": sampling.top_p, "top_k": sampling.top_k or -1, "seed": sampling.seed}
+            body |= {"top_p": sampling.top_p, "top_k": sampling.top_k or dialect.no_top_k, "seed": sampling.seed}
         body |= {name: value for name, value in optional.items() if value}
         return body | {name: json.loads(value) for name, value in request.options}
 
@@ -166,7 +202,7 @@ class OpenAIClient(Client):
         cached = replies.cached_tokens(reply) or 0 if "cache_salt" in self._dialect.honoured else None
         output = Output(tokens, finish, text, cached_tokens=cached, reproduce=reproduce)
         if request.logprobs is not None and rows:
-            tops = tuple(self._top(top)[: request.logprobs] for _, _, top in rows)
+            tops = tuple(self._top(*pair)[: request.logprobs] for pair in zip(tokens, rows, strict=False))
             output = replace(output, logprobs=tuple(logprob for _, logprob, _ in rows), top_logprobs=tops)
         return replace(output, acceptance=replies.acceptance(reply, may_hit=call.cache is not None))
 
@@ -180,16 +216,25 @@ class OpenAIClient(Client):
             raise Unsupported(f"the output holds special tokens or pieces of characters; it needs {NEEDS_IDS}")
         return tokens
 
-    def _top(self, listed: list[tuple[str, float]]) -> Row:
+    def _top(self, chosen: int, row: replies.Listing) -> Row:
+        _, own, listed = row
+        entries = [(self._token(piece), logprob) for piece, logprob in listed]
+        if self._spellings and own is not None:
+            entries.append((chosen, own))
         best: dict[int, float] = {}
-        for piece, logprob in sorted(listed, key=lambda entry: -entry[1]):
-            token = int(piece.removeprefix(ID_PREFIX)) if self.real_tokens else self._pieces.listed(piece)
-            best.setdefault(token, logprob)
+        for token, logprob in sorted(entries, key=lambda entry: -entry[1]):
+            if token is not None:
+                best.setdefault(token, logprob)
         return tuple(best.items())
+
+    def _token(self, piece: str) -> int | None:
+        if self._spellings:
+            return self._spellings.token(piece)
+        return int(piece.removeprefix(ID_PREFIX)) if self.real_tokens else self._pieces.listed(piece)
 
 
 def _features(dialect: Dialect, adapters: tuple[str, ...]) -> frozenset[Feature]:
-    samples = "top_k" in dialect.honoured and dialect.depth
+    samples = "top_k" in dialect.honoured and dialect.lists_ids
     has = {
         Feature.ABORT: True,
         Feature.PENALTIES: True,
@@ -217,8 +262,8 @@ def _name_of(card: dict[str, Any]) -> dict[str, str]:
     return {"model": PurePath(str(card.get("root") or card["id"])).name.lower()}
 
 
-def named_tokenizer(name: str) -> FolderTokenizer:
-    return FolderTokenizer(Path(name) if Path(name).is_dir() else _download(name))
+def tokenizer_folder(name: str) -> Path:
+    return Path(name) if Path(name).is_dir() else _download(name)
 
 
 def _download(name: str) -> Path:

@@ -40,10 +40,14 @@ class Dialect:
     acceptance: bool = False
     salted: bool = False
     """It takes `cache_salt`, which can keep a request cold even if the reply does not show that."""
+    lists_ids: bool = False
+    """Its top logprobs name tokens by id, and not by text."""
+    no_top_k: int = -1
+    """The `top_k` that keeps every token. TensorRT-LLM refuses -1, and SGLang 0."""
 
 
-def discover(web: Web, always: dict[str, Any], tokenizer: Tokenizer | None, hit_length: int) -> Dialect:
-    """A prompt of `hit_length` tokens is long enough for a cache hit, and short enough for the server."""
+def discover(web: Web, always: dict[str, Any], tokenizer: Tokenizer | None, hit_length: int, logprobs: bool) -> Dialect:
+    """A prompt of `hit_length` tokens fits the server and can hit its cache. `logprobs` allows asking for those."""
     base = always | {"max_tokens": 1, "temperature": 0}
     try:
         web.post(COMPLETIONS, base | {"prompt": "one"})
@@ -55,6 +59,8 @@ def discover(web: Web, always: dict[str, Any], tokenizer: Tokenizer | None, hit_
         return Dialect(CHATS, always, acceptance=replies.acceptance(reply) is not None)
 
     def attempt(**fields: Any) -> Any:
+        if "logprobs" in fields and not logprobs:
+            return None
         try:
             return web.post(COMPLETIONS, base | {"prompt": "one"} | fields)
         except Stalled:
@@ -72,7 +78,7 @@ def discover(web: Web, always: dict[str, Any], tokenizer: Tokenizer | None, hit_
             if _ids(attempt(prompt=prompt, **way)):
                 long = tuple(islice(cycle(prompt), hit_length))
                 return _with_ids(replace(dialect, always=always | way), partial(attempt, prompt=prompt, **way), long)
-    return replace(dialect, depth=_depth(attempt, ""))
+    return replace(dialect, depth=_listing(attempt)[0])
 
 
 def _with_ids(dialect: Dialect, attempt: Attempt, long: tuple[int, ...]) -> Dialect:
@@ -84,20 +90,38 @@ def _with_ids(dialect: Dialect, attempt: Attempt, long: tuple[int, ...]) -> Dial
         "cache_salt": _salts_work(attempt, long),
     }
     honoured = frozenset(name for name, seen in effects.items() if seen)
-    return replace(dialect, ids=True, depth=_depth(attempt, ID_PREFIX), honoured=honoured)
+    depth, lists_ids = _listing(attempt)
+    no_top_k = -1 if attempt(top_k=-1) else 0
+    return replace(dialect, ids=True, depth=depth, honoured=honoured, lists_ids=lists_ids, no_top_k=no_top_k)
 
 
 def _ids(reply: Any) -> list[int]:
     return (reply and reply["choices"][0].get("token_ids")) or []
 
 
-def _depth(attempt: Attempt, prefix: str) -> int:
+def _listing(attempt: Attempt) -> tuple[int, bool]:
+    """How many top logprobs the server lists, and whether by id."""
     for depth in (20, 5):
         reply = attempt(logprobs=depth)
         for token, _, top in replies.listings(reply["choices"][0]) if reply else ():
-            if len(top) > 1 and token.startswith(prefix):
-                return depth if len(top) > 5 else 5
-    return 0
+            if len(top) > 1:
+                return depth if len(top) > 5 else 5, token.startswith(ID_PREFIX)
+    return 0, False
+
+
+def hits_earlier_prompt(web: Web, dialect: Dialect, nonce: str) -> bool:
+    """Whether the server's cache holds the prompt that begins with `nonce`, beyond what a chat template explains."""
+
+    def cached(start: str) -> int:
+        text, body = f"{start} {_COUNTING * 4}", dialect.always | {"max_tokens": 1, "temperature": 0}
+        body |= {"messages": [{"role": "user", "content": text}]} if dialect.path == CHATS else {"prompt": text}
+        try:
+            reply = web.post(dialect.path, body | {"cache_salt": start} if dialect.salted else body)
+        except Refused:
+            return 0
+        return replies.cached_tokens(reply) or 0
+
+    return cached(fresh_cache()) + len(nonce) < cached(nonce)
 
 
 def _salts_work(attempt: Attempt, prompt: tuple[int, ...]) -> bool:

@@ -38,13 +38,17 @@ def acceptance(reply: dict[str, Any], may_hit: bool = False) -> Acceptance | Non
     choice, usage = reply["choices"][0], reply.get("usage") or {}
     if (timings := reply.get("timings")) is not None:
         return Acceptance(timings.get("draft_n_accepted", 0), timings.get("draft_n", 0))
-    speculation = (reply.get("metrics") or {}).get("speculative_decoding") or {}
+    # vLLM puts it beside the choices, and TensorRT-LLM into each.
+    speculation = (reply.get("metrics") or {}).get("speculative_decoding") or choice.get("speculative_decoding") or {}
+    drafted = speculation.get("num_draft_tokens", speculation.get("total_draft_tokens"))
+    # vLLM may pad a prefill of one token with drafts and list it as a step. The reply does not say whether it did.
+    cached = cached_tokens(reply)
+    one_left = usage.get("prompt_tokens") == (cached or 0) + 1 or (may_hit and cached is None)
     if per_step := speculation.get("per_step_accepted"):
-        # vLLM may pad a prefill of one token with drafts and list it as a step. The reply does not say whether it did.
-        cached = cached_tokens(reply)
-        one_left = usage.get("prompt_tokens") == (cached or 0) + 1 or (may_hit and cached is None)
-        padded = per_step[0] == 0 and one_left
-        return Acceptance(sum(per_step), speculation.get("num_draft_tokens"), None if padded else tuple(per_step))
+        return Acceptance(sum(per_step), drafted, None if one_left and per_step[0] == 0 else tuple(per_step))
+    if any(bins := speculation.get("acceptance_histogram") or []):
+        accepted = sum(count * steps for count, steps in enumerate(bins))
+        return Acceptance(accepted, drafted, histogram=None if one_left and bins[0] else tuple(bins))
     if per_iteration := choice.get("avg_decoded_tokens_per_iter"):
         count = usage["completion_tokens"]
         return Acceptance(max(round(count - count / per_iteration), 0))

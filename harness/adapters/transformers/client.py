@@ -70,6 +70,7 @@ class TransformersClient(Client):
             {"parameters": str(facts["parameters"]), "vocab_size": str(facts["vocab_size"])},
             facts["vocab_size"],
             facts["context"],
+            self.connection.device,
         )
 
     def tokenizer(self) -> "TransformersClient":

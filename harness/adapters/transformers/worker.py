@@ -63,14 +63,14 @@ class Worker:
     def _load_assistant(self, name: str) -> None:
         assistant = self.helpers["assistant_model"] = self.sampling_assistant = self._model(name)
         self.assistant_config = assistant.generation_config
-        if assistant.config.vocab_size != self.model.config.vocab_size:
+        if _text_config(assistant).vocab_size != _text_config(self.model).vocab_size:
             # Sampling across vocabularies prunes the assistant for good, and a greedy call with it then crashes.
             self.sampling_assistant = self._model(name)
             self.helpers["tokenizer"] = self.tokenizer
             self.helpers["assistant_tokenizer"] = self.library.AutoTokenizer.from_pretrained(name)
 
     def describe(self) -> Json:
-        config = self.model.config
+        config = _text_config(self.model)
         return {
             "version": self.library.__version__,
             "eos": [] if self.eos is None else [self.eos] if isinstance(self.eos, int) else self.eos,
@@ -162,6 +162,11 @@ class Worker:
     def _top(self, logits: Any, depth: int) -> list[tuple[int, float]]:
         values, ids = _logprobs(logits).topk(min(depth, len(logits)))
         return list(zip(ids.tolist(), values.tolist(), strict=True))
+
+
+def _text_config(model: Any) -> Any:
+    """A multimodal model keeps the sizes of its text part apart. Early releases have no method for that."""
+    return model.config.get_text_config() if hasattr(model.config, "get_text_config") else model.config
 
 
 def _logprobs(logits: Any) -> Any:
