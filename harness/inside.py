@@ -18,6 +18,7 @@ from specparity.harness.options import Options
 from specparity.harness.oracle import DraftOracle, Oracle
 from specparity.harness.oracle.heads import drafter_kind
 from specparity.harness.prompts import FolderTokenizer, text_prompts
+from specparity.harness.prompts.groups import TextPrompts
 from specparity.harness.subject import Prompts
 from specparity.harness.tiny_prompts import tiny_prompts
 from specparity.harness.tolerance import Tolerance
@@ -119,6 +120,8 @@ class ReferenceSubject:
             "backend": settings.backend,
             "observe": self.options.observe,
         }
+        if self.options.prompts and isinstance(self.prompts, TextPrompts):
+            facts["prompts_left_out"] = self.prompts.left_out
         return facts | {"model": self.options.model or "bundled", "draft": self.options.draft or settings.drafter or ""}
 
     def close(self) -> None:

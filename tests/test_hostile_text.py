@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from toy_server import serving
 
 from specparity.harness.flags import as_public_flags
 from specparity.harness.options import Options
@@ -65,6 +66,16 @@ def test_a_key_among_the_arguments_reaches_no_report(project, flag, args):
     assert result.status in (1, 2)
     files = [file.read_text() for file in (project.root / "out").iterdir()]
     assert "0123456789" not in "".join([result.out, result.err, *files])
+
+
+def test_a_key_among_a_sides_arguments_is_in_no_printed_request(project):
+    with serving() as baseline, serving(drafts=4, noise=1.0) as candidate:
+        sides = f'baseline.url = "{baseline.url}"\ncandidate.url = "{candidate.url}"\n'
+        (project.root / "c.toml").write_text(f'engine = "llamacpp"\n{sides}candidate.args.api_key = "{KEY}"')
+        out = project.cli(
+            "run", "--config=c.toml", "--report=out", "test_speculation_matches_plain[workload=short]"
+        ).out
+    assert '"api_key":"<hidden>"' in out and "0123456789" not in out + json.dumps(project.report())
 
 
 def test_other_arguments_stay_as_typed():

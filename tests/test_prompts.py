@@ -253,3 +253,11 @@ def test_each_command_says_what_it_left_out(project):
         assert project.report()["environment"]["prompts_left_out"].startswith(said)
         assert said in project.cli("record", *flags).out
     assert said in project.cli("acceptance", flags[0], "--model=dense", "--draft=eagle", "--max-new-tokens=4").out
+
+
+def test_one_long_prompt_does_not_refuse_the_reference_engines_file(project):
+    (project.root / "p.jsonl").write_text(f"[5, 9]\n{[7] * 5000}\n")
+    flags = "--prompts=p.jsonl", "--model=dense"
+    assert "left out: 1 of 2" in project.cli("acceptance", *flags, "--draft=eagle", "--max-new-tokens=4").out
+    project.cli("run", *flags, "--report=out", "test_speculation_matches_plain[workload=short]")
+    assert project.report()["environment"]["prompts_left_out"].startswith("1 of 2")

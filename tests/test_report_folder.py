@@ -118,7 +118,9 @@ def test_bad_input_leaves_no_earlier_result_of_another_command(project, args):
     assert names(project.root / "out") == FILES and project.report()["summary"]["status"] == 0
 
 
-@pytest.mark.parametrize("typo", ["--specparity-waivers=typo.toml", "typo.py"])
+@pytest.mark.parametrize(
+    "typo", ["--specparity-waivers=typo.toml", "typo.py", "--specparity-seed=-1", "--specparity-dtype=int3", "--oops"]
+)
 def test_bad_input_under_pytest_keeps_the_cases(pytester, project, typo):
     stored(project)
     assert pytester.runpytest_subprocess("--specparity-report=out", typo).ret in (2, 4)

@@ -26,6 +26,7 @@ from specparity.harness.oracle.config import Config
 from specparity.harness.outside.noise import Noise
 from specparity.harness.outside.precision import precision_named
 from specparity.harness.outside.recording import read_recording
+from specparity.harness.prompts import Prompt
 
 Progress = Callable[[str], None]
 
@@ -170,9 +171,10 @@ def _given(
 
 
 def _encoded(job: Job, oracle: Oracle) -> Encoded:
-    encoded = encode_prompts(oracle.target.decoder.weights.folder, job.prompts, job.chat_template)
-    _check_requests(oracle, zip(encoded.places, encoded.prompts, strict=True), job.max_new_tokens)
-    return encoded
+    def check(prompt: Prompt, tokens: Tokens) -> None:
+        _check_requests(oracle, [(prompt.place, tokens)], job.max_new_tokens)
+
+    return encode_prompts(oracle.target.decoder.weights.folder, job.prompts, job.chat_template, check)
 
 
 def _described(job: Job, encoded: Encoded) -> tuple[str, int, str]:

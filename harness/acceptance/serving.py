@@ -16,6 +16,7 @@ from specparity.harness.outside.config import load_config
 from specparity.harness.outside.guard import Guard
 from specparity.harness.outside.player import play
 from specparity.harness.outside.stage import Stage
+from specparity.harness.prompts.tokenizer import has_tokenizer
 from specparity.harness.verdicts import EngineError, Unsupported
 
 
@@ -36,7 +37,7 @@ def ask_server(
 ) -> Served:
     """One request at a time, from cold caches. Without a `shape`, the server runs its own or its configuration's."""
     config = load_config(options)
-    if (connection := config.candidate.connection).model is None and (target / "tokenizer.json").is_file():
+    if (connection := config.candidate.connection).model is None and has_tokenizer(target):
         # A client wants a tokenizer, and the server's own path to it may mean nothing here.
         config = replace(config, candidate=replace(config.candidate, connection=replace(connection, model=str(target))))
     settings = replace(config.settings, drafter=kind, **(asdict(shape) if shape else {}))

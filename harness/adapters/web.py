@@ -16,6 +16,7 @@ import httpx
 from specparity.engine.errors import InputError, insist
 from specparity.harness.adapters.calls import Refused, Stalled
 from specparity.harness.adapters.client import Connection
+from specparity.harness.keys import without_keys
 from specparity.harness.verdicts import EngineError
 
 MAX_REPLY_BYTES = 256 << 20
@@ -63,7 +64,7 @@ def key_advice(connection: Connection) -> str:
 
 
 def without_key(text: str, connection: Connection) -> str:
-    key = api_key(connection)
+    key, text = api_key(connection), without_keys(text, connection.args)
     return text.replace(key, f"${connection.key_variable}") if key else text
 
 
@@ -116,7 +117,7 @@ class Web:
         """A shell command that sends the same request."""
         variable = self._connection.key_variable
         key = f' -H "Authorization: Bearer ${variable}"' if api_key(self._connection) else ""
-        data = shlex.quote(json.dumps(body, separators=(",", ":")))
+        data = shlex.quote(without_keys(json.dumps(body, separators=(",", ":")), self._connection.args))
         return f"curl -s {shlex.quote(self.root + path)}{key} -H 'Content-Type: application/json' -d {data}"
 
     def close(self) -> None:

@@ -18,7 +18,7 @@ from specparity.harness.exploring.records import from_json, known, to_json
 from specparity.harness.exploring.trials import Trial
 from specparity.harness.flags import OF_ITS_MODELS, OF_THE_ENGINE, as_public_flags
 from specparity.harness.options import Options
-from specparity.harness.user_files import read_text
+from specparity.harness.user_files import read_text, write_whole
 
 SCHEMA = 1
 KIND = "specparity replay"
@@ -57,7 +57,7 @@ def save(trial: Trial, note: str, folder: Path) -> Path:
     path = folder / f"{hashlib.sha256(body.encode()).hexdigest()[:12]}.json"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        path.write_text(f'{{"kind": "{KIND}", "schema": {SCHEMA},\n "note": {json.dumps(note)},\n{body}}}\n')
+        write_whole(path, f'{{"kind": "{KIND}", "schema": {SCHEMA},\n "note": {json.dumps(note)},\n{body}}}\n')
     except OSError as error:
         raise InputError(f"cannot write a replay file to {folder}: {error.strerror}") from error
     return path

@@ -15,6 +15,7 @@ from specparity.harness.adapters.calls import Call, Refused, Row, Stalled
 from specparity.harness.adapters.client import Client, Passes
 from specparity.harness.adapters.protocol import EngineInfo
 from specparity.harness.adapters.web import without_key
+from specparity.harness.keys import without_keys
 from specparity.harness.outside.precision import ASSUMED, precision_named
 from specparity.harness.outside.reads import Reads
 from specparity.harness.outside.threads import OneThread, started, thread_of
@@ -142,6 +143,8 @@ class Guard:
         return without_key(f"{self.role}: {message}", self.client.connection)
 
     def _checked(self, output: Output, aborted: bool) -> Output:
+        if output.reproduce:  # a user's adapter may print its arguments
+            output = replace(output, reproduce=without_keys(output.reproduce, self.client.connection.args))
         again = f"\n  request:  {output.reproduce}" if output.reproduce else ""
         output = replace(output, tokens=self._ids(output.tokens, again))
         self._expect(output.tokens or aborted, f"it answered with no token{again}")

@@ -11,7 +11,7 @@ from specparity.harness.flags import PYTEST_PREFIX, add_flags, options_from
 from specparity.harness.plugin import workers
 from specparity.harness.plugin.judge import Judge
 from specparity.harness.plugin.messages import BadInput, attach
-from specparity.harness.plugin.recorder import PytestRecorder, Recorder
+from specparity.harness.plugin.recorder import PytestRecorder, Recorder, outdate_if_refused
 from specparity.harness.selection.ids import BUNDLED_SUITES
 from specparity.harness.stash import ENVIRONMENT, MARK, OPTIONS
 
@@ -19,7 +19,9 @@ FIXTURES = "specparity.harness.fixtures"
 JUDGE = "specparity-judge"
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    if config := pluginmanager.get_plugin("pytestconfig"):
+        config.add_cleanup(lambda: outdate_if_refused(config))
     add = parser.getgroup("specparity").addoption
     add_flags(add, PYTEST_PREFIX)
     add("--specparity-require", action="append", metavar="SELECTOR", help="cases that may not be unsupported")

@@ -16,8 +16,9 @@ class ServerTokenizer:
         return self.pieces(text, add_special=True)
 
     def encode_chat(self, chat: Chat) -> Tokens:
+        tools = {"tools": chat.tools} if chat.tools else {}
         try:
-            text = self._web.post("/apply-template", {"messages": chat.as_json()})["prompt"]
+            text = self._web.post("/apply-template", {"messages": chat.as_json(), **tools})["prompt"]
         except Refused as error:
             raise InputError(f"the chat template refuses this chat: {str(error).splitlines()[0]}") from error
         return self.encode(text)

@@ -20,6 +20,7 @@ from specparity.harness.adapters.protocol import EngineInfo, Feature
 from specparity.harness.adapters.scoring import score_by_continuing
 from specparity.harness.adapters.web import Web
 from specparity.harness.prompts import FolderTokenizer, Tokenizer
+from specparity.harness.prompts.tokenizer import TOKENIZER_FILES
 from specparity.harness.verdicts import Unsupported
 
 NEEDS_IDS = "--model, for its tokenizer, and a server that returns token ids"
@@ -31,7 +32,6 @@ HINTS = {
     Feature.ACCEPTANCE: "a server that reports accepted drafts",
 }
 _LLAMACPP_HINTS = dict.fromkeys((*llamacpp.FEATURES, Feature.LORA), "--engine llamacpp")
-_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"]
 
 
 class OpenAIClient(Client):
@@ -270,6 +270,6 @@ def _download(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=_TOKENIZER_FILES))
+        return Path(snapshot_download(name, allow_patterns=list(TOKENIZER_FILES)))
     except Exception as error:  # the hub's errors share no base
         raise InputError(f"--model {name} is no folder, and the hub has no tokenizer for it") from error

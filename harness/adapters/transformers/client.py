@@ -81,7 +81,7 @@ class TransformersClient(Client):
 
     def encode_chat(self, chat: Chat) -> Tokens:
         try:
-            return tuple(self._child.ask("encode_chat", messages=chat.as_json()))
+            return tuple(self._child.ask("encode_chat", messages=chat.as_json(), tools=chat.tools))
         except Refused as error:
             raise InputError(str(error)) from error
 

@@ -84,10 +84,11 @@ class Worker:
     def encode(self, text: str) -> Any:
         return self.tokenizer(text)["input_ids"]
 
-    def encode_chat(self, messages: list[Json]) -> Any:
+    def encode_chat(self, messages: list[Json], tools: list[Json]) -> Any:
         if not self.tokenizer.chat_template:
             raise ValueError("the model has no chat template, so give text or token ids")
-        text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        extra = {"tools": tools} if tools else {}
+        text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **extra)
         return self.tokenizer(text, add_special_tokens=False)["input_ids"]
 
     def decode(self, tokens: list[int]) -> Any:

@@ -10,6 +10,7 @@ from specparity.engine.errors import InputError
 from specparity.harness.faults.definition import Basis, Change, Fault
 from specparity.harness.reports.records import Case
 from specparity.harness.status import Status
+from specparity.harness.user_files import write_whole
 from specparity.harness.verdicts import Phase, Verdict
 
 SCHEMA = 1
@@ -118,6 +119,6 @@ def to_json(score: Score) -> dict[str, Any]:
 def write(score: Score, folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / FILE_NAME).write_text(json.dumps(to_json(score), indent=1) + "\n", "utf-8")
+        write_whole(folder / FILE_NAME, json.dumps(to_json(score), indent=1) + "\n")
     except OSError as error:
         raise InputError(f"cannot write {folder / FILE_NAME}: {error.strerror}") from error
