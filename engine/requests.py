@@ -44,6 +44,10 @@ class Sampling:
         return self.temperature == 0
 
     @property
+    def repeatable(self) -> bool:
+        return self.greedy or self.seed is not None
+
+    @property
     def penalized(self) -> bool:
         return (self.repetition_penalty, self.frequency_penalty, self.presence_penalty) != (1, 0, 0)
 

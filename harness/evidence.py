@@ -99,3 +99,5 @@ COUNTED_BY_SERVERS = (Evidence.GRAPHED_STEPS, Evidence.SHARED_STEPS, Evidence.PR
 OF_DRAFTING = (Evidence.ACCEPTED_DRAFTS, Evidence.STOPS_INSIDE_RUNS, Evidence.SAMPLED_DRAFTS_ACCEPTED)
 """What an engine that reports no acceptance cannot show, and `--assume-speculation` takes on trust."""
 NOT_SEEN, ASSUMED = "not seen from outside", "assumed (--assume-speculation)"
+NOT_JUDGED = "not judged under"
+"""Followed by the engine's settings that change acceptance."""

@@ -1,24 +1,24 @@
 """Running scenarios for one case: every run is judged, and all that it showed goes into the case's ledger."""
 
 import hashlib
-from collections.abc import Callable, Hashable
+from collections import Counter
+from collections.abc import Callable
 from functools import cache, lru_cache
 
 from specparity.engine.requests import Output
 from specparity.engine.scenario import Scenario
 from specparity.engine.settings import Settings
-from specparity.harness.adapters.protocol import Feature
+from specparity.harness.adapters.protocol import Feature, Run
 from specparity.harness.checks.equal_outputs import assert_company_costs_nothing
 from specparity.harness.checks.inquiry import Inquiry
 from specparity.harness.checks.judging import judge
-from specparity.harness.checks.regrets import Choice
-from specparity.harness.evidence import COUNTED_BY_SERVERS, FROM_OUTSIDE, NOT_SEEN, OF_DRAFTING, Evidence
+from specparity.harness.evidence import COUNTED_BY_SERVERS, FROM_OUTSIDE, NOT_JUDGED, NOT_SEEN, OF_DRAFTING, Evidence
 from specparity.harness.exploring.narrowing import explain
-from specparity.harness.exploring.trials import Trial
+from specparity.harness.exploring.trials import Trial, compare_with_bare
 from specparity.harness.options import Options
 from specparity.harness.requirements import check_offered, evidence_implied, features_needed
 from specparity.harness.subject import Subject
-from specparity.harness.verdicts import EngineError, Failure, Ledger
+from specparity.harness.verdicts import REACH, EngineError, Failure, Ledger
 
 _BASELINES_KEPT = 24
 
@@ -32,44 +32,47 @@ class Examiner:
         self._alone: Callable[[Settings, Scenario], Output] = cache(
             lambda settings, scenario: subject.adapter.run(settings, scenario).outputs["alone"]
         )
-        self.choices: dict[Hashable, Choice] = {}
-        """Those of every run so far that showed no trace."""
 
     @property
     def takes_speculation_on_trust(self) -> bool:
         """An engine that reports its acceptance is believed, whatever the user assumes."""
         return self.options.assume_speculation and Feature.ACCEPTANCE not in self.subject.adapter.describe().features
 
-    def judged(self, settings: Settings, scenario: Scenario) -> Inquiry:
-        if not self.options.narrows:
-            return self._judged(settings, scenario)
-        trial = Trial(settings, scenario)
+    def judged(self, settings: Settings, scenario: Scenario, ledger: Ledger | None = None) -> Inquiry:
         try:
-            return trial.examine(self._judged)
+            run = self._judged(settings, scenario, ledger)
+            if self.options.narrows:
+                compare_with_bare(run, self._judged)
         except (Failure, EngineError) as error:
-            explain(trial, error, self._judged, self.options)
+            if self.options.narrows:
+                explain(Trial(settings, scenario), error, self._judged, self.options)
             raise
+        return run
 
-    def _judged(self, settings: Settings, scenario: Scenario) -> Inquiry:
+    def _judged(self, settings: Settings, scenario: Scenario, ledger: Ledger | None = None) -> Inquiry:
         check_offered(self.subject.adapter.describe(), features_needed(settings, scenario))
-        return judge(self.subject, self.subject.adapter.run(settings, scenario))
+        run = self.subject.adapter.run(settings, scenario)
+        if ledger:
+            _tally(ledger, run)
+        return judge(self.subject, run)
 
     def candidate(self, ledger: Ledger, settings: Settings, scenario: Scenario) -> Inquiry:
         if settings.drafter:
             ledger.required.append(Evidence.ACCEPTED_DRAFTS)
         if self.takes_speculation_on_trust:
             ledger.trusted = OF_DRAFTING
-        run = self.judged(settings, scenario)
+        run = self.judged(settings, scenario, ledger)
         run.ledger = ledger
         ledger.evidence.update(+run.evidence)
         ledger.within_noise |= run.within_noise
-        _tally(ledger, run)
         if run.trace:
             ledger.required += evidence_implied(settings)
             return run
         _note_what_is_unseen(ledger, run, evidence_implied(settings))
-        self.choices |= run.choices
-        if settings.drafter and run.drafter is None:
+        ledger.choices |= run.choices
+        if own := ", ".join(f"{name}={value}" for name, value in run.run.acceptance_settings.items()):
+            ledger.stand_ins["acceptance"] = f"{NOT_JUDGED} {own}"
+        elif settings.drafter and run.drafter is None:
             assert_company_costs_nothing(run, self._alone)
         return run
 
@@ -91,19 +94,22 @@ def _note_what_is_unseen(ledger: Ledger, run: Inquiry, implied: list[Evidence]) 
             ledger.stand_ins[name] = NOT_SEEN
 
 
-def _tally(ledger: Ledger, run: Inquiry) -> None:
+def _tally(ledger: Ledger, run: Run) -> None:
+    """Before the run is judged, so that a failing case has its counts too."""
     greedy = []
-    for story in run.stories.values():
-        output = story.output
+    for request in (request for request in run.scenario.requests if request.id in run.outputs):
+        output = run.outputs[request.id]
         ledger.tokens_compared += len(output.tokens)
+        sizes = len(request.prompt), len(output.tokens), run.most_at_once
+        ledger.reach |= Counter(dict(zip(REACH, sizes, strict=True)))
         if output.cached_tokens is not None:
-            ledger.prompt_tokens += len(story.request.prompt)
+            ledger.prompt_tokens += len(request.prompt)
             ledger.cached_tokens += output.cached_tokens
         # Unseeded samples differ from run to run, and so does their acceptance.
-        if output.acceptance and story.repeatable:
+        if output.acceptance and request.sampling.repeatable:
             ledger.accepted += output.acceptance.accepted
             ledger.drafted += output.acceptance.drafted or 0
             ledger.accept_lengths.update(output.acceptance.steps_by_count)
-        if story.request.sampling.greedy and output.finish_reason != "abort":
-            greedy.append((story.request.id, output.tokens))
+        if request.sampling.greedy and output.finish_reason != "abort":
+            greedy.append((request.id, output.tokens))
     ledger.outputs.append(hashlib.sha256(repr(greedy).encode()).hexdigest()[:16])

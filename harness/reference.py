@@ -21,6 +21,8 @@ class Scores:
     """[n, k], after the request's penalties, options and constraint and before its temperature. Filled with -inf."""
     raw: Array
     """[n, k]: the model's own logprobs of the same ids. NaN where an outside engine does not list one."""
+    returned: Array | None = None
+    """[n, k]: what a baseline returns for the same ids, where the request's penalties may have a part in that."""
 
 
 class Reference(Protocol):

@@ -14,6 +14,8 @@ from specparity.harness.tolerance import Tolerance
 if TYPE_CHECKING:
     from specparity.harness.oracle import DraftOracle, Oracle
 
+UNSTATED = "not stated by the engine"
+
 
 @dataclass(frozen=True)
 class Prompts:

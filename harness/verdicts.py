@@ -1,10 +1,14 @@
 """How a case ends, and what it collects on the way."""
 
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
 from specparity.harness.evidence import ASSUMED, FROM_OUTSIDE, NOT_SEEN, Evidence
+
+REACH = ("longest_prompt", "longest_output", "most_at_once")
 
 
 class Verdict(StrEnum):
@@ -52,6 +56,8 @@ class Finding:
     """The draft tree, with the expected and the actual path."""
     reproduce: str | None = None
     """A command that shows the failure on an outside engine without specparity."""
+    context: str | None = None
+    """On an outside engine: the decoded prompt, both outputs around the difference, and the request's settings."""
 
     @property
     def title(self) -> str:
@@ -65,7 +71,9 @@ class Finding:
         values = (("expected", self.expected), ("actual", self.actual), ("margin", margin), ("request", self.reproduce))
         lines = [self.title + (f" ({where})" if where else "")]
         lines += [f"  {name + ':':<10}{value}" for name, value in values if value is not None]
-        return "\n".join(lines + [f"  {line}" for line in (self.drawing or "").splitlines()])
+        return "\n".join(
+            lines + [f"  {line}" for text in (self.context, self.drawing) for line in (text or "").splitlines()]
+        )
 
 
 class Failure(AssertionError):
@@ -124,6 +132,10 @@ class Ledger:
     cached_tokens: int = 0
     outputs: list[str] = field(default_factory=list)
     """A digest of each run's greedy outputs."""
+    reach: Counter[str] = field(default_factory=Counter)
+    """The largest value of each of `REACH` in its runs."""
+    choices: dict[Hashable, Any] = field(default_factory=dict)
+    """The greedy choices of its runs on an outside engine, by all that came before them."""
     uncounted: dict[str, str] | None = None
     """After a run without a trace: the evidence that the engine keeps no count of, each with what would supply it."""
     stand_ins: dict[str, str] = field(default_factory=dict)

@@ -1,15 +1,19 @@
-"""Errors that no single case can tell from noise do not add up over the run. This suite runs last."""
+"""Errors that a short case cannot tell from noise do not add up over many tokens."""
 
-from specparity.harness import Feature
+import math
 
-ENOUGH_TOKENS = 160
+from specparity.harness import Feature, Wait
+
+ENOUGH_TOKENS = 512
 
 
 def test_near_misses_do_not_add_up(run, needs, settings, workloads, whole_run):
-    """Where few cases came before it, it makes the greedy tokens itself."""
+    """It makes all its tokens itself, so its verdict is the same alone, in a shard and in a whole run."""
     needs(Feature.LOGPROBS)
-    run(settings, workloads.scenario(workloads.witness("drafted", 0.4)))
-    for workload in ("short", "long"):
-        if whole_run.greedy_tokens < ENOUGH_TOKENS:
-            run(settings, workloads[workload])
+    prompts = (*workloads.prompts.long, *workloads.prompts.repetitive, *workloads.prompts.short)
+    starts = dict.fromkeys(prompt[: -cut or None] for cut in range(0, 48, 3) for prompt in prompts if cut < len(prompt))
+    count = math.ceil(ENOUGH_TOKENS / (2 * workloads.prompts.new_tokens))
+    requests = workloads.requests("r", list(starts)[:count], 2, ignore_eos=True)
+    waves = ((*requests[first : first + 4], Wait()) for first in range(0, len(requests), 4))
+    run(settings, workloads.scenario(workloads.witness("drafted", 0.4), *waves))
     whole_run.assert_regret_is_noise()

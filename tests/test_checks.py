@@ -6,7 +6,7 @@ import pytest
 
 from specparity.engine.cache.prefixes import Caches
 from specparity.engine.sampling import draws
-from specparity.engine.trace import Advanced
+from specparity.engine.trace import Advanced, Released
 from specparity.harness import (
     Acceptance,
     Automaton,
@@ -171,3 +171,11 @@ def test_a_wrongly_accepted_draft_is_not_drawn_as_expected(play):
     unmasked = {"sampling.masks:Masks.forbidden": lambda call, *args: call(*args) & False}
     with wrapped(unmasked), pytest.raises(Failure, match=rf"\n  `- {draft} \S+ +<- actual path\n"):
         play(replace(request, constraint=without_it))
+
+
+def test_a_wrong_cached_value_names_its_layer():
+    subject = ReferenceSubject(Options())
+    run = subject.adapter.run(subject.settings, Scenario.together(Request("r", PROMPT, 2)))
+    next(run.trace.of(Released)).kv["target"][2:, 1, 5] += 1
+    with pytest.raises(Failure, match=r"(?s)position 5.*in V of attention layer 2"):
+        judge(subject, run)

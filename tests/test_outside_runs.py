@@ -10,7 +10,7 @@ import pytest
 import toy_engine
 from test_clients import toy_tokenizer
 from test_outside import commands, pids
-from toy_server import Toy, serving
+from toy_server import Refusal, Toy, serving
 
 PARITY = "test_speculation_matches_plain[workload=concurrent]"
 STOPS = "test_stop_inside_an_accepted_run"
@@ -83,7 +83,7 @@ def test_a_flaw_fails_with_the_request_that_shows_it(judge, flaw, case, claim):
     assert "curl -s http://127.0.0.1" in result.out
 
 
-def test_the_whole_run_is_judged_after_the_cases_that_waited_for_a_server(judge, project):
+def test_the_whole_run_judges_the_same_tokens_however_the_run_is_divided(judge, project):
     cases = (WHOLE_RUN, PARITY, "test_odd_prompts", HITS)
     assert judge(*cases).status == 0
     together = project.cases()[WHOLE_RUN]["evidence"]["greedy tokens of the whole run"]
@@ -91,7 +91,7 @@ def test_the_whole_run_is_judged_after_the_cases_that_waited_for_a_server(judge,
     assert project.cli("run", "--config=pair.toml", "--report=out", *cases).status == 0
     assert project.cases()[WHOLE_RUN]["evidence"]["greedy tokens of the whole run"] == together
     assert judge(WHOLE_RUN).status == 0
-    assert project.cases()[WHOLE_RUN]["evidence"]["greedy tokens of the whole run"] < together
+    assert project.cases()[WHOLE_RUN]["evidence"]["greedy tokens of the whole run"] == together >= 400
 
 
 def test_near_misses_that_each_case_allows_fail_the_whole_run(judge, project):
@@ -99,6 +99,52 @@ def test_near_misses_that_each_case_allows_fail_the_whole_run(judge, project):
     result = judge("--precision=q8_0", *cases, flaw="takes_runner_up")
     assert [name for name, verdict in project.verdicts().items() if verdict == "failed"] == [WHOLE_RUN]
     assert "more often than noise explains" in result.out and "curl -s http://127.0.0.1" in result.out
+    assert judge("--precision=q8_0", WHOLE_RUN, flaw="takes_runner_up").status == 1
+
+
+def test_a_baseline_beyond_its_precision_cannot_judge(judge, monkeypatch):
+    draws = iter(range(1, 1 << 30))
+    monkeypatch.setattr(Toy, "noise_seed", property(lambda self: next(draws), lambda self, value: None))
+    result = judge(PARITY, both={"noise": 2.0}, flaw="takes_runner_up")
+    assert result.status == 3 and "the baseline is too noisy to judge" in result.out
+
+
+def test_a_run_that_is_all_waived_is_undecided(judge, project):
+    Path("waivers.toml").write_text('[[waiver]]\ncases = "*"\nreason = "all"\nlink = "x"')
+    result = judge(PARITY, "--waivers=waivers.toml", trouble="500")
+    assert result.status == 3 and "nothing was judged that is not waived" in result.out
+
+
+def test_a_listed_feature_that_both_sides_refuse_is_loud(judge, monkeypatch):
+    def native(toy, body):
+        if "penalties" in body["samplers"]:
+            raise Refusal("no penalties")
+        return usual(toy, body)
+
+    usual = Toy._native
+    monkeypatch.setattr(Toy, "_native", native)
+    result = judge(PARITY, "test_penalties_count_accepted_drafts")
+    assert result.status == 3 and "penalties went unjudged" in result.out
+
+
+def test_the_summary_says_how_far_a_run_reached_and_what_it_assumed(project, serve):
+    Path("prompts.jsonl").write_text('"one two one two one two one"\n{"nothing": 1}\n')
+    urls = "--baseline", serve(dialect="text"), "--candidate", serve(dialect="text", drafts=4)
+    result = project.cli("run", *urls, "--assume-speculation", "--prompts=prompts.jsonl", "--report=out", PARITY)
+    assert result.status == 0 and "assumed (--assume-speculation), in 1 case: accepted drafts" in result.out
+    assert "prompts left out: 1 of 2" in result.out and "device: not stated by the engine" in result.out
+    reach = project.report()["summary"]["reach"]
+    assert reach["longest_prompt"] > 32 and reach["longest_output"] == 16 and reach["most_at_once"] > 1
+    assert f"reach: prompts of {reach['longest_prompt']} tokens, outputs of 16" in result.out
+
+
+def test_a_failure_shows_text_and_settings_and_is_counted(judge, project):
+    result = judge("test_penalties_count_accepted_drafts[penalty=frequency]", flaw="skips_penalty")
+    (case,) = project.report()["cases"]
+    lines = dict(line.split(":", 1) for line in case["finding"]["context"].splitlines())
+    assert lines.keys() == {"prompt", "right", "output", "settings"} and "frequency_penalty=" in lines["settings"]
+    assert lines["right"] != lines["output"] and lines["prompt"] in result.out
+    assert case["tokens_compared"] and case["accepted"]
 
 
 @pytest.mark.parametrize(

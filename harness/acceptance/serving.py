@@ -59,7 +59,7 @@ def ask_server(
         continuations = []
         for number, request in enumerate(requests):
             progress(f"asking {info.name}, request {number + 1} of {len(requests)}")
-            output = play(guard, Scenario.together(request), reuse=False)[request.id]
+            output = play(guard, replace(runs, prefix_cache=False), Scenario.together(request)).outputs[request.id]
             place, origin = f"request {number}", f"{info.name} {info.version}"
             try:
                 continuations.append(Continuation(request.prompt, output.tokens, (), output.acceptance, place, origin))

@@ -9,14 +9,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import pytest
 
-from specparity.engine.requests import Output, Request, Sampling
+from specparity.engine.requests import Acceptance, Output, Request, Sampling
 from specparity.harness.adapters.calls import Call, fresh_cache
 from specparity.harness.adapters.client import Client
-from specparity.harness.adapters.protocol import Feature
+from specparity.harness.adapters.protocol import EngineInfo, Feature
+from specparity.harness.adapters.scoring import rows_along
 from specparity.harness.outside.precision import FLOORS
 
 if TYPE_CHECKING:
@@ -31,6 +33,26 @@ class ClientTests:
 
     def make_client(self) -> Client:
         raise NotImplementedError("return your client from make_client")
+
+    def make_speculating_client(self) -> Client | None:
+        """The same engine with a drafter, on which the conventions of its counts are verified."""
+        return None
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def counts(cls) -> tuple[EngineInfo, list[Acceptance]]:
+        """What the speculating engine reports for outputs of 1, 2, ... tokens."""
+        from specparity.harness.outside.guard import Guard, close
+
+        if (client := cls().make_speculating_client()) is None:
+            pytest.skip("make_speculating_client gives no client")
+        try:
+            engine = Guard(client)
+            _needs(engine, Feature.ACCEPTANCE)
+            requests = (Request("conformance", engine.encode(TEXT), n, ignore_eos=True) for n in range(1, 3 * LENGTH))
+            return engine.info, [engine.generate(Call(request)).acceptance or Acceptance(0) for request in requests]
+        finally:
+            close(client)
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -127,6 +149,41 @@ class ClientTests:
     def test_acceptance_is_reported_and_is_zero_without_speculation(self, engine: Guard, greedy: Output) -> None:
         _needs(engine, Feature.ACCEPTANCE)
         _same(greedy.acceptance and greedy.acceptance.accepted, 0, "the count of accepted drafts")
+
+    def test_logprobs_come_before_or_after_penalties_as_declared(self, engine: Guard, call: Call) -> None:
+        _needs(engine, Feature.LOGPROBS)
+        _needs(engine, Feature.PENALTIES)
+        calls = (call.asking(logprobs=2, sampling=Sampling(repetition_penalty=factor)) for factor in (1.0, 0.3))
+        plain, penalized = (engine.generate(one) for one in calls)
+        rows = zip(rows_along(plain, penalized.tokens), penalized.top_logprobs or (), strict=False)
+        moved = any(
+            abs(one[1] - other[1]) > FLOORS[str(engine.info.precision)].error
+            for ours, theirs in rows
+            for one, other in zip(ours, theirs, strict=True)
+        )
+        _same(engine.info.logprobs_after_penalties, moved, "EngineInfo.logprobs_after_penalties")
+
+    def test_the_last_step_is_clipped_or_not_as_declared(self, counts: tuple[EngineInfo, list[Acceptance]]) -> None:
+        """As the limit grows, a step's drafts are counted all at once, or else one by one."""
+        info, reported = counts
+        gains = [after.accepted - before.accepted for before, after in pairwise(reported)]
+        whole, one_by_one = max(gains) > 1, (1, 1) in pairwise(gains)
+        if not (whole or one_by_one):
+            pytest.skip("no step accepted two drafts")
+        _same(info.clips_last_step, not whole, "EngineInfo.clips_last_step")
+
+    def test_the_first_pass_drafts_or_not_as_declared(self, counts: tuple[EngineInfo, list[Acceptance]]) -> None:
+        """An output that ends with a step has a token for each step and each draft, and one from a plain prefill."""
+        info, reported = counts
+        spare = [
+            bins.total() + one.accepted - length
+            for length, one in enumerate(reported, 1)
+            if (bins := one.steps_by_count)
+        ]
+        if not spare:
+            pytest.skip("the engine lists no steps")
+        # An engine that clips may leave a last step without drafts uncounted.
+        _same(info.drafts_in_first_pass, (max if info.clips_last_step else min)(spare) >= 0, "drafts_in_first_pass")
 
 
 def _same(actual: object, expected: object, what: str) -> None:

@@ -56,6 +56,12 @@ class EngineInfo:
     """The most tokens that one request may hold."""
     device: str | None = None
     """Where the engine says that it runs, such as `cuda`."""
+    logprobs_after_penalties: bool = False
+    """The logprobs that it returns are taken after the penalties, and not from the model's own logits."""
+    clips_last_step: bool = False
+    """Its last step drafts, or counts, no further than the request's limit."""
+    drafts_in_first_pass: bool = False
+    """It verifies drafts in the pass over the prompt, and counts that as a step."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,10 @@ class Run:
     """Evidence that the engine gave about the run as a whole. A kind that it does not count has no entry."""
     asked: Settings | None = None
     """What the run was asked for, where a server states other settings."""
+    most_at_once: int = 1
+    """The most requests that had been submitted and had not ended."""
+    acceptance_settings: Mapping[str, object] = field(default_factory=dict)
+    """The engine's own settings that make it accept other drafts than its drafter and shape imply."""
 
 
 class Adapter(Protocol):

@@ -102,11 +102,12 @@ class ReferenceAdapter:
         return self.run_rank(settings, scenario, most_steps(scenario), Ranks())
 
     def run_rank(self, settings: Settings, scenario: Scenario, step_limit: int, ranks: Ranks) -> Run:
-        engine = None
+        engine, at_once = None, 0
         try:
             engine = Engine(settings, *self.models(settings), trace=True, ranks=ranks)
             for event in (*scenario.events, Wait()):
                 self.play(engine, event, step_limit)
+                at_once = max(at_once, len(engine.scheduler.waiting) + len(engine.scheduler.running))
             outputs = {request.id: engine.output(request.id) for request in scenario.requests}
         except (InputError, EngineError):
             raise
@@ -114,7 +115,7 @@ class ReferenceAdapter:
             raise crash(error, engine.steps if engine else None) from error
         for key, graph in engine.graphs.graphs.items():
             engine.recorder.emit(Replayed, key, graph.replays)
-        return Run(settings, scenario, outputs, engine.recorder.trace)
+        return Run(settings, scenario, outputs, engine.recorder.trace, most_at_once=at_once)
 
     def play(self, engine: Engine, event: Event, step_limit: int) -> None:
         match event:

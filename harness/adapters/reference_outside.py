@@ -53,7 +53,7 @@ class OutsideView(RanksAdapter):
         inside = super().run(replace(settings, strict=False), scenario)
         assert inside.trace is not None
         outputs = {id: _as_reported(output, settings) for id, output in inside.outputs.items()}
-        run = Run(inside.settings, scenario, outputs)
+        run = Run(inside.settings, scenario, outputs, most_at_once=inside.most_at_once)
         return replace(run, signs=signs(run, Passes(0, 0, preempted=0), _metrics(inside.trace)))
 
     def disagreements(self, settings: Settings, replies: list[Reply]) -> Iterator[Finding]:

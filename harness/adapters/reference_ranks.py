@@ -47,7 +47,7 @@ class RanksAdapter(ReferenceAdapter):
         replicas = tuple(self._joined(settings, replies, replica) for replica in range(settings.dp))
         outputs = {id: output for run in replicas for id, output in run.outputs.items()}
         trace = Trace([event for run in replicas if run.trace for event in run.trace.events])
-        return Run(settings, scenario, outputs, trace, replicas)
+        return Run(settings, scenario, outputs, trace, replicas, most_at_once=max(run.most_at_once for run in replicas))
 
     def _check_split(self, settings: Settings) -> None:
         try:

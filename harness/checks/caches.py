@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from specparity.harness.checks.inquiry import Inquiry, Stay, Story
-from specparity.harness.checks.numbers import difference, first, first_difference
+from specparity.harness.checks.numbers import first, first_difference, kv_difference
 from specparity.harness.evidence import Evidence
 from specparity.harness.verdicts import Finding, Phase
 
@@ -53,8 +51,7 @@ def _kv(inquiry: Inquiry, story: Story, stay: Stay, cache: str, expected: Array)
         yield story.finding(Phase.ACCOUNTING, claim, stay.released.step, expected=str(length), actual=str(held))
         return
     known = min(length, expected.shape[2])
-    expected, actual = (np.moveaxis(kv[:, :, :known], 2, 0) for kv in (expected, actual))
-    if wrong := difference(expected, actual, inquiry.tolerance.kv):
+    if wrong := kv_difference(expected[:, :, :known], actual[:, :, :known], inquiry.tolerance.kv):
         (phase, step), claim = _origin(stay, wrong[0], cache), f"the {cache} cache's KV is not the oracle's"
         if _read_rightly(inquiry, story, stay, cache, wrong[0]):
             step, claim = stay.released.step, f"{claim}, although the next pass was right"

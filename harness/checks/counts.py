@@ -11,7 +11,7 @@ from specparity.engine.settings import OWN_DRAFTER
 from specparity.harness.checks.inquiry import Inquiry, Story
 from specparity.harness.evidence import Evidence
 from specparity.harness.tolerance import loss_limit
-from specparity.harness.verdicts import EngineError, Failure, Finding, NotExercised, Phase
+from specparity.harness.verdicts import EngineError, Failure, Finding, NotExercised, Phase, Unsupported
 
 if TYPE_CHECKING:
     from specparity.harness.acceptance.comparing import Comparison
@@ -49,17 +49,17 @@ def _compared(run: Inquiry, past_the_end: bool) -> Compared:
     from specparity.harness.acceptance.continuations import Continuation
 
     assert run.drafter is not None
-    compared, uncounted = [], _UNCOUNTED_AFTER_A_PREEMPTION * _preemptions(run)
+    compared, uncounted = [], _UNCOUNTED_AFTER_A_PREEMPTION * _preemptions(run) + run.info.clips_last_step
     for story in run.stories.values():
         request, output = story.request, story.output
         if output.acceptance is None or output.finish_reason == "abort":
             continue
         lookahead = _lookahead(run, story) if past_the_end and story.plain_greedy else ()
+        # Where the first pass drafts, the prompt's last token is the first root.
+        start, place = len(request.prompt) - run.info.drafts_in_first_pass, f"request {request.id}"
         try:
-            place = f"request {request.id}"
-            one = Continuation(
-                request.prompt, output.tokens, lookahead, output.acceptance, place, "", story.adapter, uncounted
-            )
+            tokens = story.tokens[:start], story.tokens[start:]
+            one = Continuation(*tokens, lookahead, output.acceptance, place, "", story.adapter, uncounted)
         except InputError as error:
             raise EngineError(f"the engine contradicts itself in {error}") from error
         comparison = compare(run.drafter, run.settings.shape, one, run.tolerance.draft)
@@ -101,7 +101,7 @@ def _later_branches(run: Inquiry, story: Story, comparison: Comparison) -> int:
     from specparity.harness.oracle import accepted_path
 
     assert run.drafter is not None
-    roots = tuple(len(story.request.prompt) + step.index for step in comparison.walk)
+    roots = tuple(len(story.request.prompt) - run.info.drafts_in_first_pass + step.index for step in comparison.walk)
     chains = run.drafter.trees(story.tokens, story.adapter, roots, run.settings.as_chain().shape)
     return sum(
         step.expected > len(accepted_path(chain.tree, story.tokens[root + 1 :]))
@@ -118,7 +118,7 @@ def _count(compared: Compared, evidence: dict[str, int]) -> None:
 
 def acceptance_is_the_oracles(run: Inquiry) -> Iterator[Finding]:
     """For every run without a trace whose drafter the oracle knows. With a trace, the trees themselves are judged."""
-    if run.trace or run.drafter is None:
+    if run.trace or run.drafter is None or run.run.acceptance_settings:
         return
     compared = _compared(run, past_the_end=False)
     yield from _findings(compared)
@@ -134,7 +134,7 @@ def own_drafts_are_accepted(run: Inquiry) -> Iterator[Finding]:
 
     A step may lose its drafts to a near-tie in the output, and the last step to the output's end.
     """
-    if run.settings.drafter != OWN_DRAFTER or run.settings.topk > 1:
+    if run.settings.drafter != OWN_DRAFTER or run.settings.topk > 1 or run.run.acceptance_settings:
         return
     for story in run.stories.values():
         counts, steps = story.output.acceptance, run.settings.num_steps
@@ -149,7 +149,9 @@ def own_drafts_are_accepted(run: Inquiry) -> Iterator[Finding]:
 
 def assert_acceptance_is_the_oracles(run: Inquiry) -> None:
     """Beyond the check on every run, this holds each last step to the tokens after the end, and needs firm steps."""
-    if not (compared := _compared(run, past_the_end=True)):
+    if names := ", ".join(run.run.acceptance_settings):
+        raise Unsupported(f"the oracle cannot say what is accepted under the engine's {names}")
+    if not (compared := _compared(run, past_the_end=not run.info.clips_last_step)):
         raise NotExercised("the engine reported no acceptance for any greedy request")
     if finding := next(_findings(compared), None):
         raise Failure(finding)

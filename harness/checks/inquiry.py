@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -13,10 +14,11 @@ import numpy as np
 from specparity.engine.requests import Output, Request, Tokens
 from specparity.engine.trace import Admitted, Decoded, Prefilled, Released, Trace
 from specparity.harness.adapters.protocol import Run
+from specparity.harness.checks.context import context
 from specparity.harness.checks.regrets import Choice
 from specparity.harness.reference import Scores
 from specparity.harness.subject import HasOracle, Subject
-from specparity.harness.verdicts import Finding, Ledger, Phase
+from specparity.harness.verdicts import EngineError, Finding, Ledger, Phase
 
 if TYPE_CHECKING:
     from specparity.harness.oracle import DraftOracle, Oracle, Reading
@@ -41,6 +43,10 @@ class Story:
     """The source of its LoRA adapter."""
     output: Output
     stays: list[Stay] = field(default_factory=list)
+    decode: Callable[[Tokens], str] | None = None
+    """Set where a finding should show text."""
+    first_step_drafts: bool = False
+    """The pass over the prompt is a step too, and gives no token before it."""
 
     @cached_property
     def tokens(self) -> Tokens:
@@ -58,14 +64,16 @@ class Story:
 
     @property
     def repeatable(self) -> bool:
-        return self.request.sampling.greedy or self.request.sampling.seed is not None
+        return self.request.sampling.repeatable
 
     @property
     def ended_inside_a_run(self) -> bool:
         """Its steps gave more tokens than the output kept."""
         counts = self.output.acceptance
         bins = counts.steps_by_count if counts else None
-        return bool(counts and bins and 1 + bins.total() + counts.accepted > len(self.output.tokens))
+        return bool(
+            counts and bins and (not self.first_step_drafts) + bins.total() + counts.accepted > len(self.output.tokens)
+        )
 
     def prefill_end(self, known: int) -> int:
         """Of `known` tokens, the target reads the whole prompt, and of the output all but the last."""
@@ -82,6 +90,10 @@ class Story:
         return None
 
     def finding(self, phase: Phase, claim: str, step: int | None = None, **details: Any) -> Finding:
+        if self.decode:
+            with suppress(EngineError):  # The tokenizer may have died with its server.
+                expected = details.get("expected_tokens", ())
+                details["context"] = context(self.request, self.output.tokens, expected, self.decode)
         return Finding(phase, claim, self.request.id, step, reproduce=self.output.reproduce, **details)
 
     def finding_at(self, phase: Phase, claim: str, index: int, **details: Any) -> Finding:
@@ -113,8 +125,9 @@ class Inquiry:
         self.drafter: DraftOracle | None = (
             subject.draft_oracle(run.settings) if isinstance(subject, HasOracle) else None
         )
+        decode = None if run.trace else subject.decode
         self.stories = {
-            request.id: Story(request, adapter, run.outputs[request.id])
+            request.id: Story(request, adapter, run.outputs[request.id], [], decode, self.info.drafts_in_first_pass)
             for request, adapter in run.scenario.submissions()
         }
         if run.trace:

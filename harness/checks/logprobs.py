@@ -1,6 +1,7 @@
 """There is a logprob for each token, and each is the reference's."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from specparity.engine.requests import Request
 from specparity.harness.checks.inquiry import Inquiry, Story
 from specparity.harness.checks.numbers import at_ranks, difference, token_ranks
 from specparity.harness.evidence import Evidence
+from specparity.harness.reference import Scores
 from specparity.harness.verdicts import Finding, Phase
 
 
@@ -20,6 +22,15 @@ def _phase(index: int) -> Phase:
     return Phase.COMPACT if index else Phase.PREFILL
 
 
+def _returned(inquiry: Inquiry, story: Story) -> Scores:
+    """The story's scores, whose `raw` holds the logprobs that this engine's convention calls for."""
+    scores = inquiry.scores(story)
+    if scores.returned is not None:
+        return replace(scores, raw=scores.returned)
+    after = inquiry.info.logprobs_after_penalties and story.request.sampling.penalized
+    return replace(scores, raw=scores.logprobs) if after else scores
+
+
 def logprobs_match(inquiry: Inquiry) -> Iterator[Finding]:
     for story in inquiry.stories.values():
         output = story.output
@@ -29,7 +40,7 @@ def logprobs_match(inquiry: Inquiry) -> Iterator[Finding]:
         if output.logprobs is None or len(output.logprobs) != len(output.tokens):
             yield _miscounted(story, "logprobs", len(output.tokens), len(output.logprobs or ()))
             continue
-        scores = inquiry.scores(story)
+        scores = _returned(inquiry, story)
         expected = at_ranks(scores.raw, token_ranks(scores, output.tokens), np.nan)
         known = ~np.isnan(expected) & np.array([value is not None for value in output.logprobs])
         inquiry.evidence[Evidence.LOGPROBS] += int(known.sum())
@@ -42,7 +53,7 @@ def logprobs_match(inquiry: Inquiry) -> Iterator[Finding]:
 
 def _top_logprobs_match(inquiry: Inquiry, story: Story) -> Iterator[Finding]:
     """Each value is right for its token and for its rank, which leaves the order of near ties open."""
-    scores, rows, wanted = inquiry.scores(story), story.output.top_logprobs or (), story.request.logprobs or 0
+    scores, rows, wanted = _returned(inquiry, story), story.output.top_logprobs or (), story.request.logprobs or 0
     if len(rows) != len(scores.ids):
         yield _miscounted(story, "top logprobs", len(scores.ids), len(rows))
         return
@@ -52,6 +63,8 @@ def _top_logprobs_match(inquiry: Inquiry, story: Story) -> Iterator[Finding]:
         if len({token for token, _ in row}) != wanted:
             yield _miscounted(story, "top logprobs", wanted, len(row))
             return
+        if not np.isfinite(raw).any():
+            continue
         listed = dict(zip(ids[~np.isnan(raw)], raw[~np.isnan(raw)], strict=True))
         of_tokens = [listed.get(token, value) for token, value in row]
         expected, actual = np.array([of_tokens, -np.sort(-raw)[:wanted]]), np.array([value for _, value in row])

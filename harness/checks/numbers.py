@@ -42,3 +42,12 @@ def token_ranks(scores: Scores, tokens: Tokens) -> Array:
 
 def at_ranks(values: Array, places: Array, unlisted: Array | float) -> Array:
     return np.where(places >= 0, values[np.arange(len(places)), places], unlisted)
+
+
+def kv_difference(expected: Array, actual: Array, limit: float) -> tuple[int, dict[str, Any]] | None:
+    """The same for KV [layers, 2, positions, heads, dim]: the first wrong position, and its first wrong layer."""
+    if not (wrong := difference(np.moveaxis(expected, 2, 0), np.moveaxis(actual, 2, 0), limit)):
+        return None
+    rows = (kv[:, :, wrong[0]].reshape(2 * len(kv), -1) for kv in (expected, actual))
+    row, details = difference(next(rows), next(rows), limit) or wrong
+    return wrong[0], details | {"actual": f"{details['actual']} in {'KV'[row % 2]} of attention layer {row // 2}"}

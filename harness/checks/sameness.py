@@ -13,7 +13,7 @@ import numpy as np
 from specparity.harness.checks.drawing import draw
 from specparity.harness.checks.equal_outputs import assert_accepts_as_many
 from specparity.harness.checks.inquiry import Inquiry, Story
-from specparity.harness.checks.numbers import difference, first_difference
+from specparity.harness.checks.numbers import difference, first_difference, kv_difference
 from specparity.harness.evidence import Evidence
 from specparity.harness.verdicts import Failure, NotExercised, Phase
 
@@ -91,7 +91,7 @@ def _assert_same_kv(story: Story, twin: Story, limit: float) -> None:
     ours, theirs = story.stays[-1].released, twin.stays[-1].released
     assert ours and theirs
     for cache, kv in ours.kv.items():
-        if wrong := difference(np.moveaxis(theirs.kv[cache], 2, 0), np.moveaxis(kv, 2, 0), limit):
+        if wrong := kv_difference(theirs.kv[cache], kv, limit):
             claim = f"the {cache} cache's KV changed with a setting"
             phase = Phase.CACHE_REUSE if wrong[0] < story.stays[-1].admitted.hit else Phase.COMPACT
             raise Failure(story.finding(phase, claim, ours.step, position=wrong[0], **wrong[1]))
@@ -101,6 +101,8 @@ def assert_same_speculation(run: Inquiry, other: Inquiry) -> None:
     """The same tokens, and as far as the engine shows them the same trees, acceptance and KV in both caches."""
     assert_same_tokens(run, other)
     limit = run.tolerance.between_settings
+    if run.run.acceptance_settings:
+        return
     if not run.trace and run.drafter and limit is None:  # Both runs were held to the oracle, as far as noise allows.
         run.ledger.required.append(Evidence.FIRM_STEPS)
     elif not run.trace and run.settings.drafter and not run.drafter:

@@ -53,5 +53,5 @@ def assert_repeats_accept_as_many(run: Inquiry) -> None:
         first = cold.setdefault((story.adapter, story.request.prompt, story.output.tokens), story)
         if first is not story:
             pairs.append((story, story.output, first.output))
-    if finding := loss(pairs, "a hit lowers acceptance", "from a cold cache"):
+    if not run.run.acceptance_settings and (finding := loss(pairs, "a hit lowers acceptance", "from a cold cache")):
         raise Failure(finding)

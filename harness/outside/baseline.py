@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -37,7 +38,14 @@ class BaselineReference:
         banned = self._banned if request.ignore_eos else frozenset()
         if sampling.greedy and self._logprobs and not call.shaped:
             self._read_doubtful_again(call, tokens, rows, banned)
-        return _as_scores([_without(row, banned) for row in rows], self._raw(call, tokens) if call.shaped else rows)
+        shaped = [_without(row, banned) for row in rows]
+        if not call.shaped:
+            return _as_scores(shaped, rows)
+        if request.logprobs is None or not self._logprobs:
+            return _as_scores(shaped, self._raw(call, tokens))
+        # Engines differ on whether penalties come before the logprobs, and the baseline shows this one's way.
+        returned = rows_along(self.generate(call.asking(logprobs=self._depth)), tokens)
+        return _as_scores(shaped, self._raw(call, tokens), returned + [()] * (len(tokens) - len(returned)))
 
     def rows(self, call: Call, tokens: Tokens) -> list[Row]:
         keys = [self._key(call, tokens[:position]) for position in range(len(tokens))]
@@ -121,14 +129,17 @@ def _without(row: Row, banned: frozenset[int]) -> Row:
     return tuple((token, score - total) for token, score in kept)
 
 
-def _as_scores(shaped: Sequence[Row], raw: Sequence[Row]) -> Scores:
-    """A token that only `raw` lists counts as forbidden, and one that only `shaped` lists has a raw logprob of NaN."""
-    entries = [dict.fromkeys(dict(own), -np.inf) | dict(row) for row, own in zip(shaped, raw, strict=True)]
+def _as_scores(shaped: Sequence[Row], raw: Sequence[Row], returned: Sequence[Row] | None = None) -> Scores:
+    """A token that `shaped` does not list counts as forbidden, and one that another list lacks is NaN in that one."""
+    lists = [[dict(row) for row in rows] for rows in (raw, returned) if rows is not None]
+    entries = [
+        ranked(tuple((dict.fromkeys(chain(*others), -np.inf) | dict(row)).items()))
+        for row, *others in zip(shaped, *lists, strict=True)
+    ]
     shape = (len(entries), max(map(len, entries), default=1))
-    scores = Scores(np.full(shape, -1), np.full(shape, -np.inf), np.full(shape, -np.inf))
-    for position, (entry, own) in enumerate(zip(entries, map(dict, raw), strict=True)):
-        row = ranked(tuple(entry.items()))
-        scores.ids[position, : len(row)] = [token for token, _ in row]
-        scores.logprobs[position, : len(row)] = [score for _, score in row]
-        scores.raw[position, : len(row)] = [own.get(token, np.nan) for token, _ in row]
-    return scores
+    ids, logprobs, tables = np.full(shape, -1), np.full(shape, -np.inf), [np.full(shape, -np.inf) for _ in lists]
+    for position, row in enumerate(entries):
+        ids[position, : len(row)], logprobs[position, : len(row)] = zip(*row, strict=True)
+        for table, rows in zip(tables, lists, strict=True):
+            table[position, : len(row)] = [rows[position].get(token, np.nan) for token, _ in row]
+    return Scores(ids, logprobs, *tables)

@@ -22,9 +22,11 @@ from specparity.harness.outside.side import Side
 from specparity.harness.outside.stage import log_folder
 from specparity.harness.ready import ADAPTERS, TARGET
 from specparity.harness.requirements import check_offered, features_needed
+from specparity.harness.subject import UNSTATED
 from specparity.harness.tolerance import Tolerance
 from specparity.harness.verdicts import Deferred, Unsupported
 
+_THE_SERVERS_OWN = ("device", "logprobs_after_penalties", "clips_last_step", "drafts_in_first_pass")
 _NEEDS_AXIS = {Feature.TREES: "topk", Feature.GRAPHS: "graphs", Feature.LORA: "max_loras"}
 
 
@@ -74,8 +76,9 @@ class BundledAdapter:
     def _play(self, settings: Settings, scenario: Scenario) -> Run:
         guard = self._guard(settings)
         self.version = guard.info.version
-        self._info = replace(self._info, hints={**guard.info.hints, **self._info.hints})
-        effective = took_effect(guard.client, settings, self._usual, self._axes)
+        own = {name: getattr(guard.info, name) for name in _THE_SERVERS_OWN}
+        self._info = replace(self._info, hints={**guard.info.hints, **self._info.hints}, **own)
+        effective = guard.run(lambda: took_effect(guard.client, settings, self._usual, self._axes))
         check_offered(guard.info, set(features_needed(settings, scenario)) - {Feature.GRAPHS})
         return observed(guard, settings, effective, scenario)
 
@@ -115,7 +118,7 @@ class BundledSubject:
     def environment(self) -> dict[str, str]:
         adapter = self.adapter
         facts = {"engine": f"{adapter.describe().name} {adapter.version}".strip(), "baseline": "the oracle"}
-        facts |= {"model": "bundled", "precision": self.settings.dtype}
+        facts |= {"model": "bundled", "precision": self.settings.dtype, "device": adapter.describe().device or UNSTATED}
         return facts | ({"server_starts": str(adapter.starts), "logs": str(adapter.logs)} if adapter.logs else {})
 
     def begin_case(self, case_id: str) -> None:

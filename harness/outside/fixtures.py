@@ -46,8 +46,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         "recording": options.outside and load_config(options).options.recording,
     }
     absent = {name for name, there in present.items() if not there}
-    kept = [item for item in items if not absent & _fixtures(item)]
-    items[:] = sorted(kept, key=lambda item: "whole_run" in _fixtures(item))
+    items[:] = [item for item in items if not absent & _fixtures(item)]
 
 
 @pytest.fixture
@@ -77,10 +76,7 @@ def recording(scored_outputs: Recorded) -> Recorded:
 
 @pytest.fixture
 def whole_run(specparity_examiner: Examiner, ledger: Ledger) -> WholeRun:
-    """The greedy tokens of all the other cases. A case that asks for them runs last."""
-    from specparity.harness.outside.subject import OutsideSubject
+    """The greedy tokens of all the case's runs together."""
     from specparity.harness.outside.whole_run import WholeRun
 
-    assert isinstance(specparity_examiner.subject, OutsideSubject)
-    specparity_examiner.subject.stage.let_others_finish()
-    return WholeRun(specparity_examiner, ledger)
+    return WholeRun(specparity_examiner.subject, ledger)

@@ -14,14 +14,17 @@ from specparity.harness.outside.guard import Guard
 from specparity.harness.outside.precision import FLOORS, floor_between_kernels
 from specparity.harness.outside.threads import results, started
 from specparity.harness.tolerance import Tolerance
-from specparity.harness.verdicts import Unsupported
+from specparity.harness.verdicts import NotExercised, Unsupported
 
 PIECE = 4
 """Tokens fed at once by the control that imitates a verify pass."""
 RIVALS = 4
 """How many of the likeliest tokens are compared."""
 HEADROOM = 3
-"""A run judges far more tokens than the controls do, so its worst error is larger."""
+"""A run judges far more tokens than the controls do, so its worst error is larger. One bad position widens a limit
+only as far as this many floors."""
+MOST_MEAN = 1.5
+"""The largest mean noise that a precision explains, in its floor's scales. Correct engines stay below half a scale."""
 
 
 @dataclass(frozen=True)
@@ -55,9 +58,17 @@ class Noise:
 
     def tolerance(self, precision: str, *, other_kernels: bool = False) -> Tolerance:
         floor = floor_between_kernels(precision) if other_kernels else FLOORS[precision]
-        regret = max(floor.error, HEADROOM * self.worst)
-        logprob = max(2 * floor.error, HEADROOM * self.worst_logprob, regret)
+        regret = max(floor.error, HEADROOM * min(self.worst, floor.error))
+        logprob = max(2 * floor.error, HEADROOM * min(self.worst_logprob, 2 * floor.error), regret)
         return Tolerance(logprob, regret, max(floor.scale, 2 * self.mean))
+
+    def refuse_beyond(self, precision: str) -> None:
+        """Limits that followed such a baseline would excuse wrong tokens."""
+        if self.mean > (most := MOST_MEAN * FLOORS[precision].scale):
+            raise NotExercised(
+                f"the baseline is too noisy to judge: its margins move by {self.mean:.2g} on average, and {precision} "
+                f"explains {most:.2g}; mend the baseline, or give --precision if it computes in a coarser format"
+            )
 
 
 def noise_between(*controls: Iterable[tuple[Row, Row]]) -> Noise:

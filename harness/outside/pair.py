@@ -1,7 +1,7 @@
 """The adapter for an outside engine: the baseline when `drafter` is None, and else the candidate."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 
@@ -14,7 +14,8 @@ from specparity.harness.adapters.protocol import EngineInfo, Feature, Run
 from specparity.harness.outside.baseline import BaselineReference
 from specparity.harness.outside.player import observed, play
 from specparity.harness.outside.stage import Stage
-from specparity.harness.verdicts import EngineError, Unsupported
+from specparity.harness.requirements import features_needed
+from specparity.harness.verdicts import EngineError, NotExercised, Unsupported
 
 _CANDIDATE_ALONE = frozenset({Feature.ACCEPTANCE, Feature.PREFIX_CACHE, Feature.ABORT, Feature.GRAPHS})
 
@@ -74,7 +75,7 @@ class PairAdapter:
     def __init__(self, stage: Stage, reference: BaselineReference, info: EngineInfo) -> None:
         self.journal = Journal()
         self._stage, self._reference, self._info = stage, reference, info
-        self._plays: dict[tuple[Scenario, bool], dict[str, Output]] = {}
+        self._plays: dict[tuple[Scenario, bool], Mapping[str, Output]] = {}
 
     def describe(self) -> EngineInfo:
         return self._info
@@ -103,13 +104,16 @@ class PairAdapter:
         """Without a prefix cache, a request's output depends on the request alone, and the reference may know it."""
         try:
             if settings.prefix_cache or any(isinstance(event, Abort) for event in scenario.events):
-                return Run(settings, scenario, self._played(scenario, settings.prefix_cache))
+                return Run(settings, scenario, self._played(settings, scenario))
             calls = (Call(request, adapter) for request, adapter in scenario.submissions())
             return Run(settings, scenario, {call.request.id: self._reference.generate(call) for call in calls})
         except Refused as error:
-            raise Unsupported(f"it is refused without speculation too: {str(error).splitlines()[0]}") from error
+            reason = f"it is refused without speculation too: {str(error).splitlines()[0]}"
+            if listed := ", ".join(dict.fromkeys(features_needed(settings, scenario))):
+                raise NotExercised(f"{listed} went unjudged, although the adapter lists it: {reason}") from error
+            raise Unsupported(reason) from error
 
-    def _played(self, scenario: Scenario, reuse: bool) -> dict[str, Output]:
-        if (scenario, reuse) not in self._plays:
-            self._plays[scenario, reuse] = play(self._stage.baseline(), scenario, reuse)
-        return self._plays[scenario, reuse]
+    def _played(self, settings: Settings, scenario: Scenario) -> Mapping[str, Output]:
+        if (key := (scenario, settings.prefix_cache)) not in self._plays:
+            self._plays[key] = play(self._stage.baseline(), settings, scenario).outputs
+        return self._plays[key]

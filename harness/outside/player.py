@@ -18,17 +18,19 @@ from specparity.harness.verdicts import Unsupported
 def observed(guard: Guard, asked: Settings, effective: Settings, scenario: Scenario) -> Run:
     """The scenario's outputs, with what the server's counters gained meanwhile."""
     before = guard.passes()
-    run = Run(effective, scenario, play(guard, scenario, asked.prefix_cache), asked=asked)
+    run = play(guard, asked, scenario)
+    run = replace(run, settings=effective, asked=asked, acceptance_settings=guard.acceptance_settings())
     return replace(run, signs=signs(run, before, guard.passes()))
 
 
-def play(guard: Guard, scenario: Scenario, reuse: bool) -> dict[str, Output]:
+def play(guard: Guard, settings: Settings, scenario: Scenario) -> Run:
     """A request that is aborted after n steps is given up after n tokens. Other counted waits wait for nothing."""
     _refuse_what_is_missing(guard, scenario)
-    cache = fresh_cache() if reuse else None
+    cache = fresh_cache() if settings.prefix_cache else None
     calls = {request.id: Call(request, adapter, cache) for request, adapter in scenario.submissions()}
     patience = _steps_until_abort(scenario)
     running: dict[str, Future[Output]] = {}
+    at_once = 1
     for event in scenario.events:
         match event:
             case Submit(request):
@@ -38,6 +40,7 @@ def play(guard: Guard, scenario: Scenario, reuse: bool) -> dict[str, Output]:
                     if after < request.max_new_tokens
                     else partial(guard.generate, call)
                 )
+                at_once = max(at_once, 1 + sum(not future.done() for future in running.values()))
                 running[request.id] = started(work)
                 if not guard.client.concurrent:
                     running[request.id].result()
@@ -45,7 +48,7 @@ def play(guard: Guard, scenario: Scenario, reuse: bool) -> dict[str, Output]:
                 results(running.values())
             case Abort(request_id):
                 wait([running[request_id]])
-    return dict(zip(running, results(running.values()), strict=True))
+    return Run(settings, scenario, dict(zip(running, results(running.values()), strict=True)), most_at_once=at_once)
 
 
 def _steps_until_abort(scenario: Scenario) -> dict[str, int]:

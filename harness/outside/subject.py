@@ -13,7 +13,7 @@ from specparity.harness.outside.recording import Recording, read_recording
 from specparity.harness.outside.stage import Stage
 from specparity.harness.prompts import read_prompts, text_prompts
 from specparity.harness.prompts.groups import TextPrompts
-from specparity.harness.subject import Prompts
+from specparity.harness.subject import UNSTATED, Prompts
 from specparity.harness.tolerance import Tolerance
 from specparity.harness.verdicts import Unsupported
 from specparity.harness.workloads.builder import LONGEST_SHARE
@@ -59,6 +59,7 @@ class OutsideSubject:
             "engine": f"{info.name} {info.version}",
             "baseline": self._baseline_name,
             "model": info.model,
+            "device": info.device or UNSTATED,
             "precision": f"{info.precision}{'' if self._precision_known else ' (assumed; pass --precision)'}",
             "prompts": f"{len(prompts.short)} short and {len(prompts.long)} long ({source})",
             "noise": f"a margin moved by {self.noise.worst:.2g} at most and {self.noise.mean:.2g} on average, "
@@ -100,6 +101,7 @@ class OutsideSubject:
         if in_turn:
             self.stage.close()
             info = self._meet_candidate()
+        self.noise.refuse_beyond(str(info.precision))
         self.adapter = PairAdapter(self.stage, self._reference, info)
         self._reference.regret_limit = self.tolerance(self.settings).regret
 

@@ -1,20 +1,22 @@
-"""What only the cases of a run show together."""
+"""What only all the runs of a case show together."""
+
+from dataclasses import dataclass
 
 from specparity.harness.checks.regrets import too_much_regret
-from specparity.harness.examiner import Examiner
+from specparity.harness.subject import Subject
 from specparity.harness.verdicts import Failure, Ledger
 
 
+@dataclass(frozen=True)
 class WholeRun:
-    def __init__(self, examiner: Examiner, ledger: Ledger) -> None:
-        self._examiner, self._ledger = examiner, ledger
+    subject: Subject
+    ledger: Ledger
 
     @property
     def greedy_tokens(self) -> int:
-        return len(self._examiner.choices)
+        return len(self.ledger.choices)
 
     def assert_regret_is_noise(self) -> None:
-        subject = self._examiner.subject
-        self._ledger.evidence["greedy tokens of the whole run"] += self.greedy_tokens
-        if finding := too_much_regret(self._examiner.choices.values(), subject.tolerance(subject.settings)):
+        self.ledger.evidence["greedy tokens of the whole run"] += self.greedy_tokens
+        if finding := too_much_regret(self.ledger.choices.values(), self.subject.tolerance(self.subject.settings)):
             raise Failure(finding)

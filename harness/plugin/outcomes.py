@@ -64,5 +64,6 @@ def with_counts(case: Case, ledger: Ledger) -> Case:
         prompt_tokens=ledger.prompt_tokens,
         cached_tokens=ledger.cached_tokens,
         outputs=tuple(ledger.outputs),
+        reach=dict(ledger.reach),
         stand_ins={str(name): other for name, other in sorted(ledger.stand_ins.items())},
     )

@@ -59,7 +59,7 @@ def text_prompts(
     taken = _few(short, count, seed), _few(long, count, seed)
     spare = file.rows - len(file.problems) - sum(tokens in taken[0] + taken[1] for tokens in own) if file else 0
     reason = f"beyond the {count} short and {count} long that this run takes from the first {PROMPTS_READ}"
-    return TextPrompts(*taken, repeating, odd, new_tokens, file.left_out(spare, reason) if file else "")
+    return TextPrompts(*taken, repeating, odd, new_tokens, left_out=file.left_out(spare, reason) if file else "")
 
 
 def _from_file(tokenizer: Tokenizer, path: Path, vocab_size: int | None, room: int, text_only: bool) -> Usable:

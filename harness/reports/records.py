@@ -40,6 +40,7 @@ class Case:
     outputs: tuple[str, ...] = ()
     stand_ins: Mapping[str, str] = field(default_factory=dict)
     """Evidence that the case needed and could not observe, with what took its place."""
+    reach: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def suite(self) -> str:
@@ -95,7 +96,8 @@ class Report:
 
     @property
     def judged(self) -> bool:
-        return any(case.verdict not in (Verdict.UNSUPPORTED, Verdict.NOT_EXERCISED) for case in self.cases)
+        """A waived case shows nothing right, and a dead server is waived like any other failure."""
+        return any(case.verdict in (*HELD, *BROKEN) for case in self.cases)
 
     @property
     def status(self) -> Status:

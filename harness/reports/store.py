@@ -45,6 +45,7 @@ def to_json(report: Report) -> dict[str, Any]:
             "seconds": report.seconds,
             **{count: summary.total(report.cases, count) for count in _COUNTS},
             "acceptance_by_depth": summary.acceptance_by_depth(report.cases),
+            "reach": summary.reach(report.cases),
             "causes": causes,
         },
         "cases": [case_json(case) for case in report.cases],

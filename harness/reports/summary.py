@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import mode
 
-from specparity.harness.evidence import ASSUMED, NOT_SEEN, Evidence
+from specparity.harness.evidence import ASSUMED, NOT_JUDGED, NOT_SEEN, Evidence
 from specparity.harness.reports.plain import counted
 from specparity.harness.reports.records import HELD, RED, Case, Report
 from specparity.harness.selection.ids import CaseId
-from specparity.harness.verdicts import Verdict
+from specparity.harness.verdicts import REACH, Verdict
 
 _LACK = re.compile(r"(\S+ does not offer) ([a-z ]+)")
 """What an engine lacks and no flag supplies. These reasons share one line."""
@@ -68,6 +68,10 @@ def total(cases: Iterable[Case], count: str) -> int:
     return sum(getattr(case, count) for case in cases)
 
 
+def reach(cases: Sequence[Case]) -> dict[str, int]:
+    return {name: max((case.reach.get(name, 0) for case in cases), default=0) for name in REACH}
+
+
 def acceptance_by_depth(cases: Iterable[Case]) -> list[float]:
     """For depths from 1, the share of steps that accepted at least that many drafts."""
     steps: Counter[int] = Counter()
@@ -92,8 +96,8 @@ def _bit_identity(cases: Sequence[Case]) -> Iterator[str]:
         identical, rows = evidence[Evidence.IDENTICAL_ROWS], evidence[Evidence.ATTENTION_ROWS]
         if rows:
             kernel = f"attention with {cell}" if cell else "attention"
-            word = "bit-identical" if identical == rows else "not bit-identical"
-            yield f"{kernel}: {word} ({identical:,} of {rows:,} rows equal the same token decoded alone)"
+            word = "bit-identical" if identical == rows else "within rounding of the oracle"
+            yield f"{kernel}: {word} ({identical:,} of {rows:,} rows have the bits of the same token decoded alone)"
 
 
 def figures(report: Report) -> list[str]:
@@ -103,11 +107,17 @@ def figures(report: Report) -> list[str]:
         lines.append(f"acceptance: {accepted:,} of {drafted:,} drafted tokens ({accepted / drafted:.1%})")
     if shares := acceptance_by_depth(report.cases):
         lines.append("acceptance by depth: " + ", ".join(f"{d}: {share:.0%}" for d, share in enumerate(shares, 1)))
-    lines += _bit_identity(report.cases)
+    lines += _bit_identity([case for case in report.cases if case.verdict in HELD])
+    prompt, output, at_once = reach(report.cases).values()
+    if prompt:
+        sizes = f"prompts of {counted(prompt, 'token')}, outputs of {output:,}, {counted(at_once, 'request')} at once"
+        lines.append(f"reach: {sizes}; nothing larger was judged")
+    if left_out := report.environment.get("prompts_left_out"):
+        lines.append(f"prompts left out: {left_out}")
     if report.outside:
         suites = Counter(case.suite for case in report.cases if case.verdict in (*HELD, Verdict.FAILED))
         lines += ["judged: " + ", ".join(f"{suite} ({count})" for suite, count in suites.items())] if suites else []
-        shown = ("precision", "sensitivity", "logs")
+        shown = ("device", "precision", "sensitivity", "logs")
         lines += [f"{name}: {value}" for name, value in report.environment.items() if "noise" in name or name in shown]
     return lines
 
@@ -117,7 +127,7 @@ def _stand_ins(report: Report) -> Iterator[str]:
     for other in dict.fromkeys(other for case in held for other in case.stand_ins.values()):
         names = dict.fromkeys(name for case in held for name, one in case.stand_ins.items() if one == other)
         cases = counted(sum(other in case.stand_ins.values() for case in held), "case")
-        start = other if other in (ASSUMED, NOT_SEEN) else f"only a stand-in was seen ({other})"
+        start = other if other.startswith((ASSUMED, NOT_SEEN, NOT_JUDGED)) else f"only a stand-in was seen ({other})"
         yield f"{start}, in {cases}: {'; '.join(names)}"
 
 
@@ -154,5 +164,5 @@ def remarks(report: Report) -> list[str]:
             "incomplete: the run was cut short" + f", with {len(report.not_run):,} not run" * bool(report.not_run)
         )
     elif not report.judged:
-        lines.append("nothing was judged")
+        lines.append("nothing was judged" + (" that is not waived" if Verdict.WAIVED in report.verdicts else ""))
     return lines

@@ -1,0 +1,127 @@
+"""An engine's own conventions are no bugs once its adapter declares them, and a wrong declaration is caught."""
+
+from dataclasses import replace
+from functools import cache
+from itertools import product
+from pathlib import Path
+
+import pytest
+
+from specparity.engine.settings import TreeShape
+from specparity.harness import Acceptance, Client, ClientTests, Connection, EngineInfo, Feature, Output
+from specparity.harness.checkpoints import MODELS
+from specparity.harness.oracle import Oracle, accepted_path
+from specparity.harness.prompts import FolderTokenizer
+
+CONVENTIONS = ("logprobs_after_penalties", "clips_last_step", "drafts_in_first_pass")
+LOGPROBS = "test_penalized_logprobs"
+oracle = cache(lambda: Oracle(MODELS / "dense"))
+
+
+class Conventional(Client):
+    """A correct greedy engine with a draft model, which `does` some things in its own way and `declares` some."""
+
+    features = frozenset({Feature.ACCEPTANCE, Feature.LOGPROBS, Feature.PENALTIES})
+    concurrent = False
+    does = baseline_does = declares = frozenset()
+
+    def describe(self):
+        declared = dict.fromkeys(self.declares, True)
+        return EngineInfo("conventional", "0", "dense", self.features, "float32", (2,), vocab_size=256, **declared)
+
+    def tokenizer(self):
+        return FolderTokenizer(MODELS / "dense")
+
+    def generate(self, call):
+        request, candidate = call.request, self.connection.role == "candidate"
+        does, length = self.does if candidate else self.baseline_does, request.max_new_tokens
+        following = oracle().generate(replace(request, max_new_tokens=length + 4, ignore_eos=True), None)
+        tokens = following[:length]
+        if not request.ignore_eos and 2 in tokens:
+            tokens = tokens[: tokens.index(2) + 1]
+        output = Output(tokens, "stop" if tokens[-1] == 2 and not request.ignore_eos else "length")
+        if request.logprobs is not None:
+            scores = oracle().score(request, tokens, None)
+            values = scores.logprobs if "logprobs_after_penalties" in does else scores.raw
+            rows = [
+                sorted(zip(*row, strict=True), key=lambda one: -one[1])
+                for row in zip(scores.ids.tolist(), values.tolist(), strict=True)
+            ]
+            own = tuple(dict(row)[token] for row, token in zip(rows, tokens, strict=True))
+            output = replace(output, logprobs=own, top_logprobs=tuple(tuple(row[: request.logprobs]) for row in rows))
+        steps, made = [], 0 if "drafts_in_first_pass" in does else 1
+        while candidate and made < len(tokens):
+            drafter, root = oracle().drafter("draft_model", MODELS / "draft_model"), len(request.prompt) + made - 1
+            (proposal,) = drafter.trees(request.prompt + following, None, (root,), TreeShape.of(3, 1))
+            known = following[made : length - 1] if "clips_last_step" in does else following[made:]
+            steps.append(len(accepted_path(proposal.tree, known)))
+            made += steps[-1] + 1
+        return replace(output, acceptance=Acceptance(sum(steps), per_step=tuple(steps)))
+
+
+@pytest.fixture
+def judge(project, monkeypatch):
+    project.suite(
+        "own",
+        f"""
+        from specparity.harness import Sampling, assert_acceptance_is_the_oracles
+
+        def {LOGPROBS}(run, settings, workloads):
+            asked = dict(sampling=Sampling(repetition_penalty=0.5), logprobs=2)
+            run(settings, workloads.scenario(workloads.requests("r", workloads.prompts.repetitive[:1], 0.6, **asked)))
+
+        def test_counts(run, settings, workloads):
+            requests = workloads.requests("r", workloads.revealing[:4], 0.3, ignore_eos=True)
+            assert_acceptance_is_the_oracles(run(settings, workloads.scenario(requests)))
+        """,
+    )
+
+    def run(side, *cases, **fields):
+        for name, value in fields.items():
+            monkeypatch.setattr(Conventional, name, value)
+        Path("engine.toml").write_text(f'engine = "{__name__}:Conventional"\n{side}')
+        return project.run("--config=engine.toml", *cases).status
+
+    return run
+
+
+@pytest.mark.parametrize("convention", CONVENTIONS)
+def test_against_the_oracle_a_convention_must_be_declared(judge, convention):
+    assert judge("bundled = true", does={convention}) == 1
+    assert judge("bundled = true", declares={convention}) == 0
+
+
+@pytest.mark.parametrize(("baseline", "candidate"), product((False, True), repeat=2))
+def test_against_a_baseline_logprobs_follow_its_own_convention(judge, baseline, candidate):
+    does, baseline_does = (set(CONVENTIONS[:1] * after) for after in (candidate, baseline))
+    status = judge("[baseline]\nargs = { plain = 1 }", LOGPROBS, does=does, baseline_does=baseline_does)
+    assert status == (baseline != candidate)
+
+
+def declarations(does, declares):
+    class Declared(Conventional):
+        pass
+
+    Declared.does = Declared.baseline_does = does
+    Declared.declares = declares
+
+    class Tests(ClientTests):
+        def make_client(self):
+            return Declared(Connection(role="baseline"))
+
+        def make_speculating_client(self):
+            return Declared(Connection())
+
+    return Tests
+
+
+@pytest.mark.parametrize("does", [(), *((one,) for one in CONVENTIONS), CONVENTIONS])
+def test_the_conformance_tests_verify_each_declaration(pytester, does):
+    wrong = {f"TestWithout{n}": set(does) ^ {one} for n, one in enumerate(CONVENTIONS)}
+    classes = "\n".join(
+        f"{name} = declarations({set(does)}, {declares})"
+        for name, declares in {"TestRight": set(does), **wrong}.items()
+    )
+    pytester.makepyfile(f"from {__name__} import declarations\n{classes}")
+    failed = pytester.inline_run("-k", "as_declared", "-p", "no:cacheprovider").getfailures()
+    assert {report.nodeid.split("::")[1] for report in failed} == wrong.keys()
