@@ -124,12 +124,12 @@ def test_workers_in_sessions_of_their_own_end_with_the_run(tmp_path):
     [
         ("Traceback:\n  raise ValueError(x)\n(Core) ERROR ValueError: no room\nleaked 3 types", "ValueError: no room"),
         (
-            "WARNING ImportError: optional\nKeyError: 'a'\nRuntimeError: see above\nbye",
-            "KeyError: 'a'; then RuntimeError: see above",
+            "WARNING ImportError: optional\nImportError: harmless\nKeyError: 'a'\nRuntimeError: See root cause above",
+            "KeyError: 'a'; earlier: ImportError: harmless",
         ),
         (
             "ValidationError: 1 for X\n  Value error, too deep\n  See the manual",
-            "ValidationError: 1 for X; then Value error, too deep",
+            "Value error, too deep; earlier: ValidationError: 1 for X",
         ),
         ("error: unknown flag\nusage: serve", "error: unknown flag"),
     ],

@@ -127,9 +127,10 @@ class Server:
         return False
 
     def _cause(self) -> str:
-        """A worker's exception comes first, and its parent's last. Lines about shutting down follow both."""
-        found = self.exceptions() or [line for line in self._lines() if "error" in line.lower()] or self._lines()[-1:]
-        return "; then ".join(line[:300] for line in dict.fromkeys(found[:1] + found[-1:])) or "no output"
+        """The last two exceptions, without those in which a parent only points to its worker's root cause."""
+        found = [exception for exception in self.exceptions() if "root cause" not in exception]
+        found = found or [line for line in self._lines() if "error" in line.lower()] or self._lines()[-1:]
+        return "; earlier: ".join(line[:300] for line in list(dict.fromkeys(reversed(found)))[:2]) or "no output"
 
     def _lines(self) -> list[str]:
         text = self.log.read_bytes()[self._output_start :].decode(errors="replace")
