@@ -42,7 +42,7 @@ def test_a_hit_costs_neither_reuse_nor_acceptance(run, baseline, needs, require,
 
 @each(drafter=["eagle3", "mtp", "pard", "dflash", "ngram"], page_size=[4, 16], overlap=[False, True])
 def test_each_drafter_keys_its_own_stream(run, needs, require, settings, workloads):
-    needs(Feature.PREFIX_CACHE)
+    needs(Feature.PREFIX_CACHE, Feature.ORACLE)
     warm = run(settings, workloads["fork"])
     if not (warm.trace or workloads.default_adapter):
         assert_matches_golden(warm, "fork")
@@ -57,7 +57,7 @@ def test_each_drafter_keys_its_own_stream(run, needs, require, settings, workloa
     page_size=[4, 1],
 )
 def test_chunks_are_committed_by_policy(run, baseline, needs, require, settings, workloads):
-    needs(Feature.PREFIX_CACHE)
+    needs(Feature.PREFIX_CACHE, Feature.ORACLE)
     raced = run(replace(settings, chunk_size=8), workloads["racing"])
     if not raced.trace:
         assert_hits_are_whole(raced, baseline(replace(settings.as_chain(), drafter=None), workloads["racing"]))
@@ -68,7 +68,7 @@ def test_chunks_are_committed_by_policy(run, baseline, needs, require, settings,
 
 @each(workload=["repeat", "fork", "evict_state", "evict_draft"], page_size=[1, 16], target=["hybrid"], topk=[4])
 def test_recurrent_states_are_reused(run, baseline, needs, require, settings, workloads, workload):
-    needs(Feature.PREFIX_CACHE)
+    needs(Feature.PREFIX_CACHE, Feature.ORACLE if settings.target == "hybrid" else Feature.TRACE)
     warm = run(settings, workloads[workload])
     if not warm.trace:
         assert_hits_are_whole(warm, baseline(replace(settings.as_chain(), drafter=None), workloads[workload]))

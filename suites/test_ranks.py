@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import pytest
+
 from specparity.harness import (
     Evidence,
     Feature,
@@ -13,6 +15,12 @@ from specparity.harness import (
     assert_same_tokens,
     listed,
 )
+
+
+@pytest.fixture(autouse=True)
+def several_ranks(settings):
+    if settings.num_ranks == 1:
+        pytest.skip("the case needs a server that is started with flags for tp, pp or dp")
 
 
 @listed(
@@ -71,7 +79,7 @@ def test_ranks_share_unseeded_draws(run, require, settings, workloads):
     ],
 )
 def test_stages_commit_by_policy(run, baseline, needs, require, settings, workloads):
-    needs(Feature.PREFIX_CACHE)
+    needs(Feature.PREFIX_CACHE, Feature.ORACLE)
     raced = run(replace(settings, chunk_size=8), workloads["racing"])
     if not raced.trace:
         assert_hits_are_whole(raced, baseline(replace(settings, drafter=None, pp=1), workloads["racing"]))

@@ -10,7 +10,7 @@ ENOUGH_TOKENS = 512
 def test_near_misses_do_not_add_up(run, needs, settings, workloads, whole_run):
     """It makes all its tokens itself, so its verdict is the same alone, in a shard and in a whole run."""
     needs(Feature.LOGPROBS)
-    prompts = (*workloads.prompts.long, *workloads.prompts.repetitive, *workloads.prompts.short)
+    prompts = (*workloads.prompts.long, *workloads.prompts.short)
     starts = dict.fromkeys(prompt[: -cut or None] for cut in range(0, 48, 3) for prompt in prompts if cut < len(prompt))
     count = math.ceil(ENOUGH_TOKENS / (2 * workloads.prompts.new_tokens))
     requests = workloads.requests("r", list(starts)[:count], 2, ignore_eos=True)

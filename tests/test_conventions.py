@@ -43,10 +43,8 @@ class Conventional(Client):
         if request.logprobs is not None:
             scores = oracle().score(request, tokens, None)
             values = scores.logprobs if "logprobs_after_penalties" in does else scores.raw
-            rows = [
-                sorted(zip(*row, strict=True), key=lambda one: -one[1])
-                for row in zip(scores.ids.tolist(), values.tolist(), strict=True)
-            ]
+            pairs = (zip(*row, strict=True) for row in zip(scores.ids.tolist(), values.tolist(), strict=True))
+            rows = [sorted(row, key=lambda one: -one[1]) for row in pairs]
             own = tuple(dict(row)[token] for row, token in zip(rows, tokens, strict=True))
             output = replace(output, logprobs=own, top_logprobs=tuple(tuple(row[: request.logprobs]) for row in rows))
         steps, made = [], 0 if "drafts_in_first_pass" in does else 1

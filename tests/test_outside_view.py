@@ -174,7 +174,7 @@ class Counting(Client):
     ("accepts", "settings", "words"),
     [
         (Counting.accepts, "", "1 passed"),
-        (lambda self, in_company: 0.25 if in_company else 0.75, "", "a batch or a cache hit lowers acceptance"),
+        (lambda self, in_company: 0.25 if in_company else 0.75, "", "a batch or a hit lowers acceptance"),
         (lambda self, in_company: 0.25 if self.seen <= 2 else 0.75, "", "1 passed"),
         (lambda self, in_company: 1.0, 'drafter = "target"', "1 passed"),
         (Counting.accepts, 'drafter = "target"', "the target rejected its own drafts"),

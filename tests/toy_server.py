@@ -12,7 +12,7 @@ import threading
 import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from itertools import takewhile
+from itertools import cycle, takewhile
 
 import numpy as np
 from toy_engine import EOS, VOCAB, Engine, Job, decode, encode
@@ -45,6 +45,7 @@ class Toy(Engine):
     """What meets a completion of more than one token: stall, dribble, die, drop, html, shape, token, 400 or 500."""
     bodies: list = field(default_factory=list)
     caches: dict = field(default_factory=dict)
+    slots: cycle = field(default_factory=lambda: cycle(range(4)))
 
     def answer(self, path, body):
         routes = {
@@ -99,7 +100,7 @@ class Toy(Engine):
         )
         job.presence += 4 * body.get("dry_multiplier", 0) * ("dry" in body["samplers"])
         done = self.run(job)
-        slot = body.get("id_slot", len(self.bodies) % 4)
+        slot = body["id_slot"] if "id_slot" in body else next(self.slots)
         hit = self._hit((slot, job.adapter), job.prompt, done.tokens) * body["cache_prompt"]
         timings = {
             "cache_n": hit,

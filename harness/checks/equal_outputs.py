@@ -61,4 +61,4 @@ def assert_company_costs_nothing(run: Inquiry, play_alone: Callable[[Settings, S
         stories.sort(key=lambda story: -len(story.output.tokens))
         settings = run.run.asked or run.settings
         others = {story.request.id: play_alone(settings, alone(story)) for story in stories[:MOST_ALONE]}
-        assert_accepts_as_many(run, others, "a batch or a cache hit lowers acceptance", "alone and from a cold cache")
+        assert_accepts_as_many(run, others, "a batch or a hit lowers acceptance", "alone and from a cold cache")
