@@ -95,7 +95,7 @@ FROM_OUTSIDE: dict[str, tuple[Evidence, ...]] = {
 }
 """What a server may not show, and the weaker evidence that stands in for it. The report names each such use."""
 COUNTED_BY_SERVERS = (Evidence.GRAPHED_STEPS, Evidence.SHARED_STEPS, Evidence.PREEMPTIONS)
-"""A case that needs one of these is unsupported on a server that has no such counter."""
+"""A server shows these only if it has a counter for them."""
 OF_DRAFTING = (Evidence.ACCEPTED_DRAFTS, Evidence.STOPS_INSIDE_RUNS, Evidence.SAMPLED_DRAFTS_ACCEPTED)
 """What an engine that reports no acceptance cannot show, and `--assume-speculation` takes on trust."""
 NOT_SEEN, ASSUMED = "not seen from outside", "assumed (--assume-speculation)"

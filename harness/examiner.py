@@ -82,7 +82,7 @@ def _note_what_is_unseen(ledger: Ledger, run: Inquiry, implied: list[Evidence]) 
     signs, hint = run.run.signs, run.info.hints.get(Feature.GRAPHS)
     ledger.evidence.update(dict.fromkeys(signs, 0))
     ledger.uncounted = {
-        name: f"{run.info.name} does not count {name}"
+        name: f"{run.info.name} does not count them"
         + (f"; it needs {hint}" if hint and name is Evidence.GRAPHED_STEPS else "")
         for name in COUNTED_BY_SERVERS
         if name not in signs

@@ -144,7 +144,7 @@ class Ledger:
     """Evidence that the user vouches for."""
 
     def weigh(self) -> None:
-        """Raises `NotExercised` if required evidence is missing, and `Unsupported` if the engine cannot give it."""
+        """Raises `NotExercised` if required evidence is missing, or `Unsupported` if only a counter is."""
         missing: dict[str, None] = {}
         for name in (name for name in self.required if not self.evidence[name]):
             if name in self.trusted:
@@ -156,7 +156,9 @@ class Ledger:
                 weaker = [one for one in FROM_OUTSIDE[name] if one in self.evidence or one != Evidence.PADDED_STEPS]
                 missing |= dict.fromkeys(one for one in weaker if not self.evidence[one])
                 self.stand_ins[name] = " and ".join(weaker) or NOT_SEEN
-        if never := [name for name in missing if name not in (self.uncounted or ())]:
-            raise NotExercised(f"never happened: {', '.join(never)}")
-        if missing and self.uncounted:
-            raise Unsupported(self.uncounted[next(iter(missing))])
+        uncounted = self.uncounted or {}
+        if list(missing) == [Evidence.PREEMPTIONS] and Evidence.PREEMPTIONS in uncounted:
+            raise Unsupported(f"the case needs preemptions, and {uncounted[Evidence.PREEMPTIONS]}")
+        if missing:
+            names = (f"{name} ({uncounted[name]})" if name in uncounted else name for name in missing)
+            raise NotExercised(f"never happened: {', '.join(names)}")

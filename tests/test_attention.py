@@ -65,7 +65,7 @@ def judge(tmp_path, monkeypatch, capsys):
 def test_a_correct_kernel_passes_and_is_told_whether_it_is_bit_identical(judge):
     status, red, out = judge("correct", "test_attention.py", CASES[1])
     assert (status, red) == (0, set())
-    assert "attention: not bit-identical" in out
+    assert "attention: within rounding of the oracle" in out
 
 
 def test_a_broken_kernel_fails_alone_and_inside_the_engine(judge):

@@ -61,7 +61,7 @@ def counted():
     def against(shape, change, noise=0.0, uncounted=0):
         reported = change(list(accepted_per_step(drafter, prompt, following, None, shape, 24)))
         one = Continuation(prompt, following[:24], following[24:], reported, uncounted=uncounted)
-        return compare(drafter, shape, one, noise)
+        return compare(drafter, shape, one, noise, measured=True)
 
     against.from_root = lambda start: accepted_per_step(
         drafter, prompt + following[:start], following[start:], None, CHAIN, 24 - start

@@ -131,7 +131,7 @@ class Batching(Client):
         ({}, 0, "1 passed"),
         ({"faults": ("qo-indptr-stride",)}, 1, "the accepted drafts are not the oracle's"),
         ({"graphed": 0}, 3, "never happened: steps that the server ran under graphs"),
-        ({"graphed": None}, 3, "does not count steps that the server ran under graphs; it needs --count"),
+        ({"graphed": None}, 3, "does not count them; it needs --count"),
     ],
 )
 def test_replay_equals_eager_on_a_server(project, monkeypatch, fields, status, words):

@@ -65,7 +65,7 @@ def test_each_cell_is_told_whether_its_kernel_is_bit_identical():
     )
     text = terminal.render(Report(tuple(cases)))
     assert "attention with --backend=triton: bit-identical (10 of 10 rows" in text
-    assert "attention with --backend=fused: not bit-identical (8 of 10 rows" in text
+    assert "attention with --backend=fused: within rounding of the oracle (8 of 10 rows" in text
 
 
 def test_the_terminal_gets_no_control_character():

@@ -65,11 +65,16 @@ class _Figure:
     worth: Callable[[int], int]
 
 
-def compare(drafter: DraftOracle, shape: TreeShape, one: Continuation, noise: float) -> Comparison | None:
-    """`noise` is the largest error in the difference between two of the drafter's scores."""
+def compare(
+    drafter: DraftOracle, shape: TreeShape, one: Continuation, noise: float, measured: bool = False
+) -> Comparison | None:
+    """`noise` is the largest error in the difference between two of the drafter's scores.
+
+    Where that was `measured`, a near-tie excuses only the counts that it can cause. Otherwise it excuses any.
+    """
     if (reported := one.reported) is None:
         return None
-    steps = _steps(drafter, shape, one, noise)
+    steps = _steps(drafter, shape, one, noise, measured)
     if reported.per_step is None:
         found = _in_sums(steps, reported, shape, 0)
         return _in_sums(steps, reported, shape, one.uncounted) if found.differences and one.uncounted else found
@@ -80,11 +85,13 @@ def compare(drafter: DraftOracle, shape: TreeShape, one: Continuation, noise: fl
     return _in_steps(steps, list(_walk(steps, reported.per_step)), skipping=False)
 
 
-def _steps(drafter: DraftOracle, shape: TreeShape, one: Continuation, noise: float) -> list[Step]:
+def _steps(drafter: DraftOracle, shape: TreeShape, one: Continuation, noise: float, measured: bool) -> list[Step]:
     start = len(one.prompt)
     roots = tuple(range(start, start + len(one.output) - 1))
     proposals = drafter.trees(one.tokens, one.adapter, roots, shape)
     steps = [_step(index, proposal, one.following[index + 1 :]) for index, proposal in enumerate(proposals)]
+    if not measured:
+        return [step if step.margin > noise else replace(step, noisy=range(shape.num_steps + 1)) for step in steps]
     tied = tuple(root for root, step in zip(roots, steps, strict=True) if step.margin <= noise)
     for root, counts in zip(tied, drafter.brackets(one.tokens, one.adapter, tied, shape, noise), strict=True):
         step, known = steps[root - start], len(one.tokens) - root - 1

@@ -62,7 +62,7 @@ def _compared(run: Inquiry, past_the_end: bool) -> Compared:
             one = Continuation(*tokens, lookahead, output.acceptance, place, "", story.adapter, uncounted)
         except InputError as error:
             raise EngineError(f"the engine contradicts itself in {error}") from error
-        comparison = compare(run.drafter, run.settings.shape, one, run.tolerance.draft)
+        comparison = compare(run.drafter, run.settings.shape, one, run.tolerance.draft, measured=True)
         assert comparison is not None
         compared.append((story, comparison))
     return compared
@@ -156,7 +156,7 @@ def assert_acceptance_is_the_oracles(run: Inquiry) -> None:
     if finding := next(_findings(compared), None):
         raise Failure(finding)
     run.ledger.within_noise |= any(comparison.differences for _, comparison in compared)
-    if run.trace:
+    if run.trace or not run.ledger.evidence[Evidence.COUNTED_STEPS]:  # The check on every run has not counted them.
         _count(compared, run.ledger.evidence)
-    else:
+    if not run.trace:
         run.ledger.required.append(Evidence.FIRM_STEPS)
