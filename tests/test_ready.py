@@ -16,8 +16,10 @@ from specparity.harness.checkpoints import MODELS
 from specparity.harness.faults.planting import planted
 from specparity.harness.options import Options
 from specparity.harness.oracle import Oracle
+from specparity.harness.outside.command import Command
 from specparity.harness.outside.config import load_config
 from specparity.harness.prompts import FolderTokenizer
+from specparity.harness.verdicts import Unsupported
 
 DEEP = "test_batched[topk=4,num_steps=5,num_draft_tokens=16]"
 SHALLOW = "test_batched[topk=4,num_steps=2]"
@@ -179,3 +181,22 @@ def test_the_models_overwrite_nothing(project):
         result = project.cli("models", folder)
         assert result.status == 2 and message in result.err
     assert [path.name for path in project.root.iterdir()] == ["file"]
+
+
+def test_a_failed_write_leaves_no_half_of_the_models(project, monkeypatch):
+    def full(*args):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("specparity.harness.ready._write_configuration", full)
+        result = project.cli("models", "ready")
+    assert result.status == 2 and "No space left" in result.err and not any((project.root / "ready").iterdir())
+    assert project.cli("models", "ready").status == 0
+
+
+@pytest.mark.parametrize(("words", "flags"), [(("{drafter}",), {}), ((), {"drafter": {"other": ("--draft",)}})])
+def test_the_target_drafts_only_with_flags_of_its_own(tmp_path, words, flags):
+    command = Command(("serve", *words), tmp_path, flags)
+    assert len(command.render(Settings(drafter="eagle"))) == 2
+    with pytest.raises(Unsupported, match="drafter=target"):
+        command.render(Settings(drafter="target"))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from specparity.engine.errors import insist
-from specparity.engine.settings import Settings
+from specparity.engine.settings import OWN_DRAFTER, Settings
 from specparity.harness.verdicts import Unsupported
 
 Words = tuple[str, ...]
@@ -40,6 +40,10 @@ class Command:
     def render(self, settings: Settings) -> Words:
         """Settings that give the same words share one start of the server. `{port}` is left for that start."""
         words = list(self.words)
+        # Neither `other` nor `{drafter}` can say that the drafter's folder is the target's.
+        listed = OWN_DRAFTER in self.flags.get("drafter", {})
+        if settings.drafter == OWN_DRAFTER and "drafter" in self.axes and not listed:
+            raise Unsupported(f"the configuration has no flags for drafter={OWN_DRAFTER}")
         for name, by_value in self.flags.items():
             value = _spell(settings, name)
             if value not in by_value and OTHER not in by_value and value not in ("true", "false", "none"):

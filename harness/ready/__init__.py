@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from specparity.engine.errors import InputError, insist
@@ -25,12 +26,18 @@ _HEADS: dict[str, dict[str, dict[str, Any]]] = {
 
 
 def write_ready(folder: Path) -> list[Path]:
-    """Returns the configurations."""
+    """Returns the configurations. A write that fails leaves the folder empty."""
     try:
         insist(not folder.exists() or not any(folder.iterdir()), f"{folder} is not empty; name a new folder")
-        _write_models(folder)
-        shutil.copyfile(Path(__file__).with_name("sglang-waivers.toml"), folder / "sglang-waivers.toml")
-        return [_write_configuration(folder, engine, cpu) for engine in _HEADS for cpu in (False, True)]
+        folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=folder) as name:
+            draft = Path(name)
+            _write_models(draft)
+            shutil.copyfile(Path(__file__).with_name("sglang-waivers.toml"), draft / "sglang-waivers.toml")
+            written = [_write_configuration(draft, engine, cpu) for engine in _HEADS for cpu in (False, True)]
+            for path in sorted(draft.iterdir()):
+                path.rename(folder / path.name)
+        return [folder / path.name for path in written]
     except OSError as error:
         raise InputError(f"the models cannot be written to {folder}: {error.strerror}") from error
 
