@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from specparity.harness.faults.definition import Basis, Call, Wrappers, fault, inside, wrapped
-from specparity.harness.faults.triggers import reads_hidden_states, settings_of
+from specparity.harness.faults.triggers import overlapped_ngram, reads_hidden_states, settings_of
 from specparity.harness.verdicts import Phase
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from specparity.engine.model.checkpoint import Checkpoint
     from specparity.engine.rows import Batch, Span
     from specparity.engine.runtime import Runtime
+    from specparity.engine.sequence import Sequence
     from specparity.engine.worker import Worker
 
 
@@ -115,3 +116,29 @@ def draft_rotary_base_ignored() -> Wrappers:
         return default[0] if name == "rope_theta" else call(checkpoint, name, *default)
 
     return {"drafters.head:Rotary": inside({"model.checkpoint:Checkpoint.setting": setting})}
+
+
+@fault("sgl-project/sglang#17260", Basis.INFERRED, Phase.DRAFT)
+def ngram_corpus_one_step_behind() -> Wrappers:
+    """With overlap, the newest tokens are looked up in a corpus that lacks those of the step in flight."""
+
+    def decode(call: Call, worker: Worker, sequences: list[Sequence], *rest: Any) -> Any:
+        def draft(call: Call, worker: Worker, batch: Batch, lora: bool) -> Any:
+            from specparity.engine.drafters.ngram import LONGEST_MATCH
+
+            tree, runtime = call(worker, batch, lora), worker.runtime
+            settled = runtime.upload([len(sequence.tokens) - 1 for sequence in sequences])
+            places, steps = runtime.arange(batch.tokens.shape[1]), tree.tokens.shape[1] - 1
+            matching, ends = places < settled[:, None], settled
+            for back in range(LONGEST_MATCH):
+                wanted = batch.tokens.gather(1, (batch.lengths[:, None] - back).clamp(min=0))
+                matching = matching & (places >= back) & (batch.tokens.roll(back, 1) == wanted)
+                ends = (places * matching).amax(1).where(matching.any(1), ends)
+            tokens = batch.tokens.gather(1, ends[:, None] + runtime.arange(steps + 1))
+            tokens[:, :1] = batch.roots
+            return tree._replace(tokens=tokens, sizes=1 + (settled - ends).clamp(max=steps))
+
+        with wrapped({"worker:Worker.draft": draft} if sequences and overlapped_ngram(worker) else {}):
+            return call(worker, sequences, *rest)
+
+    return {"worker:Worker.decode": decode}

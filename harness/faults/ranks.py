@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
     from specparity.engine.cache.prefixes import Caches, Stream
     from specparity.engine.ranks.layout import Place
+    from specparity.engine.ranks.pipeline import PipelineStage
     from specparity.engine.rows import Batch
     from specparity.engine.seats import Seats
     from specparity.engine.sequence import Lease, Sequence
@@ -118,3 +119,14 @@ def greedy_choices_not_shared() -> Wrappers:
 def draft_levels_not_shared() -> Wrappers:
     """Each tensor-parallel rank feeds the drafter the best tokens of its own logits, whose last bits may differ."""
     return {"ranks.several:SeveralRanks.first_shards_best": lambda call, ranks, scores, ids: (scores, ids)}
+
+
+@fault("sgl-project/sglang#39644", Basis.OBSERVED, Phase.DRAFT_EXTEND)
+def earlier_stages_not_tapped() -> Wrappers:
+    """Only the last pipeline stage captures hidden states, so EAGLE-3 and DFlash read zeros for the earlier layers."""
+
+    def receive(call: Call, stage: PipelineStage, embedded: Tensor, depth: int) -> Any:
+        *earlier, own_input = call(stage, embedded, depth)
+        return [*(state.new_zeros(state.shape) for state in earlier), own_input]
+
+    return {"ranks.pipeline:PipelineStage.receive": receive}

@@ -1,12 +1,12 @@
-"""Faults that need a target with recurrent layers or a sliding window."""
+"""Faults that need a target with a sliding window or an indexer."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
-from specparity.harness.faults.definition import Basis, Call, Wrappers, fault, inside, wrapped
+from specparity.harness.faults.definition import Basis, Call, Wrappers, fault
 from specparity.harness.verdicts import Phase
 
 if TYPE_CHECKING:
@@ -14,65 +14,13 @@ if TYPE_CHECKING:
 
     from specparity.engine.engine import Engine
     from specparity.engine.model.layers import Pass
-    from specparity.engine.model.llama import PerToken
-    from specparity.engine.rows import Batch, Span
-    from specparity.engine.sequence import Chunk, Lease
-    from specparity.engine.settling import Settler
+    from specparity.engine.rows import Batch, Rows
+    from specparity.engine.scheduler import Scheduler
+    from specparity.engine.sequence import Lease
+    from specparity.engine.settling import InFlight, Settler
     from specparity.engine.target import Target
-    from specparity.engine.worker import Result
-
-
-@fault("vllm-project/vllm#49918", Basis.ANALOGUE, Phase.VERIFY)
-def prefill_mistaken_for_verify() -> Wrappers:
-    """A prefill with the shape of a verify graph stores no recurrent state, so decoding starts from an empty one."""
-
-    def fits_a_graph(engine: Engine, chunks: list[Chunk]) -> bool:
-        widths = {chunk.end - chunk.start for chunk in chunks}
-        alone = len(chunks) == len(engine.scheduler.running) and not any(chunk.start for chunk in chunks)
-        return bool(engine.drafter and engine.graphs.size_for(len(chunks)) and alone and widths == {engine.graphs.rows})
-
-    lost: Wrappers = {"cache.storage:StateCache.advance": lambda call, cache, seats, new: call(cache, seats * 0, new)}
-    return {"engine:Engine.prefill": inside(lost, fits_a_graph)}
-
-
-@fault("vllm-project/vllm#45100", Basis.ANALOGUE, Phase.VERIFY)
-def accepted_count_of_another_row() -> Wrappers:
-    """Under overlap, a request in its first step and its neighbour roll their states back by each other's count."""
-    decoding: WeakSet[Lease] = WeakSet()
-
-    def decode(call: Call, engine: Engine, leases: list[Lease]) -> Any:
-        joined = len(leases) > 1 and leases[-1] not in decoding and leases[-2] in decoding
-        decoding.update(leases)
-
-        def keep(call: Call, target: Target, batch: Batch, span: Span, committed: PerToken, last: Tensor) -> None:
-            call(target, batch, span, committed, last)
-            if target.states:
-                swapped = last.clone()
-                swapped[-2:] = last[-2:].flip(0)
-                target.states.advance(batch.seats, committed.states[span.row(swapped)])
-
-        with wrapped({"target:Target.keep": keep} if joined and engine.settings.overlap else {}):
-            return call(engine, leases)
-
-    return {"engine:Engine.decode": decode}
-
-
-@fault("raullenchai/Rapid-MLX#2751", Basis.ANALOGUE, Phase.PREFILL)
-def state_saved_past_the_stop() -> Wrappers:
-    """When a stop cuts an accepted run, the output's last cached state is the one from after the whole run."""
-
-    def settle(engine: Engine) -> Wrappers:
-        def emit_tokens(call: Call, settler: Settler, lease: Lease, result: Result, row: int) -> None:
-            tokens, states = lease.sequence.tokens, engine.target.states
-            uncut = len(tokens) + int(result.counts[row])
-            call(settler, lease, result, row)
-            blocks = (len(tokens) - 1) // states.interval if states else 0
-            if states and len(tokens) < uncut and blocks * states.interval > lease.prefill_end:
-                states.saved[engine.caches.pools["state"].table[lease.seat, blocks - 1]] = states.current[lease.seat]
-
-        return {"settling:Settler.emit_tokens": emit_tokens}
-
-    return {"engine:Engine.step": lambda call, engine: inside(settle(engine))(call, engine)}
+    from specparity.engine.tree import Accepted, Tree
+    from specparity.engine.worker import Worker
 
 
 @fault("flashinfer-ai/flashinfer#4137", Basis.OBSERVED, Phase.VERIFY)
@@ -90,3 +38,66 @@ def window_edge_of_last_draft() -> Wrappers:
         return replace(right, prefix_lens=right.prefix_lens * 0, tail=positions.where(beyond < 0, nodes), window=None)
 
     return {"model.layers:Pass.layout": layout}
+
+
+@fault("ml-explore/mlx-lm#1423", Basis.ANALOGUE, Phase.VERIFY)
+def full_window_keeps_rejected() -> Wrappers:
+    """Once a sliding window is full nothing is trimmed, so a rejected draft's KV stays in the next token's place."""
+    taken: WeakKeyDictionary[Target, Tensor] = WeakKeyDictionary()  # by seat: 1 if a draft lies in the root's slot
+    sizes: WeakKeyDictionary[Target, Tensor] = WeakKeyDictionary()
+
+    def verify(call: Call, worker: Worker, batch: Batch, tree: Tree, lora: bool) -> Any:
+        if worker.drafter and any(worker.target.model.config.windows):
+            taken.setdefault(worker.target, worker.seats.lengths * 0)
+            sizes[worker.target] = tree.sizes
+        return call(worker, batch, tree, lora)
+
+    def forward(call: Call, target: Target, lora: bool, batch: Batch, tokens: Tensor, rows: Rows) -> Any:
+        if target in taken and rows.layout.tail is None:  # a prefill, which starts afresh
+            taken[target].index_fill_(0, batch.seats, 0)
+        elif target in taken:
+            free = (taken[target][batch.seats][rows.span.owners] == 0) | (rows.span.offsets > 0)
+            rows = replace(rows, write_slots=rows.write_slots * free)
+        return call(target, lora, batch, tokens, rows)
+
+    def move_kv(call: Call, target: Target, batch: Batch, accepted: Accepted) -> None:
+        if target not in taken:
+            call(target, batch, accepted)
+            return
+        places, counts = target.runtime.arange(accepted.path.shape[1]), accepted.accept_length + 1
+        first_rejected = ((accepted.path == places) & (places < counts[:, None])).sum(1)
+        source, root = (batch.target_slots.gather(1, (batch.lengths + n)[:, None]) for n in (first_rejected, counts))
+        stays = (sizes[target] > counts) & (batch.lengths + sizes[target] >= (target.model.config.window or 0))
+        rejected = target.cache.read(source[:, 0])
+        call(target, batch, accepted)
+        target.cache.kv.index_copy_(2, root[:, 0], rejected.where(stays[:, None, None], target.cache.read(root[:, 0])))
+        taken[target].index_copy_(0, batch.seats, stays.long())
+
+    return {"worker:Worker.verify": verify, "target:Target.forward": forward, "target:Target.move_kv": move_kv}
+
+
+@fault("sgl-project/sglang#31270, vllm-project/vllm#51593", Basis.ANALOGUE, Phase.VERIFY, crashes=True)
+def padding_stalls_the_indexer() -> Wrappers:
+    """Padding rows of a verify graph give the indexer negative lengths, so that step never ends and none follows."""
+    stalled: WeakSet[Scheduler] = WeakSet()
+
+    def decode(call: Call, engine: Engine, leases: list[Lease]) -> Any:
+        padded = engine.graphs.size_for(len(leases)) not in (None, len(leases))
+        if padded and engine.drafter and engine.settings.target == "moe":
+            stalled.add(engine.scheduler)
+        return call(engine, leases)
+
+    def schedule(call: Call, scheduler: Scheduler) -> Any:
+        from specparity.engine.sequence import Plan
+
+        return Plan() if scheduler in stalled else call(scheduler)
+
+    def settle(call: Call, settler: Settler, launched: InFlight) -> None:
+        if settler.scheduler not in stalled:
+            call(settler, launched)
+
+    return {
+        "engine:Engine.decode": decode,
+        "scheduler:Scheduler.schedule": schedule,
+        "settling:Settler.settle": settle,
+    }

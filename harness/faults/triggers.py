@@ -27,3 +27,7 @@ def under_overlap(wrappers: Wrappers) -> Wrappers:
 def captured_in(kind: str, wrappers: Wrappers) -> Wrappers:
     """The wrappers' work is recorded into that kind of graph, and eager passes never meet it."""
     return {"graphs.runner:GraphRunner.capture": inside(wrappers, lambda _, key, *rest: key.kind == kind)}
+
+
+def overlapped_ngram(worker: Worker, *rest: object) -> bool:
+    return settings_of(worker).overlap and settings_of(worker).drafter == "ngram"
