@@ -42,7 +42,11 @@ def test_resumed_requests_draft_as_before(run, needs, require, settings, workloa
 
 @each(overlap=[False, True], page_size=[16, 4], topk=[1, 4])
 def test_the_pool_holds_what_it_held(run, needs, settings, workloads):
-    """After requests that end in every way, one that needs most of the pool is served again."""
+    """After requests that end in every way, one that needs most of the pool is served again.
+
+    An engine may set pages aside for each branch of a tree: SGLang takes 64 tokens for these.
+    """
     needs(Feature.ORACLE)
-    large = workloads.request("large", (workloads.prompts.long[-1] * 8)[:180], 0.4, ignore_eos=True)
+    length = 180 if settings.topk == 1 else 160
+    large = workloads.request("large", (workloads.prompts.long[-1] * 8)[:length], 0.4, ignore_eos=True)
     assert_pool_is_whole(lambda one: run(replace(settings, max_total_tokens=256), one), workloads["endings"], large)

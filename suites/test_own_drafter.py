@@ -7,7 +7,7 @@ from specparity.harness import Evidence, Wait, listed
 
 @listed(
     {"num_steps": 5},
-    {"num_steps": 7, "graphs": True, "overlap": True, "page_size": 4, "chunk_size": 6},
+    {"num_steps": 7, "graphs": True, "overlap": True, "page_size": 4, "chunk_size": 8},
     full=[{"target": "window", "page_size": 16}, {"tp": 2}],
 )
 def test_every_draft_is_accepted(run, require, settings, workloads):

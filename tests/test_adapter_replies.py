@@ -221,6 +221,7 @@ def test_vllms_steps_are_read_at_once_while_a_request_is_in_flight(replayed, mon
         ("vllm", "draft_lm_head_quantization", None, "fp8"),
         ("vllm", "method", "eagle", "suffix"),
         ("vllm", "cache_dtype", "auto", "fp8"),
+        ("vllm", "long_prefill_token_threshold", 0, 3),
     ],
 )
 def test_a_setting_that_changes_acceptance_is_named(replayed, engine, name, old, new):

@@ -47,6 +47,7 @@ class SGLangClient(Client):
         for name in ("acceptance", "prefix_cache", "abort", "stop_tokens", "stop_strings", "logprobs", "penalties")
     ) | {Feature.PROMPT_LOGPROBS, Feature.SAMPLING}
     refusals = (
+        "chunked_prefill_size must be divisible by page_size",
         "LoRA is only compatible with",
         "LoRA with EAGLE/NEXTN/EAGLE3 speculative decoding does not support",
         "Pipeline parallelism is not compatible with",

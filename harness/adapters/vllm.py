@@ -32,6 +32,7 @@ _HINTS = {
     Feature.LORA: "--enable-lora --lora-modules NAME=FOLDER",
     Feature.GRAPHS: "--cudagraph-metrics and VLLM_SERVER_DEV_MODE=1 in a command of the --config file",
 }
+_CHUNK = "long_prefill_token_threshold"
 _STEPS = "vllm:iteration_tokens_total_count"
 
 
@@ -73,7 +74,7 @@ class VllmClient(OpenAIClient):
             "graphs": bool(compilation["cudagraph_mode"] and compilation["cudagraph_capture_sizes"]),
             "lora_specialization": compilation["cudagraph_specialize_lora"],
             "overlap": scheduler["async_scheduling"],
-            "chunk_size": scheduler["long_prefill_token_threshold"] or None,
+            "chunk_size": scheduler[_CHUNK] or None,
             "prefix_cache": cache["enable_prefix_caching"],
             "max_total_tokens": cache["num_gpu_blocks"] * cache["block_size"],
             "tp": ranks["tensor_parallel_size"],
@@ -94,9 +95,12 @@ class VllmClient(OpenAIClient):
         if not (self._config and (speculation := self._config["speculative_config"])):
             return {}
         neutral = _NEUTRAL | {"quantization": (self._config["model_config"]["quantization"],)}
-        return not_neutral(speculation, neutral) | not_neutral(
-            self._config["cache_config"], {"cache_dtype": WHOLE_CACHES}
-        )
+        named = not_neutral(speculation, neutral)
+        named |= not_neutral(self._config["cache_config"], {"cache_dtype": WHOLE_CACHES})
+        # The threshold cuts a verify step as it cuts a prompt, whenever the server has a second request.
+        if 0 < (limit := self._config["scheduler_config"][_CHUNK]) <= speculation["num_speculative_tokens"]:
+            named[_CHUNK] = limit
+        return named
 
     def passes(self) -> Passes | None:
         """While a request is in flight the log lags behind, so the replays are not known and nothing is waited for."""
