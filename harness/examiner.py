@@ -28,7 +28,7 @@ class Examiner:
 
     def __init__(self, subject: Subject, options: Options | None = None) -> None:
         self.subject, self.options = subject, options or Options()
-        self.baseline: Callable[[Settings, Scenario], Inquiry] = lru_cache(_BASELINES_KEPT)(self.judged)
+        self._baseline = lru_cache(_BASELINES_KEPT)(self.judged)
         self._alone: Callable[[Settings, Scenario], Output] = cache(
             lambda settings, scenario: subject.adapter.run(settings, scenario).outputs["alone"]
         )
@@ -38,9 +38,16 @@ class Examiner:
         """An engine that reports its acceptance is believed, whatever the user assumes."""
         return self.options.assume_speculation and Feature.ACCEPTANCE not in self.subject.adapter.describe().features
 
-    def judged(self, settings: Settings, scenario: Scenario, ledger: Ledger | None = None) -> Inquiry:
+    def baseline(self, ledger: Ledger, settings: Settings, scenario: Scenario) -> Inquiry:
+        run = self._baseline(settings, scenario, patient=ledger.patient and settings.drafter is not None)
+        ledger.wrong_counts = ledger.wrong_counts or run.wrong_counts
+        return run
+
+    def judged(
+        self, settings: Settings, scenario: Scenario, ledger: Ledger | None = None, patient: bool = False
+    ) -> Inquiry:
         try:
-            run = self._judged(settings, scenario, ledger)
+            run = self._judged(settings, scenario, ledger, patient and not self.options.narrows)
             if self.options.narrows:
                 compare_with_bare(run, self._judged)
         except (Failure, EngineError) as error:
@@ -49,20 +56,22 @@ class Examiner:
             raise
         return run
 
-    def _judged(self, settings: Settings, scenario: Scenario, ledger: Ledger | None = None) -> Inquiry:
+    def _judged(
+        self, settings: Settings, scenario: Scenario, ledger: Ledger | None = None, patient: bool = False
+    ) -> Inquiry:
         check_offered(self.subject.adapter.describe(), features_needed(settings, scenario))
         run = self.subject.adapter.run(settings, scenario)
         if ledger:
             _tally(ledger, run)
-        return judge(self.subject, run)
+        return judge(self.subject, run, patient)
 
     def candidate(self, ledger: Ledger, settings: Settings, scenario: Scenario) -> Inquiry:
         if settings.drafter:
             ledger.required.append(Evidence.ACCEPTED_DRAFTS)
         if self.takes_speculation_on_trust:
             ledger.trusted = OF_DRAFTING
-        run = self.judged(settings, scenario, ledger)
-        run.ledger = ledger
+        run = self.judged(settings, scenario, ledger, ledger.patient)
+        run.ledger, ledger.wrong_counts = ledger, ledger.wrong_counts or run.wrong_counts
         ledger.evidence.update(+run.evidence)
         ledger.within_noise |= run.within_noise
         if run.trace:

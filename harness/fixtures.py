@@ -90,9 +90,9 @@ def run(request: pytest.FixtureRequest, specparity_examiner: Examiner, ledger: L
 
 
 @pytest.fixture
-def baseline(specparity_examiner: Examiner, run: object) -> Callable[[Settings, Scenario], Inquiry]:
+def baseline(specparity_examiner: Examiner, run: object, ledger: Ledger) -> Callable[[Settings, Scenario], Inquiry]:
     """Like `run`, for a run to compare with: it is shared between cases and counts as no evidence."""
-    return specparity_examiner.baseline
+    return partial(specparity_examiner.baseline, ledger)
 
 
 @pytest.fixture

@@ -142,6 +142,10 @@ class Ledger:
     """Required evidence that was not observed, with what took its place."""
     trusted: tuple[str, ...] = ()
     """Evidence that the user vouches for."""
+    patient: bool = False
+    """The case has a waiver, so wrong counts do not end it: a known drafting bug must not hide its later runs."""
+    wrong_counts: Finding | None = None
+    """The first that it has gone on after."""
 
     def weigh(self) -> None:
         """Raises `NotExercised` if required evidence is missing, or `Unsupported` if only a counter is."""

@@ -73,6 +73,31 @@ def test_a_waiver_holds_while_its_bug_does(project, dtype):
     assert dtype == "float16" or "passes again: 1 case" in mended.out
 
 
+@pytest.mark.parametrize(
+    ("later", "status", "words"),
+    [("assert 0, 'a second bug'", 1, "a second bug"), ("pytest.skip()", 0, "1 waived"), ("pass", 0, "1 waived")],
+)
+def test_waived_counts_hide_nothing_later_in_their_case(project, later, status, words):
+    project.suite(
+        "a",
+        f"""
+import pytest
+from specparity.harness import Settings
+
+def test_tree(run, workloads):
+    run(Settings(topk=4), workloads["short"])
+    {later}
+
+def test_chain(run, workloads):
+    run(Settings(), workloads["short"])
+""",
+    )
+    waiver = '[[waiver]]\ncases = "test_tree"\nreason = "ancestors"\nlink = "x"\nclaim = "accepted drafts"'
+    (project.root / "waivers.toml").write_text(waiver)
+    result = project.run(*OUTSIDE, "--waivers=waivers.toml", "--fault=lanes-keep-their-history")
+    assert result.status == status and words in result.out
+
+
 def test_counts_that_near_ties_excuse_are_no_evidence(project, monkeypatch):
     (project.root / "waivers.toml").write_text(f'[[waiver]]\ncases = "{DEEP_TREE}"\nreason = "ancestors"\nlink = "x"')
     result = project.cli("run", DEEP_TREE, *OUTSIDE, "--dtype=bfloat16", "--waivers=waivers.toml")

@@ -135,6 +135,7 @@ class Inquiry:
         self.evidence: Counter[str] = Counter()
         self.findings: list[Finding] = []
         """What the checks on the trace have found so far."""
+        self.wrong_counts: Finding | None = None
         self.within_noise = False
         self.choices: dict[Hashable, Choice] = {}
         """Under noise, the greedy tokens by all that came before them."""

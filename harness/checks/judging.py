@@ -109,14 +109,20 @@ def _count_adapter_effects(inquiry: Inquiry) -> None:
             inquiry.evidence[Evidence.ADAPTER_CHANGED_OUTPUT] += changed
 
 
-def judge(subject: Subject, run: Run) -> Inquiry:
-    """Raises `Failure` with the earliest finding: by step, then by phase within the step."""
+def judge(subject: Subject, run: Run, patient: bool = False) -> Inquiry:
+    """Raises `Failure` with the earliest finding: by step, then by phase within the step.
+
+    If `patient`, a finding about the counts alone is left in the inquiry's `wrong_counts`.
+    """
     _refuse_nonsense(subject, run)
     inquiry = Inquiry(subject, run)
     of_counts = (finding for check in ON_THE_COUNTS for finding in check(inquiry))
-    if finding := _earliest(inquiry) or next(of_counts, None):
+    earliest = _earliest(inquiry)
+    if finding := earliest or next(of_counts, None):
         _refuse_to_guess_routing(inquiry, finding)
-        raise Failure(finding)
+        if earliest or not patient:
+            raise Failure(finding)
+        inquiry.wrong_counts = finding
     _count_outputs(inquiry)
     inquiry.evidence.update(run.signs)
     _count_adapter_effects(inquiry)

@@ -16,7 +16,7 @@ from specparity.harness.selection.groups import named_groups
 from specparity.harness.selection.ids import BUNDLED_SUITES, case_id
 from specparity.harness.selection.selectors import Catalogue
 from specparity.harness.stash import ENVIRONMENT, LEDGER, MARK, OPTIONS
-from specparity.harness.verdicts import Deferred, Failure, Ledger, Verdict
+from specparity.harness.verdicts import Deferred, Failure, Ledger, NotExercised, Unsupported, Verdict
 from specparity.harness.waivers import Waiver, read_waivers, waive, waivers_by_case
 
 _SO_FAR = pytest.StashKey[Case | None]()
@@ -76,8 +76,16 @@ class Judge:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         """Evidence is weighed last, once every comparison has held."""
-        yield
-        item.stash.get(LEDGER, Ledger()).weigh()
+        ledger = item.stash.get(LEDGER, Ledger())
+        ledger.patient = _id(item) in self._waivers
+        try:
+            yield
+        except (NotExercised, Unsupported, pytest.skip.Exception):
+            if ledger.wrong_counts is None:
+                raise
+        if ledger.wrong_counts:
+            raise Failure(ledger.wrong_counts)
+        item.stash.get(LEDGER, ledger).weigh()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
