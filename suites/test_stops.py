@@ -1,8 +1,9 @@
 """Wherever in an accepted run a stop falls, the output is plain decoding's, and so is what later extends it."""
 
 from dataclasses import replace
+from itertools import cycle
 
-from specparity.harness import Evidence, Feature, assert_same_tokens, each, pairs
+from specparity.harness import Evidence, Feature, Wait, assert_hits_are_whole, assert_same_tokens, each, listed, pairs
 
 
 @pairs(
@@ -30,6 +31,22 @@ def test_blocks_end_at_the_stop(run, needs, require, settings, workloads):
         workloads.request(f"r{n}", prompt, max_new_tokens=17 - len(prompt)) for n, prompt in enumerate(prompts)
     )
     run(settings, workloads.extended(scenario, run(settings, scenario).outputs))
+    require(Evidence.STOPS_INSIDE_RUNS, Evidence.CACHE_HITS)
+
+
+@listed({"target": "hybrid", "topk": 4, "num_steps": 5}, {"page_size": 8, "num_steps": 5, "overlap": True})
+def test_answers_are_reused_wherever_they_end(run, baseline, needs, require, settings, workloads):
+    """Answers of several blocks end on and before a boundary, so a last step may pass one that its answer does not."""
+    needs(Feature.ORACLE, Feature.PREFIX_CACHE)
+    first = [
+        workloads.request(f"r{n}", prompt, max_new_tokens=end - len(prompt), ignore_eos=True)
+        for n, (prompt, end) in enumerate(zip(workloads.revealing, cycle((31, 30, 23, 32))))
+    ]
+    outputs = baseline(settings.as_plain(), workloads.scenario(first)).outputs
+    turns = (one.prompt + outputs[one.id].tokens + workloads.prompts.short[0][:3] for one in first)
+    scenario = workloads.scenario(first, Wait(), workloads.requests("after", turns, max_new_tokens=3))
+    plain = replace(settings.as_plain(), prefix_cache=True, page_size=settings.page_size)
+    assert_hits_are_whole(run(settings, scenario), baseline(plain, scenario))
     require(Evidence.STOPS_INSIDE_RUNS, Evidence.CACHE_HITS)
 
 
