@@ -22,7 +22,7 @@ def test_a_waived_failure_is_listed_and_a_passing_one_is_flagged(project):
     result = run(project, "\ufeff" + WAIVER.replace("\n", "\r\n") + 'expires = "2999-01-01"', "test_stop", "-x")
     assert (result.status, project.report()["summary"]["verdicts"]) == (0, {"passed": 1, "waived": 1})
     assert "waived: 1 case of a: known (https://example.com/1, until 2999-01-01)" in result.out
-    assert "passes again: 1 case under the waiver known" in result.out
+    assert "passes again: 1 case under the waiver known" in result.out and "still needed for 1 other" in result.out
 
 
 def test_an_expired_waiver_waives_nothing(project):

@@ -139,10 +139,12 @@ def _could_have_failed(case: Case) -> bool:
 
 def _passing_waivers(report: Report) -> Iterator[str]:
     held = Counter((case.waiver, _could_have_failed(case)) for case in report.cases if case.verdict in HELD)
+    needed = Counter(case.waiver for case in report.cases if case.verdict is Verdict.WAIVED)
     for (waiver, sharp), count in held.items():
         if waiver:
             start = "passes again" if sharp else "too noisy to tell whether it is mended"
-            yield f"{start}: {counted(count, 'case')} under the waiver {waiver}"
+            end = f"; still needed for {counted(needed[waiver], 'other')}" if needed[waiver] else ""
+            yield f"{start}: {counted(count, 'case')} under the waiver {waiver}{end}"
 
 
 def remarks(report: Report) -> list[str]:

@@ -9,7 +9,10 @@ from rigs.cpu.overlays import Edit
 from rigs.cpu.plants import PLANTS, Plant
 from rigs.trial import BROKEN, Outcome, Runner, Trial, expect, expect_pass
 
-DEEP_TREE = "suites/test_acceptance.py::test_batched[topk=4,num_steps=5,num_draft_tokens=16]"
+DEEP_TREES = {
+    "suites/test_acceptance.py::test_batched[topk=4,num_steps=5,num_draft_tokens=16]",
+    "suites/test_tree_parity.py::test_tree_matches_chain_alone_and_together[topk=4]",
+}
 
 
 def _run(runner: Runner, engine: Engine, planted: tuple[Edit, ...] = (), *selectors: str) -> Outcome:
@@ -37,7 +40,7 @@ def _planted(plant: Plant, runner: Runner) -> None:
 
 
 def trials() -> Iterator[Trial]:
-    yield Trial("sglang-ready", partial(_as_released, SGLANG, {DEEP_TREE}), default=True)
+    yield Trial("sglang-ready", partial(_as_released, SGLANG, DEEP_TREES), default=True)
     yield Trial("vllm-ready", partial(_as_released, VLLM, set()), default=True)
     for plant in PLANTS:
         yield Trial(f"{plant.engine.name}-planted-{plant.name}", partial(_planted, plant))
