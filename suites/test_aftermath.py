@@ -2,7 +2,16 @@
 
 from dataclasses import replace
 
-from specparity.harness import Evidence, Feature, Sampling, assert_hits_are_whole, assert_pool_is_whole, each, listed
+from specparity.harness import (
+    Evidence,
+    Feature,
+    Sampling,
+    Wait,
+    assert_hits_are_whole,
+    assert_pool_is_whole,
+    each,
+    listed,
+)
 
 
 @listed(
@@ -19,6 +28,21 @@ def test_later_turns_hit_what_steps_wrote(run, baseline, needs, require, setting
     scenario = workloads.revisited(first, baseline(settings.as_plain(), first).outputs)
     plain = replace(settings.as_plain(), prefix_cache=True, page_size=settings.page_size)
     assert_hits_are_whole(run(settings, scenario), baseline(plain, scenario))
+    require(Evidence.CACHE_HITS)
+
+
+@listed({"target": "hybrid", "drafter": "mtp"}, {"page_size": 4, "overlap": True})
+def test_later_turns_hit_what_cut_chunks_wrote(run, baseline, needs, require, settings, workloads):
+    """Prompts share each step's token budget, so their chunks end anywhere in a block. Then each is extended."""
+    needs(Feature.PREFIX_CACHE, Feature.ORACLE, Feature.LOGPROBS)
+    prompts = [(prompt * 12)[: 17 + 3 * n] for n, prompt in enumerate(workloads.revealing[:6])]
+    first = workloads.requests("r", prompts, max_new_tokens=4, ignore_eos=True)
+    later = workloads.requests("after", (prompt + prompt[:2] for prompt in prompts), max_new_tokens=6, logprobs=1)
+    scenario = workloads.scenario(first, Wait(), later)
+    plain = replace(settings.as_plain(), prefix_cache=True, page_size=settings.page_size)
+    for budget in (21, 26, 31):
+        shared = replace(settings, chunk_size=16, max_num_seqs=3, max_num_batched_tokens=budget, max_total_tokens=1024)
+        assert_hits_are_whole(run(shared, scenario), baseline(plain, scenario))
     require(Evidence.CACHE_HITS)
 
 

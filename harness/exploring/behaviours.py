@@ -4,12 +4,13 @@ A bug that needs three features and a history is met only by a scenario that rea
 """
 
 from collections.abc import Iterable, Iterator
-from itertools import combinations, takewhile
+from itertools import combinations, pairwise, takewhile
 
 from specparity.engine.settings import Settings
 from specparity.engine.trace import DummyPass
 from specparity.harness.checks.inquiry import Inquiry, Story
 from specparity.harness.evidence import Evidence
+from specparity.harness.exploring.settings import block_size
 
 Behaviours = frozenset[str]
 Combination = tuple[str, ...]
@@ -23,10 +24,15 @@ HISTORIES = (
     "resumed",
     "resumed with a hit",
     "read its output again in chunks",
+    "read a chunk that the budget cut",
+    "had a step without drafts after one with",
+    "missed after a request too short to cache",
     "hit",
     "hit an earlier output",
     "hit what a resumed request wrote",
     "hit what an aborted request wrote",
+    "hit what a cut chunk wrote",
+    "hit an output that stopped inside a run",
     "hit after its replica idled",
 )
 _HEADS = ("eagle", "eagle3", "mtp")
@@ -59,6 +65,12 @@ def _was_resumed(run: Inquiry, story: Story) -> bool:
     return len(story.stays) > 1 if run.trace else bool(run.evidence[Evidence.PREEMPTIONS])
 
 
+def _was_cut(run: Inquiry, story: Story) -> bool:
+    """A chunk ended early because others took part of the step's token budget."""
+    chunks = (chunk for stay in story.stays for chunk in stay.prefills[:-1])
+    return any(chunk.end - chunk.start < (run.settings.chunk_size or 0) for chunk in chunks)
+
+
 def _of_request(run: Inquiry, story: Story) -> Behaviours:
     request, output, sources = story.request, story.output, list(_sources(run, story))
     steps, prompt = [event.step for event in story.decodes], len(request.prompt)
@@ -79,11 +91,27 @@ def _of_request(run: Inquiry, story: Story) -> Behaviours:
         "read its output again in chunks": any(
             prompt <= chunk.end for stay in story.stays[1:] for chunk in stay.prefills[:-1]
         ),
+        "read a chunk that the budget cut": _was_cut(run, story),
+        "had a step without drafts after one with": any(
+            len(before.tokens) > 1 and len(after.tree.paths) == 1 for before, after in pairwise(story.decodes)
+        ),
+        "missed after a request too short to cache": run.settings.prefix_cache
+        and not output.cached_tokens
+        and any(
+            len(one.tokens) <= block_size(run.settings) and end and end.step < story.stays[0].admitted.step
+            for one in run.stories.values()
+            if story.stays
+            for end in [stay.released for stay in one.stays[-1:]]
+        ),
         "hit": sources,
         "hit an earlier output": sources
         and all(len(one.request.prompt) < (output.cached_tokens or 0) for one in sources),
         "hit what a resumed request wrote": any(_was_resumed(run, one) for one in sources),
         "hit what an aborted request wrote": any(one.output.finish_reason == "abort" for one in sources),
+        "hit what a cut chunk wrote": any(_was_cut(run, one) for one in sources),
+        "hit an output that stopped inside a run": any(
+            one.ended_inside_a_run and len(one.request.prompt) < (output.cached_tokens or 0) for one in sources
+        ),
         "hit after its replica idled": any(
             one.stays[-1].released and one.stays[-1].released.step < step < story.stays[0].admitted.step
             for one in sources

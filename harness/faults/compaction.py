@@ -74,7 +74,7 @@ def bonus_token_stride() -> Wrappers:
     return {"tree:bonus_tokens": lambda call, choices, accepted: call(choices, _strided(accepted, choices.shape[1]))}
 
 
-@fault(TREES, Basis.REVIEW, Phase.COMPACT)
+@fault(TREES, Basis.REVIEW, Phase.COMPACT, inside_only="A server returns no experts and no choices of an indexer.")
 def routing_not_compacted() -> Wrappers:
     """Experts and an indexer's choices are returned for the first nodes of a tree, not for the accepted ones."""
 

@@ -48,13 +48,23 @@ def qo_indptr_stride() -> Wrappers:
     )
 
 
-@fault(DRAFT_EXTEND, Basis.REVIEW, Phase.DRAFT_EXTEND)
+@fault(
+    DRAFT_EXTEND,
+    Basis.REVIEW,
+    Phase.DRAFT_EXTEND,
+    inside_only="The rows that it skips lie beyond every accepted path, and nothing reads them.",
+)
 def max_query_len_short() -> Wrappers:
     """The draft-extend graph sizes its grid for a path, so the later rows of each request are never computed."""
     return _extend_layout(lambda _, layout, spare: replace(layout, max_query_len=layout.max_query_len - spare))
 
 
-@fault(LORA_GRAPHS, Basis.OBSERVED, Phase.WARMUP)
+@fault(
+    LORA_GRAPHS,
+    Basis.OBSERVED,
+    Phase.WARMUP,
+    inside_only="The early replay runs on dummy requests, and leaves nothing that a request reads.",
+)
 def replay_before_sealing() -> Wrappers:
     """With LoRA specialization, the second warm-up pass of a size replays the drafter's graph from the first."""
 
@@ -74,7 +84,12 @@ def _looked_up_without_lora(*kinds: str) -> Wrappers:
     return {"graphs.runner:GraphRunner.key_for": key_for}
 
 
-@fault(LORA_GRAPHS, Basis.REVIEW, Phase.GRAPH_DISPATCH)
+@fault(
+    LORA_GRAPHS,
+    Basis.REVIEW,
+    Phase.GRAPH_DISPATCH,
+    inside_only="The drafter has no adapter, so its drafts stay the same, and servers count no graphs of a drafter.",
+)
 def lora_key_drafter() -> Wrappers:
     """The drafter's graphs are captured under the LoRA flag and looked up without it."""
     return _looked_up_without_lora("draft", "draft_extend")

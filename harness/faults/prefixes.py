@@ -58,7 +58,12 @@ def _other_stream(*drafters: str) -> Wrappers:
     return {"engine:build_caches": build_caches}
 
 
-@fault(DRAFT_REUSE, Basis.REVIEW, Phase.CACHE_REUSE)
+@fault(
+    DRAFT_REUSE,
+    Basis.REVIEW,
+    Phase.CACHE_REUSE,
+    inside_only="It shortens a hit by one token's block, as servers do by design for any drafter.",
+)
 def pard_keys_shifted() -> Wrappers:
     """PARD's blocks are keyed by the shifted stream, so a fork at a block boundary loses a reusable block."""
     return _other_stream("pard")
@@ -90,7 +95,12 @@ def draft_reads_stale_bounds() -> Wrappers:
     return {"engine:Engine.prefill": prefill}
 
 
-@fault(DRAFT_REUSE, Basis.REVIEW, Phase.CACHE_REUSE)
+@fault(
+    DRAFT_REUSE,
+    Basis.REVIEW,
+    Phase.CACHE_REUSE,
+    inside_only="A hit needs the target's blocks too, and those are still published by the policy.",
+)
 def draft_published_early() -> Wrappers:
     """Draft blocks are published after every chunk, whatever the commit policy says."""
     return {

@@ -61,7 +61,12 @@ def greedy_draft_taken_as_sampled() -> Wrappers:
     return {_SAMPLE: sample}
 
 
-@fault("sgl-project/sglang#35771", Basis.OBSERVED, Phase.ACCEPT)
+@fault(
+    "sgl-project/sglang#35771",
+    Basis.OBSERVED,
+    Phase.ACCEPT,
+    inside_only="No API scripts a draw, and one of exactly 0 comes once in millions of steps.",
+)
 def zero_draw_accepts() -> Wrappers:
     """A draw of exactly 0 accepts a draft to which the target gives no probability."""
 
