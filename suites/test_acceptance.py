@@ -27,6 +27,8 @@ def test_batched(run, needs, require, settings, workloads):
     needs(Feature.ORACLE)
     requests = workloads.requests("r", workloads.some(8)[4:], 0.6, ignore_eos=True)
     assert_acceptance_is_the_oracles(run(settings, workloads.scenario(requests)))
+    if settings.dtype == "bfloat16" and settings.topk > 1:
+        run(settings, workloads["brief"])
     require(Evidence.BATCH_SHRANK, *[Evidence.OFF_FIRST_BRANCH] * (settings.topk > 1))
 
 

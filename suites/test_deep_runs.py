@@ -16,5 +16,7 @@ def test_deep_runs(run, needs, require, settings, workloads):
     needs(Feature.ORACLE)
     requests = workloads.requests("r", workloads.revealing[:7], 0.6, ignore_eos=True)
     assert_acceptance_is_the_oracles(run(settings, workloads.scenario(requests)))
+    if settings.dtype == "bfloat16" and settings.topk > 1:
+        run(settings, workloads["brief"])
     if settings.num_steps >= 4:
         require(Evidence.DEEP_RUNS)

@@ -26,6 +26,8 @@ def test_warm_equals_cold(run, baseline, needs, require, settings, workloads, wo
     warm = run(settings, workloads[workload])
     assert_same_speculation(warm, baseline(settings.as_bare(), workloads[workload]))
     assert_matches_golden(warm, workload)
+    if settings.dtype == "bfloat16" and not warm.trace:
+        run(settings, workloads["brief"])
     require(Evidence.CACHE_HITS)
     if workload.startswith("evict"):
         require(Evidence.UNEQUAL_MATCHES)

@@ -37,6 +37,20 @@ def test_faults_are_caught_one_at_a_time_and_harmless_changes_are_not(project):
     assert result.status == 1 and "ESCAPED zero-draw-accepts" in result.out and "2 of 3 faults caught" in result.out
 
 
+def test_faults_that_their_hints_miss_share_a_pass_and_are_scored_alone(project):
+    names = ("qo-indptr-stride", "kv-not-moved", "zero-draw-accepts", "unseeded-draws-by-row")
+    _, faults, _ = score(project, *names, f"--cases={CHAIN}", f"--cases={TREE}")
+    assert [fault["caught_by"] for fault in faults.values()] == [[TREE], [TREE], [], []]
+
+
+def test_a_fault_that_no_outsider_sees_is_listed_with_its_reason_and_is_no_catch(project):
+    outside = ("--observe=outputs", "--dtype=float32", f"--cases={TREE}")
+    result, faults, _ = score(project, "qo-indptr-stride", "max-query-len-short", *outside)
+    assert result.status == 0 and "1 of 2 faults caught" in result.out
+    assert f"unseen  max-query-len-short\n    {faults['max-query-len-short']['inside_only']}" in result.out
+    assert score(project, "unseeded-draws-by-row", *outside)[0].status == 1
+
+
 def test_full_measures_token_equality(project):
     result, faults, _ = score(project, "kv-not-moved", "qo-indptr-stride", "--full", f"--cases={TREE}", REFUSING)
     assert result.status == 0
@@ -79,3 +93,4 @@ def test_every_fault_has_a_hint_and_every_change_is_in_the_docs():
     assert set(read_hints()) == {name for name, change in catalogue().items() if isinstance(change, Fault)}
     page = (Path(__file__).parents[1] / "docs" / "faults.md").read_text()
     assert [name for name in catalogue() if f"`{name}`" not in page] == []
+    assert all((getattr(change, "inside_only", None) or "").rstrip(".") in page for change in catalogue().values())

@@ -18,6 +18,7 @@ NAMED: dict[str, Callable[[Builder], Scenario]] = {
     "toggle": adapters.toggle,
     "swap": adapters.swap,
     "repeat": prefixes.repeat,
+    "brief": prefixes.brief,
     "again": prefixes.again,
     "fork": prefixes.fork,
     "evict_target": prefixes.evict_target,

@@ -17,6 +17,12 @@ def repeat(make: Builder) -> Scenario:
     return make.scenario(cold, Wait(), warm)
 
 
+def brief(make: Builder) -> Scenario:
+    """Answers of a step or two, cold and warm. In bfloat16, near-ties can explain any histogram of a longer one."""
+    cold, warm = (make.requests(name, make.revealing, max_new_tokens=5, ignore_eos=True) for name in ("cold", "warm"))
+    return make.scenario(cold, Wait(), warm)
+
+
 def again(make: Builder) -> Scenario:
     """One request at a time, so that each hit has one source: two prompts on which drafts are accepted, twice each."""
     loop = make.prompts.repetitive[0]

@@ -11,6 +11,8 @@ from specparity.harness.faults.score.results import Control, Trial, catches
 from specparity.harness.reports.records import RED, Case, Report
 from specparity.harness.runner import Job, execute
 
+_FEWEST_TOGETHER = 3
+
 
 def _red(report: Report) -> tuple[Case, ...]:
     return tuple(case for case in report.cases if case.verdict in RED)
@@ -34,26 +36,39 @@ def _until_caught(job: Job, fault: Fault) -> Trial:
     return trial
 
 
+def _suspects(job: Job, faults: Sequence[Fault]) -> set[str]:
+    """The cases that go red with all these faults at once. One pass then spares each of them its own."""
+    return {case.id for case in _red(_run(job, *faults))} if len(faults) >= _FEWEST_TOGETHER else set(job.ids)
+
+
 def first_catches(job: Job, faults: Sequence[Fault], on_trial: Callable[[Trial], None]) -> list[Trial]:
-    """Each fault meets its hinted case, and the other cases only if that one misses it.
+    """Each fault meets its hinted case, and other cases only if that one misses it.
 
     From outside, the search stops at the hinted case for a fault that is known to show in the trace alone.
     """
     hints, by_name, trials = read_hints(job.options.observe), {fault.name: fault for fault in faults}, {}
     orders = {name: nearest_first(job.ids, hints.get(name)) for name in by_name}
 
+    def settle(trial: Trial) -> None:
+        trials[trial.fault.name] = trial
+        on_trial(trial)
+
     def on_case(name: str, case: Case) -> None:
-        if catches(by_name[name], case):
-            trials[name] = Trial(by_name[name], (case,))
-            on_trial(trials[name])
+        fault = by_name[name]
+        if catches(fault, case):
+            settle(Trial(fault, (case,)))
+        elif fault.inside_only and job.options.from_outside:
+            settle(Trial(fault, ()))
 
     # A crash on the device ruins the CUDA context, so it must happen in a worker.
-    apart = {fault.name for fault in faults if fault.crashes and job.options.device == "cuda"}
-    attempt(job.options, {name: order[0] for name, order in orders.items() if name not in apart}, on_case)
-    for name in (name for name in by_name if name not in trials):
-        ids = () if by_name[name].inside_only and job.options.from_outside else orders[name]
-        trials[name] = _until_caught(replace(job, ids=ids, workers=1 if name in apart else job.workers), by_name[name])
-        on_trial(trials[name])
+    apart = [fault for fault in faults if fault.crashes and job.options.device == "cuda"]
+    attempt(job.options, {fault.name: orders[fault.name][0] for fault in faults if fault not in apart}, on_case)
+    for fault in apart:
+        settle(_until_caught(replace(job, ids=orders[fault.name], workers=1), fault))
+    missed = [fault for fault in faults if fault.name not in trials]
+    suspects = _suspects(job, missed)
+    for fault in missed:
+        settle(_until_caught(replace(job, ids=tuple(id for id in orders[fault.name] if id in suspects)), fault))
     return [trials[name] for name in by_name]
 
 
