@@ -1,5 +1,6 @@
 """Draft trees on the device, and the walk that accepts a path of them."""
 
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -42,7 +43,8 @@ class Tree(NamedTuple):
         """`roots` [B, 1], followed by `drafts` [B, S] with their `logprobs`."""
         batch, depth = drafts.shape
         parents = torch.arange(-1, depth, device=roots.device).clamp(min=0).expand(batch, -1)
-        scores = torch.cat([logprobs.new_zeros(batch, 1), logprobs.cumsum(1)], 1)
+        # On a GPU, `cumsum` adds in an order that depends on the batch's size.
+        scores = torch.stack([*accumulate(logprobs.unbind(1), initial=logprobs.new_zeros(batch))], 1)
         return cls.of(torch.cat([roots, drafts], 1), parents, scores, depth)
 
     @classmethod

@@ -53,11 +53,11 @@ def more_padding() -> Wrappers:
 
 @harmless
 def other_graph_sizes() -> Wrappers:
-    """Every graph has room for one more request than the settings ask."""
+    """Every graph has room for one more request than the settings ask, where the token budget allows it."""
 
-    def make(call: Call, *args: Any) -> Any:
-        runner = call(*args)
-        runner.sizes = tuple(size + 1 for size in runner.sizes)
+    def make(call: Call, runtime: Any, settings: Any, *rest: Any) -> Any:
+        runner, unbounded = call(runtime, settings, *rest), settings.max_num_batched_tokens is None
+        runner.sizes = tuple(sorted({size + (unbounded or size < settings.max_num_seqs) for size in runner.sizes}))
         return runner
 
     return {"engine:GraphRunner": make}
