@@ -65,6 +65,7 @@ class Evidence(StrEnum):
     ATTENTION_ROWS = "attention rows compared"
     IDENTICAL_ROWS = "attention rows identical to the same token decoded alone"
     FIRM_STEPS = "steps that no near-tie excuses"
+    CERTAIN_DRAFTS = "own drafts whose rejection no near-tie would excuse"
     COMPARED_DRAFTS = "accepted drafts compared between equal outputs"
     DEEP_RUNS = "steps that accepted four drafts or more"
     PADDED_STEPS = "steps that the server ran under a padded graph"
@@ -100,4 +101,4 @@ OF_DRAFTING = (Evidence.ACCEPTED_DRAFTS, Evidence.STOPS_INSIDE_RUNS, Evidence.SA
 """What an engine that reports no acceptance cannot show, and `--assume-speculation` takes on trust."""
 NOT_SEEN, ASSUMED = "not seen from outside", "assumed (--assume-speculation)"
 NOT_JUDGED = "not judged under"
-"""Followed by the engine's settings that change acceptance."""
+"""Followed by what kept acceptance from being judged, such as a setting of the engine's."""

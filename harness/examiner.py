@@ -12,13 +12,14 @@ from specparity.harness.adapters.protocol import Feature, Run
 from specparity.harness.checks.equal_outputs import assert_company_costs_nothing
 from specparity.harness.checks.inquiry import Inquiry
 from specparity.harness.checks.judging import judge
+from specparity.harness.checks.tokens import WRONG_TOKEN
 from specparity.harness.evidence import COUNTED_BY_SERVERS, FROM_OUTSIDE, NOT_JUDGED, NOT_SEEN, OF_DRAFTING, Evidence
 from specparity.harness.exploring.narrowing import explain
 from specparity.harness.exploring.trials import Trial, compare_with_bare
 from specparity.harness.options import Options
 from specparity.harness.requirements import check_offered, evidence_implied, features_needed
 from specparity.harness.subject import Subject
-from specparity.harness.verdicts import REACH, EngineError, Failure, Ledger
+from specparity.harness.verdicts import REACH, EngineError, Failure, Ledger, NotExercised
 
 _BASELINES_KEPT = 24
 
@@ -39,8 +40,17 @@ class Examiner:
         return self.options.assume_speculation and Feature.ACCEPTANCE not in self.subject.adapter.describe().features
 
     def baseline(self, ledger: Ledger, settings: Settings, scenario: Scenario) -> Inquiry:
-        run = self._baseline(settings, scenario, patient=ledger.patient and settings.drafter is not None)
+        try:
+            run = self._baseline(settings, scenario, patient=ledger.patient and settings.drafter is not None)
+        except Failure as failure:
+            has_oracle = Feature.ORACLE in self.subject.adapter.describe().features
+            own_reference = not (settings.drafter or has_oracle or self.options.recording)
+            if own_reference and failure.finding.claim == WRONG_TOKEN:
+                raise NotExercised("the baseline is too noisy to judge: its tokens contradict its scores") from failure
+            raise
         ledger.wrong_counts = ledger.wrong_counts or run.wrong_counts
+        # Its counts can fail the case, so a difference that noise excused there leaves the case in doubt.
+        ledger.within_noise |= run.within_noise and bool(run.evidence[Evidence.COUNTED_STEPS])
         return run
 
     def judged(

@@ -30,6 +30,11 @@ def _keys(value: object, named: bool = False) -> Iterator[str]:
             yield value
 
 
+def keys_in(args: object) -> list[str]:
+    """Those that are long enough to be struck from any text."""
+    return [key for key in _keys(args) if len(key) >= SHORTEST_KEY and "\0" not in key]
+
+
 def without_keys(text: str, args: object) -> str:
     """`args` is a side's arguments. Call it before the text is cut short or quoted for a shell."""
     for key in sorted(_keys(args), key=len, reverse=True):

@@ -2,7 +2,16 @@
 
 from dataclasses import replace
 
-from specparity.harness import DRAFTERS, Evidence, Wait, assert_matches_golden, assert_same_speculation, each, matrix
+from specparity.harness import (
+    DRAFTERS,
+    Evidence,
+    Feature,
+    Wait,
+    assert_matches_golden,
+    assert_same_speculation,
+    each,
+    matrix,
+)
 
 
 def padded_replays(settings):
@@ -14,10 +23,13 @@ def padded_replays(settings):
 @matrix(topk=[1, 4], batch_size=[1, 2, 3, 4, 5, 6, 7, 8])
 def test_replay_equals_eager(run, baseline, require, settings, workloads, batch_size):
     requests = workloads.requests("r", workloads.some(8), 0.4, ignore_eos=True)
+    requests = (workloads.witness("witness", workloads.ample(0.4)) + requests)[:8]
     graphs = replace(settings, graphs=True, graph_sizes=(batch_size + 1,))
     replayed = run(graphs, workloads.scenario(requests[:batch_size]))
     assert_same_speculation(replayed, baseline(settings.as_bare(), workloads.scenario(requests)))
     require(*padded_replays(settings))
+    if not (replayed.drafter or replayed.run.acceptance_settings) and Feature.ACCEPTANCE in workloads.info.features:
+        require(Evidence.COMPARED_DRAFTS)
 
 
 @each(drafter=[None, *DRAFTERS], topk=[4, 1], strict=[True, False], overlap=[False, True])

@@ -15,5 +15,6 @@ def test_every_draft_is_accepted(run, require, settings, workloads):
     prompts = (*workloads.some(3), workloads.prompts.long[0])
     cold, warm = (workloads.requests(name, prompts, ignore_eos=True) for name in ("cold", "warm"))
     run(replace(settings, drafter="target"), workloads.scenario(cold, Wait(), warm))
+    require(Evidence.CERTAIN_DRAFTS)
     if settings.num_steps >= 4:
         require(Evidence.DEEP_RUNS)

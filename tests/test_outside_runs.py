@@ -12,6 +12,9 @@ from test_clients import toy_tokenizer
 from test_outside import commands, pids
 from toy_server import Refusal, Toy, serving
 
+from specparity.harness.reports.records import Case, Report
+from specparity.harness.verdicts import Verdict
+
 PARITY = "test_speculation_matches_plain[workload=concurrent]"
 STOPS = "test_stop_inside_an_accepted_run"
 HITS = "test_a_hit_costs_neither_reuse_nor_acceptance"
@@ -107,6 +110,49 @@ def test_a_baseline_beyond_its_precision_cannot_judge(judge, monkeypatch):
     monkeypatch.setattr(Toy, "noise_seed", property(lambda self: next(draws), lambda self, value: None))
     result = judge(PARITY, both={"noise": 2.0}, flaw="takes_runner_up")
     assert result.status == 3 and "the baseline is too noisy to judge" in result.out
+
+
+def test_a_baseline_without_logprobs_that_does_not_repeat_cannot_judge(project, serve, monkeypatch):
+    draws = iter(range(1, 1 << 30))
+    monkeypatch.setattr(Toy, "noise_seed", property(lambda self: next(draws), lambda self, value: None))
+    urls = "--baseline", serve(dialect="text", noise=2.0), "--candidate", serve(dialect="text", drafts=4)
+    result = project.cli("run", *urls, "--assume-speculation", PARITY)
+    assert result.status == 3 and "the baseline is too noisy to judge" in result.out
+
+
+def test_coarser_formats_are_judged_over_more_tokens(judge, project):
+    def tokens(precision):
+        assert judge(f"--precision={precision}", WHOLE_RUN).status == 0
+        return project.cases()[WHOLE_RUN]["evidence"]["greedy tokens of the whole run"]
+
+    assert tokens("bf16") > 2 * tokens("f32")
+
+
+def test_waived_cases_that_met_no_server_leave_a_run_undecided():
+    dead = [Case(id, Verdict.WAIVED, "candidate: nothing answers at http://127.0.0.1:1", waiver="w") for id in "ab"]
+    passed = Case("c", Verdict.PASSED)
+    assert [Report((passed, *cases)).status for cases in (dead[:1], dead)] == [0, 3]
+
+
+def test_a_listed_option_that_both_sides_refuse_is_loud(judge, monkeypatch):
+    def native(toy, body):
+        if body.get("dry_multiplier"):
+            raise Refusal("no DRY")
+        return usual(toy, body)
+
+    usual = Toy._native
+    monkeypatch.setattr(Toy, "_native", native)
+    result = judge(PARITY, "test_options.py")
+    assert result.status == 3 and "dry_multiplier" in result.out and "went unjudged" in result.out
+
+
+def test_failed_refuses_another_file_of_the_same_name(judge, project):
+    for folder in "ab":
+        Path(folder).mkdir()
+        Path(folder, "prompts.txt").write_text("one two one two one two one")
+    assert judge("--prompts=a/prompts.txt", PARITY, noise=1.0).status == 1
+    assert judge("--prompts=b/prompts.txt", "--failed=out").status == 2
+    assert judge("--prompts=./b/../a/prompts.txt", "--failed=out").status == 0
 
 
 def test_a_run_that_is_all_waived_is_undecided(judge, project):

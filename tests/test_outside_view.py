@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import replace
+from importlib.resources import files
 
 import pytest
 import torch
@@ -96,6 +97,21 @@ def test_chain(run, workloads):
     (project.root / "waivers.toml").write_text(waiver)
     result = project.run(*OUTSIDE, "--waivers=waivers.toml", "--fault=lanes-keep-their-history")
     assert result.status == status and words in result.out
+
+
+def test_a_waiver_for_the_oracles_counts_does_not_cover_a_loss_under_graphs(project):
+    case = "test_replay_equals_eager[topk=4,batch_size=4]"
+    waivers = files("specparity.harness.ready") / "sglang-waivers.toml"
+    run = ("run", *OUTSIDE, "--dtype=float16", f"--waivers={waivers}", "--fault=lanes-keep-their-history")
+    known = project.cli(*run, case)
+    assert known.status == 0 and "passes again" not in known.out
+    assert "acceptance changed with a setting" in project.cli(*run, "--fault=qo-indptr-stride", case).out
+
+
+def test_the_own_drafter_is_held_to_its_own_noise_in_bfloat16(project):
+    run = ("run", "test_every_draft_is_accepted[num_steps=5]", *OUTSIDE, "--dtype=bfloat16")
+    assert project.cli(*run).status == 0
+    assert "the target rejected its own drafts" in project.cli(*run, "--fault=prefix-not-backed-by-draft").out
 
 
 def test_counts_that_near_ties_excuse_are_no_evidence(project, monkeypatch):
@@ -218,6 +234,24 @@ def test_acceptance_is_judged_without_an_oracle(project, monkeypatch, accepts, s
         """,
     )
     assert words in project.run("--config=pair.toml").out
+
+
+@pytest.mark.parametrize(("tokens", "blunt"), [(4, True), (60, False)])
+def test_too_few_drafts_to_compare_are_named_and_mend_no_waiver(project, tokens, blunt):
+    (project.root / "pair.toml").write_text(f'engine = "{__name__}:Counting"\n[baseline]\nargs = {{ plain = 1 }}')
+    (project.root / "waivers.toml").write_text('[[waiver]]\ncases = "test_it"\nreason = "slow"\nlink = "x"')
+    project.suite(
+        "own",
+        f"""
+        from specparity.harness import assert_same_speculation
+
+        def test_it(run, settings, workloads):
+            scenario = workloads.scenario(workloads.requests("r", workloads.some(1), max_new_tokens={tokens}))
+            assert_same_speculation(run(settings, scenario), run(settings, scenario))
+        """,
+    )
+    out = project.run("--config=pair.toml", "--waivers=waivers.toml").out
+    assert ("so few accepted drafts" in out, "passes again" in out) == (blunt, not blunt)
 
 
 def test_a_replay_that_was_only_announced_is_seen():

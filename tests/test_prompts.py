@@ -153,6 +153,7 @@ def test_a_prompt_that_the_model_cannot_take_is_left_out(tmp_path):
         ("a.jsonl", '"one"\n{"prompt": "cut\n"two"\n', "line 2: not JSON"),
         ("a.jsonl", '{"prompt":\n"one"\n"two"\n', "line 1: not JSON"),
         ("a.jsonl", '"one"\n{"conversations": [{"from": "gpt", "value": "x"}]}\n"two"', "line 2: the chat has no turn"),
+        ("a.json", '[5, {"prompt": "one"}, {"prompt": "two"}]', "line 1: expected text"),
         ("a.json", '["one", "two", ""]', "line 1, column 16: the prompt is empty"),
         ("a.csv", "id,prompt\n1,one\n2,\n3,two\n", "line 3: the prompt is empty"),
         ("a.csv", "id,prompt\n1,one\n2,a, b\n3,two\n", "line 3: the row has 3 cells"),
@@ -165,6 +166,11 @@ def test_an_odd_row_is_left_out_and_counted(tmp_path, name, text, cause):
     prompts = text_prompts(tokenizer, tmp_path / name, 8)
     assert list(map(tokenizer.decode, prompts.short)) == ["one", "two"]
     assert prompts.left_out.startswith("1 of 3; 1 cannot be used") and cause in prompts.left_out
+
+
+def test_json_lines_may_begin_with_several_broken_ones(tmp_path):
+    (tmp_path / "a.jsonl").write_text('garbage\n{broken\n"one"\n')
+    assert [bool(prompt.problem) for prompt in read_prompts(tmp_path / "a.jsonl")] == [True, True, False]
 
 
 def test_prompts_that_a_run_does_not_reach_are_counted_too(tmp_path):

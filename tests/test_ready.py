@@ -200,3 +200,8 @@ def test_the_target_drafts_only_with_flags_of_its_own(tmp_path, words, flags):
     assert len(command.render(Settings(drafter="eagle"))) == 2
     with pytest.raises(Unsupported, match="drafter=target"):
         command.render(Settings(drafter="target"))
+
+
+def test_sglang_is_awaited_until_its_warm_up_has_ended(project):
+    project.cli("models", "ready")
+    assert load_config(Options(config=project.root / "ready" / "sglang.toml")).candidate.command.health == "/ready"

@@ -155,7 +155,7 @@ def test_a_full_disk_leaves_a_red_report_and_no_green_one(project, verdict, room
     with room_for(room):
         result = project.run()
     assert result.status == 2 and "cannot write" in result.err
-    assert names(project.root / "out") == ([] if verdict is Verdict.PASSED else ["report.json"])
+    assert names(project.root / "out") == ["earlier-report.json" if verdict is Verdict.PASSED else "report.json"]
 
 
 def test_a_failed_record_keeps_the_old_recording(project):

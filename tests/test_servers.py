@@ -21,14 +21,14 @@ from test_outside_runs import PARITY, SCORES, judge, serve  # noqa: F401
 from toy_server import Server, Toy, serving
 
 from specparity.engine.errors import InputError
-from specparity.harness import Call, Connection, Request, Sampling
+from specparity.harness import Call, Connection, Feature, Request, Sampling
 from specparity.harness.adapters import web
 from specparity.harness.adapters.llamacpp import LlamaCppClient
 from specparity.harness.adapters.openai import OpenAIClient
 from specparity.harness.options import Options
 from specparity.harness.outside import open_subject
 from specparity.harness.outside.guard import Guard
-from specparity.harness.verdicts import EngineError, Unsupported
+from specparity.harness.verdicts import EngineError, NotExercised, Unsupported
 
 
 class TestBusy:
@@ -60,6 +60,12 @@ class TestBusy:
     def test_a_server_that_is_loading_gets_longer_than_a_request(self, pair, pauses):
         subject, _, _ = pair(candidate={"busy": [(503, "100")] * 5})
         assert output(subject).tokens and sum(pauses) >= 500
+
+    def test_so_does_one_that_already_lists_its_models(self, pauses):
+        with serving(dialect="text") as server, closing(web.Web(Connection(url=server.url))) as client:
+            client.get("/v1/models")
+            server.toy.busy = [(503, "100")] * 5
+            assert client.get("/v1/models") and sum(pauses) >= 500
 
 
 def launcher(tmp_path, code):
@@ -137,6 +143,19 @@ def test_workers_in_sessions_of_their_own_end_with_the_run(tmp_path):
 def test_a_failed_start_quotes_the_exception(tmp_path, printed, quoted):
     with pytest.raises(EngineError, match=rf"status 1, after: {quoted} \(see"):
         open_subject(configured(tmp_path, launcher(tmp_path, f"sys.exit({printed!r})")))
+
+
+def test_a_key_in_the_arguments_stays_out_of_a_servers_log(tmp_path):
+    text = launcher(tmp_path, "print('got', 'made-up' + '-secret', flush=True)")
+    options = configured(tmp_path, text, candidate_args='{"api_key": "made-up-secret"}')
+    with closing(open_subject(options)) as subject:
+        log = subject.stage.logs / "candidate.log"
+    assert "got ***" in log.read_text()
+
+
+def test_arguments_that_json_lacks_are_bad_input(tmp_path):
+    with pytest.raises(InputError, match="args holds a date"):
+        open_subject(configured(tmp_path, launcher(tmp_path, "") + "args = {when = 2020-01-01}"))
 
 
 class Choosy(LlamaCppClient):
@@ -233,6 +252,12 @@ class TestDroppedFields:
     def test_a_field_that_a_users_client_never_reads_is_named(self, changes, name):
         with pytest.raises(Unsupported, match=f"does not send the request's {name}$"):
             Guard(ToyClient(Connection())).generate(Call(LOOP).asking(**changes))
+
+    def test_a_feature_that_it_lists_and_drops_is_not_exercised(self):
+        client = ToyClient(Connection())
+        guard = Guard(client, info=replace(client.describe(), features=frozenset({Feature.PENALTIES})))
+        with pytest.raises(NotExercised, match="frequency_penalty"):
+            guard.generate(Call(LOOP).asking(sampling=Sampling(frequency_penalty=1.0)))
 
     def test_so_is_an_adapter(self):
         with pytest.raises(Unsupported, match="request's adapter"):

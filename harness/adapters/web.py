@@ -148,7 +148,7 @@ class Web:
         while True:
             response = self._client.send(self._client.build_request(method, self.root + path, json=body), stream=True)
             if response.status_code not in _BUSY:
-                self._loaded = True
+                self._loaded |= method == "POST"  # Some servers list their models while they load.
                 return response
             with closing(response):
                 reason = self._reason(response.status_code, b"".join(self._limited(response, deadline + patience)))

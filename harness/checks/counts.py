@@ -141,8 +141,13 @@ def own_drafts_are_accepted(run: Inquiry) -> Iterator[Finding]:
         if not (counts and counts.drafted and story.plain_greedy) or story.adapter or run.settings.draft_config:
             continue
         rows = run.scores(story).logprobs[1:]
-        ties = int((rows[:, 0] - rows[:, 1] <= run.tolerance.regret).sum()) if rows.shape[1] > 1 else 0
-        if counts.accepted < (least := counts.drafted - steps * (ties + 1)):
+        near = min(run.tolerance.regret, run.tolerance.draft)
+        ties = int((rows[:, 0] - rows[:, 1] <= near).sum()) if rows.shape[1] > 1 else 0
+        least = counts.drafted - steps * (ties + 1)
+        # A trace, or the oracle with counts by step, holds each draft to its own margin.
+        by_token = run.trace or (run.drafter and counts.per_step)
+        run.evidence[Evidence.CERTAIN_DRAFTS] += min(len(rows) - ties, counts.drafted) if by_token else max(least, 0)
+        if counts.accepted < least:
             claim, expected = "the target rejected its own drafts", f"{least} or more of {counts.drafted} accepted"
             yield story.finding(Phase.DRAFT, claim, expected=expected, actual=str(counts.accepted))
 

@@ -29,10 +29,11 @@ def loss(pairs: list[tuple[Story, Output, Output]], claim: str, setting: str) ->
     return worst.finding(Phase.DRAFT, claim, expected=f"{before} as {setting}, or at least {least}", actual=str(now))
 
 
-def assert_accepts_as_many(run: Inquiry, others: Mapping[str, Output], claim: str, setting: str) -> None:
+def assert_accepts_as_many(run: Inquiry, others: Mapping[str, Output], claim: str, setting: str) -> bool:
     """A drafter that remembers gains from having seen a text, so the run is measured before and after the others.
 
-    Only a loss in both shows that the order is not its cause.
+    Only a loss in both shows that the order is not its cause. Returns whether enough drafts were accepted for any
+    loss to show.
     """
 
     def lost(outputs: Mapping[str, Output]) -> Finding | None:
@@ -41,9 +42,11 @@ def assert_accepts_as_many(run: Inquiry, others: Mapping[str, Output], claim: st
     finding = lost(run.outputs)
     if finding and lost(run.subject.adapter.run(run.run.asked or run.settings, run.run.scenario).outputs):
         raise Failure(finding)
-    for id, other in others.items():
-        if other.acceptance and other.tokens == run.outputs[id].tokens:
-            run.ledger.evidence[Evidence.COMPARED_DRAFTS] += other.acceptance.accepted
+    equal = (other for id, other in others.items() if other.tokens == run.outputs[id].tokens)
+    accepted = sum(other.acceptance.accepted for other in equal if other.acceptance)
+    if sharp := accepted > loss_limit(accepted):
+        run.ledger.evidence[Evidence.COMPARED_DRAFTS] += accepted
+    return sharp
 
 
 def alone(story: Story) -> Scenario:

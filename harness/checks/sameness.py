@@ -14,7 +14,7 @@ from specparity.harness.checks.drawing import draw
 from specparity.harness.checks.equal_outputs import assert_accepts_as_many
 from specparity.harness.checks.inquiry import Inquiry, Story
 from specparity.harness.checks.numbers import difference, first_difference, kv_difference
-from specparity.harness.evidence import Evidence
+from specparity.harness.evidence import NOT_JUDGED, Evidence
 from specparity.harness.verdicts import Failure, NotExercised, Phase
 
 if TYPE_CHECKING:
@@ -105,9 +105,12 @@ def assert_same_speculation(run: Inquiry, other: Inquiry) -> None:
         return
     if not run.trace and run.drafter and limit is None:  # Both runs were held to the oracle, as far as noise allows.
         run.ledger.required.append(Evidence.FIRM_STEPS)
-    elif not run.trace and run.settings.drafter and not run.drafter:
+    if not run.trace and run.settings.drafter and (not run.drafter or run.ledger.wrong_counts):
+        # Counts that a waiver frees from the oracle's must still agree with each other.
         twins = {story.request.id: twin.output for story, twin in _comparable(run, other)}
-        assert_accepts_as_many(run, twins, "acceptance changed with a setting", "in the other run")
+        sharp = assert_accepts_as_many(run, twins, "acceptance changed with a setting", "in the other run")
+        if not sharp and any(twin.acceptance for twin in twins.values()):
+            run.ledger.stand_ins["acceptance"] = f"{NOT_JUDGED} so few accepted drafts"
     if limit is None:
         return
     for story, twin in _comparable(run, other):

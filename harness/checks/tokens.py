@@ -23,6 +23,8 @@ from specparity.harness.verdicts import Finding, Phase
 if TYPE_CHECKING:
     from specparity.engine.trace import Array
 
+WRONG_TOKEN = "a greedy token is not the reference's"
+
 
 def regrets(scores: Scores, story: Story) -> Array:
     """The best logprob minus the token's. For one that is not listed, the least that this can be."""
@@ -74,7 +76,7 @@ def greedy_tokens_are_best(inquiry: Inquiry) -> Iterator[Finding]:
         lost, differs = regrets(scores, story), scores.ids[:, 0] != story.output.tokens
         unlisted = token_ranks(scores, story.output.tokens) < 0
         if (index := first(differs if tolerance.exact else unlisted | (lost > tolerance.regret))) is not None:
-            yield _wrong_token(inquiry, story, index, "a greedy token is not the reference's", float(lost[index]))
+            yield _wrong_token(inquiry, story, index, WRONG_TOKEN, float(lost[index]))
             continue
         inquiry.within_noise |= bool(differs.any())
         _count_rules_at_work(inquiry, story, scores)

@@ -74,7 +74,12 @@ def bonus_token_stride() -> Wrappers:
     return {"tree:bonus_tokens": lambda call, choices, accepted: call(choices, _strided(accepted, choices.shape[1]))}
 
 
-@fault(TREES, Basis.REVIEW, Phase.COMPACT, inside_only="A server returns no experts and no choices of an indexer.")
+@fault(
+    TREES,
+    Basis.REVIEW,
+    Phase.COMPACT,
+    inside_only="Our clients do not ask for routed experts, and neither vLLM nor SGLang loads our target with them.",
+)
 def routing_not_compacted() -> Wrappers:
     """Experts and an indexer's choices are returned for the first nodes of a tree, not for the accepted ones."""
 

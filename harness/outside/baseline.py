@@ -13,7 +13,9 @@ from specparity.harness.adapters.protocol import Feature
 from specparity.harness.adapters.scoring import only_choice, rows_along
 from specparity.harness.outside.guard import Guard
 from specparity.harness.reference import Scores
-from specparity.harness.verdicts import Unsupported
+from specparity.harness.verdicts import NotExercised, Unsupported
+
+_UNSTEADY = "the baseline is too noisy to judge"
 
 
 class BaselineReference:
@@ -38,6 +40,8 @@ class BaselineReference:
         banned = self._banned if request.ignore_eos else frozenset()
         if sampling.greedy and self._logprobs and not call.shaped:
             self._read_doubtful_again(call, tokens, rows, banned)
+        elif sampling.greedy and not self._logprobs and any(map(_regret, rows, tokens)):
+            self._refuse_if_it_does_not_repeat(call)
         shaped = [_without(row, banned) for row in rows]
         if not call.shaped:
             return _as_scores(shaped, rows)
@@ -85,9 +89,16 @@ class BaselineReference:
         for position, token in enumerate(tokens):
             if _regret(_without(rows[position], banned), token) > self.regret_limit:
                 cold = self.cold_row(call, tokens, position)
-                if _regret(_without(cold, banned), token) > self.regret_limit:
+                if (regret := _regret(_without(cold, banned), token)) > self.regret_limit:
+                    if (moved := _moved(rows[position], cold)) > 2 * self.regret_limit and regret < 3 * moved:
+                        raise NotExercised(f"{_UNSTEADY}: two readings of one position differ by {moved:.2g}")
                     return
                 rows[position] = cold
+
+    def _refuse_if_it_does_not_repeat(self, call: Call) -> None:
+        """Without logprobs outputs must be equal, which only a baseline that equals itself can ask."""
+        if self._baseline().generate(replace(call, cache=fresh_cache())).tokens != self.generate(call).tokens:
+            raise NotExercised(f"{_UNSTEADY}: it answers one greedy request in two ways, and lists no logprobs")
 
     def _raw(self, call: Call, tokens: Tokens) -> list[Row]:
         if self._logprobs:
@@ -113,6 +124,12 @@ def ranked(row: Row) -> Row:
 def _regret(row: Row, token: int) -> float:
     scores = dict(row)
     return max(scores.values()) - scores.get(token, -math.inf)
+
+
+def _moved(first: Row, second: Row) -> float:
+    """The largest change in the scores of the two best tokens."""
+    other = dict(second)
+    return max(abs(score - other.get(token, min(other.values()))) for token, score in ranked(first)[:2])
 
 
 def _anonymous(call: Call) -> Call:

@@ -144,6 +144,10 @@ def _side(connection: Connection, table: Table, folder: Path) -> SideConfig:
         key_variable=key_variable,
     )
     table.finish()
+    try:
+        json.dumps(connection.args)
+    except TypeError as error:
+        raise InputError(f"{role}.args holds a date or a time, which JSON lacks; put it in quotes") from error
     if command is None or connection.url is not None:
         return SideConfig(replace(connection, url=connection.url or url), own_model=bool(model))
     told = any(PORT in text for text in (*command.words, *command.env.values()))

@@ -17,7 +17,7 @@ from specparity.harness.adapters.protocol import EngineInfo
 from specparity.harness.adapters.web import without_key
 from specparity.harness.keys import without_keys
 from specparity.harness.outside.precision import ASSUMED, precision_named
-from specparity.harness.outside.reads import Reads
+from specparity.harness.outside.reads import Reads, is_listed
 from specparity.harness.outside.threads import OneThread, started, thread_of
 from specparity.harness.prompts import Chat
 from specparity.harness.verdicts import EngineError, NotExercised, Unsupported
@@ -76,7 +76,8 @@ class Guard:
         reads = Reads(call)
         output = self.run(lambda: self._checked(self.client.generate(reads.call), aborted=False))
         if dropped := reads.dropped(output, self.info.eos_tokens):
-            raise Unsupported(f"the adapter for {self.info.name} does not send the request's {', '.join(dropped)}")
+            kind = NotExercised if any(is_listed(field, self.info) for field in dropped) else Unsupported
+            raise kind(f"the adapter for {self.info.name} does not send the request's {', '.join(dropped)}")
         return output
 
     def abandon(self, call: Call, after: int) -> Output:

@@ -109,7 +109,8 @@ class PairAdapter:
             return Run(settings, scenario, {call.request.id: self._reference.generate(call) for call in calls})
         except Refused as error:
             reason = f"it is refused without speculation too: {str(error).splitlines()[0]}"
-            if listed := ", ".join(dict.fromkeys(features_needed(settings, scenario))):
+            options = (name for request in scenario.requests for name, _ in request.options)
+            if listed := ", ".join(dict.fromkeys((*features_needed(settings, scenario), *options))):
                 raise NotExercised(f"{listed} went unjudged, although the adapter lists it: {reason}") from error
             raise Unsupported(reason) from error
 

@@ -15,6 +15,7 @@ import psutil  # type: ignore[import-untyped]
 from specparity.engine.errors import InputError
 from specparity.harness.adapters.client import Connection
 from specparity.harness.adapters.web import UNAUTHORIZED, authorization, key_advice, root_url, without_key
+from specparity.harness.keys import keys_in
 from specparity.harness.outside import ports
 from specparity.harness.outside.command import PORT, Command, Words
 from specparity.harness.verdicts import EngineError
@@ -46,7 +47,8 @@ class Server:
             raise InputError(f"something already listens at {self.url}, the {connection.role}'s address")
         words = tuple(word.replace(PORT, port) for word in words)
         env = {name: _expand(value.replace(PORT, port)) for name, value in command.env.items()}
-        keeper = (sys.executable, "-I", str(Path(__file__).with_name("keeper.py")), ",".join(secrets))
+        keys = {f"SPECPARITY_ARGS_KEY_{number}": key for number, key in enumerate(keys_in(connection.args))}
+        keeper = (sys.executable, "-I", str(Path(__file__).with_name("keeper.py")), ",".join((*secrets, *keys)))
         with log.open("a", encoding="utf-8") as file:
             print("$", without_key(shlex.join(words), connection), file=file, flush=True)
             self._output_start = file.tell()
@@ -56,7 +58,7 @@ class Server:
                 stdout=file,
                 stderr=subprocess.STDOUT,
                 cwd=command.folder,
-                env=os.environ | env,
+                env=os.environ | env | keys,
                 process_group=0,  # Ctrl-C reaches the harness alone, which then stops the server
             )
 

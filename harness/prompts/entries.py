@@ -25,7 +25,9 @@ _ROLES = {
 
 def is_one_prompt(values: list[object]) -> bool:
     """Whether a list is one prompt's token ids or turns, and not a list of prompts."""
-    return bool(values) and (isinstance(values[0], int | float) or _is_turn(values[0]))
+    if values and isinstance(values[0], int | float):
+        return not any(isinstance(value, dict | list) for value in values)
+    return bool(values) and _is_turn(values[0])
 
 
 def parse_entry(entry: object, place: str) -> Prompt:

@@ -66,7 +66,8 @@ def _json_document(text: str, path: Path) -> tuple[Prompt, ...]:
         return tuple(_json_prompts(json_entries(text, path)))
     except InputError:
         lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if not _GAP.fullmatch(line)]
-        if not any(_is_whole(line) for _, line in lines[:2]):
+        first = lines if path.suffix.lower() in JSON_SUFFIXES[1:] and not _OPENS_AS_JSON.match(text) else lines[:2]
+        if not any(_is_whole(line) for _, line in first):
             raise
     return tuple(prompt for number, line in lines for prompt in _json_line(line, path, f"{path}, line {number}"))
 

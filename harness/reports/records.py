@@ -100,11 +100,17 @@ class Report:
         return any(case.verdict in (*HELD, *BROKEN) for case in self.cases)
 
     @property
+    def lost_its_server(self) -> bool:
+        """A waiver excuses a crash, but not the cases that then met no server. One that we started is restarted."""
+        unanswered = [case for case in self.cases if case.waiver and "nothing answers at" in (case.reason or "")]
+        return len(unanswered) > 1 and "logs" not in self.environment
+
+    @property
     def status(self) -> Status:
         if any(verdict in BROKEN for verdict in self.verdicts):
             return Status.FAILED
         if self.problems:
             return Status.BAD_INPUT
-        if Verdict.NOT_EXERCISED in self.verdicts or not self.judged or not self.complete:
+        if Verdict.NOT_EXERCISED in self.verdicts or not self.judged or not self.complete or self.lost_its_server:
             return Status.UNDECIDED
         return Status.OK

@@ -15,6 +15,7 @@ from specparity.harness.user_files import read_text, write_whole
 
 SCHEMA = 1
 FILE_NAME = "report.json"
+EARLIER_NAME = "earlier-report.json"
 MOST_BYTES = 1 << 29
 _COUNTS = ("tokens_compared", "accepted", "drafted", "prompt_tokens", "cached_tokens")
 
@@ -105,7 +106,7 @@ def _stored(folder: Path) -> Report:
 
 
 def write(report: Report, folder: Path, previous: Report | None = None) -> None:
-    """If a file cannot be written, nothing green is left in the folder."""
+    """If a file cannot be written, nothing green is left under the usual names."""
     from specparity.harness.reports import html, junit, markdown
     from specparity.harness.reports.compare import compare
 
@@ -121,6 +122,9 @@ def write(report: Report, folder: Path, previous: Report | None = None) -> None:
         for name, text in {**views, FILE_NAME: json.dumps(to_json(report), indent=1) + "\n"}.items():
             write_whole(folder / name, text)
     except InputError:
+        if _stored(folder).status is Status.OK:
+            with contextlib.suppress(OSError):  # A new name needs no room.
+                (folder / FILE_NAME).replace(folder / EARLIER_NAME)
         for name in (*views, FILE_NAME) if _stored(folder).status is Status.OK else views:
             with contextlib.suppress(OSError):
                 (folder / name).unlink()

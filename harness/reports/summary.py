@@ -134,7 +134,7 @@ def _stand_ins(report: Report) -> Iterator[str]:
 def _could_have_failed(case: Case) -> bool:
     """A difference that was put down to noise, or counts that near-ties mostly excuse, show no bug to be gone."""
     firm, steps = (case.evidence.get(name, 0) for name in (Evidence.FIRM_STEPS, Evidence.COUNTED_STEPS))
-    return case.verdict is Verdict.PASSED and 2 * firm >= steps
+    return case.verdict is Verdict.PASSED and 2 * firm >= steps and "acceptance" not in case.stand_ins
 
 
 def _passing_waivers(report: Report) -> Iterator[str]:
@@ -167,4 +167,6 @@ def remarks(report: Report) -> list[str]:
         )
     elif not report.judged:
         lines.append("nothing was judged" + (" that is not waived" if Verdict.WAIVED in report.verdicts else ""))
+    elif report.lost_its_server:
+        lines.append("undecided: a server stopped answering, and a waiver does not judge the cases after that")
     return lines

@@ -3,11 +3,12 @@
 A report's flags are only compared, never adopted: they can name code to import, commands to start and hosts to call.
 """
 
+import os
 import re
 import shlex
 import sys
 from collections.abc import Iterable, Sequence
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from specparity.engine.errors import InputError
 from specparity.harness.flags import as_public_flags
@@ -31,6 +32,16 @@ def _judged(flags: Iterable[str]) -> set[tuple[str, str]]:
     return found
 
 
+def _other_files(theirs: Iterable[str], ours: Iterable[str]) -> bool:
+    """Files of one name differ for certain if both are to be found from here."""
+    paths = [
+        {name: Path(value) for name, _, value in (flag.partition("=") for flag in flags) if name in _FILES}
+        for flags in (theirs, ours)
+    ]
+    pairs = ((paths[0][name], paths[1][name]) for name in paths[0].keys() & paths[1].keys())
+    return any(os.path.exists(old) and new.exists() and not old.samefile(new) for old, new in pairs)
+
+
 def _red_by_flags(report: Report) -> dict[tuple[str, ...], set[str]]:
     """A merged report holds several runs, each with the flags of its cell."""
     red = {cell: set(report.not_run) for cell in [case.cell for case in report.cases] or [""]}
@@ -51,7 +62,7 @@ def red_cases(report: Report | None, catalogue: Sequence[str], options: Options 
     runs = _red_by_flags(report)
     if options and runs:
         ours = as_public_flags(options)
-        others = [flags for flags in runs if _judged(flags) != _judged(ours)]
+        others = [flags for flags in runs if _judged(flags) != _judged(ours) or _other_files(flags, ours)]
         if len(others) == len(runs):
             raise InputError(
                 f"the report's red cases ran with {', or with '.join(map(_shown, others))}, and this run has "
