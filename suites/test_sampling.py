@@ -69,8 +69,8 @@ def test_seeded_requests_repeat(run, baseline, needs, require, settings, workloa
 
 @each(topk=[4])
 def test_a_seed_decides_the_sample(run, require, settings, workloads):
-    """The same run twice, one request at a time, which even an engine with noise must repeat."""
-    hot = [Sampling(2.0, top_k=20, seed=seed) for seed in range(4)]
+    """The same run twice, one request at a time, of which even an engine with noise must repeat some."""
+    hot = [Sampling(2.0, top_k=20, seed=seed) for seed in range(24)]
     requests = [workloads.request(f"r{one.seed}", workloads.prompts.short[0], 0.2, sampling=one) for one in hot]
     greedy = workloads.request("greedy", workloads.prompts.repetitive[0], 0.4)
     scenario = workloads.scenario(*((request, Wait()) for request in requests), greedy)

@@ -116,8 +116,19 @@ def test_a_baseline_without_logprobs_that_does_not_repeat_cannot_judge(project, 
     draws = iter(range(1, 1 << 30))
     monkeypatch.setattr(Toy, "noise_seed", property(lambda self: next(draws), lambda self, value: None))
     urls = "--baseline", serve(dialect="text", noise=2.0), "--candidate", serve(dialect="text", drafts=4)
-    result = project.cli("run", *urls, "--assume-speculation", PARITY)
+    result = project.cli("run", *urls, "--assume-speculation", "--precision=f32", PARITY)
     assert result.status == 3 and "the baseline is too noisy to judge" in result.out
+
+
+@pytest.mark.parametrize(("spoiled", "status"), [(range(12), 0), (range(24), 1)], ids=["as by noise", "all"])
+def test_seeds_must_decide_some_samples(judge, monkeypatch, spoiled, status):
+    def native(toy, body):
+        return usual(toy, body | {"seed": next(fresh)} if toy.drafts and body.get("seed") in spoiled else body)
+
+    usual, fresh = Toy._native, iter(range(1000, 1 << 30))
+    monkeypatch.setattr(Toy, "_native", native)
+    result = judge("--precision=q4_0", "test_a_seed_decides_the_sample")
+    assert (result.status, "seeded requests do not repeat" in result.out) == (status, bool(status))
 
 
 def test_coarser_formats_are_judged_over_more_tokens(judge, project):

@@ -20,7 +20,8 @@ from specparity.harness.verdicts import Failure, NotExercised, Phase
 if TYPE_CHECKING:
     from specparity.engine.trace import Array
 
-_SEEDS = 4
+_MOVED_BY_NOISE = 0.9
+"""Noise moves fewer than this share of seeded samples."""
 
 
 def _comparable(run: Inquiry, other: Inquiry) -> Iterator[tuple[Story, Story]]:
@@ -43,11 +44,13 @@ def token_logits(story: Story) -> Array:
 
 
 def _assert_seeds_decide(run: Inquiry, other: Inquiry, pairs: list[tuple[Story, Story]]) -> None:
-    """Noise can move a sample, but not every one of several when nothing at all has changed."""
+    """Noise can move a sample, but not nearly every one of many when nothing at all has changed."""
     seeded = [(story, twin) for story, twin in pairs if not story.request.sampling.greedy]
+    moved = [(story, twin) for story, twin in seeded if story.tokens != twin.tokens]
     unchanged = (run.settings, run.run.scenario) == (other.settings, other.run.scenario)
-    if unchanged and len(seeded) >= _SEEDS and all(story.tokens != twin.tokens for story, twin in seeded):
-        story, twin = seeded[0]
+    enough = 4 if (run.info.precision or run.settings.dtype) in ("float64", "float32") else 24
+    if unchanged and len(seeded) >= enough and len(moved) >= _MOVED_BY_NOISE * len(seeded):
+        story, twin = moved[0]
         index, claim = first_difference(twin.output.tokens, story.output.tokens), "seeded requests do not repeat"
         details = {"expected_tokens": twin.output.tokens, "actual_tokens": story.output.tokens}
         raise Failure(story.finding_at(Phase.ACCEPT, claim, index, **details))
