@@ -59,12 +59,7 @@ def max_query_len_short() -> Wrappers:
     return _extend_layout(lambda _, layout, spare: replace(layout, max_query_len=layout.max_query_len - spare))
 
 
-@fault(
-    LORA_GRAPHS,
-    Basis.OBSERVED,
-    Phase.WARMUP,
-    inside_only="The early replay runs on dummy requests, and leaves nothing that a request reads.",
-)
+@fault(LORA_GRAPHS, Basis.OBSERVED, Phase.WARMUP, crashes=True)
 def replay_before_sealing() -> Wrappers:
     """With LoRA specialization, the second warm-up pass of a size replays the drafter's graph from the first."""
 
