@@ -89,7 +89,7 @@ def test_against_the_oracle_a_convention_must_be_declared(judge, convention):
     assert judge("bundled = true", declares={convention}) == 0
 
 
-@pytest.mark.parametrize(("baseline", "candidate"), product((False, True), repeat=2))
+@pytest.mark.parametrize(("baseline", "candidate"), [*product((False, True), repeat=2)])
 def test_against_a_baseline_logprobs_follow_its_own_convention(judge, baseline, candidate):
     does, baseline_does = (set(CONVENTIONS[:1] * after) for after in (candidate, baseline))
     status = judge("[baseline]\nargs = { plain = 1 }", LOGPROBS, does=does, baseline_does=baseline_does)

@@ -133,8 +133,8 @@ def test_a_ready_configuration_requires_the_founding_suites(project, name):
     assert project.cli("models", "ready").status == 0
     listed = project.cli("list", f"--config=ready/{name}.toml")
     suites = {id.partition("::")[0].removeprefix("suites/test_").removesuffix(".py") for id in listed.out.split()}
-    graphs = set() if name.endswith("cpu") else {"graphs"}
-    assert listed.status == 0 and suites == {"tree_parity", "lora_toggle", "prefix_parity", "acceptance", *graphs}
+    on_gpu = set() if name.endswith("cpu") else {"graphs", "aftermath", "deep_runs", "own_drafter"}
+    assert listed.status == 0 and suites == {"tree_parity", "lora_toggle", "prefix_parity", "acceptance", *on_gpu}
     # A planted bug's case is green without it, because the run on the released engine includes it.
     for plant in (plant for plant in PLANTS if name == f"{plant.engine.name}-cpu"):
         assert f"::{plant.case.removesuffix('[default]')}\n" in listed.out
