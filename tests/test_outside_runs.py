@@ -131,6 +131,14 @@ def test_seeds_must_decide_some_samples(judge, monkeypatch, spoiled, status):
     assert (result.status, "seeded requests do not repeat" in result.out) == (status, bool(status))
 
 
+def test_seeds_are_not_judged_where_scores_do_not_repeat(judge, monkeypatch):
+    draws = iter(range(1, 1 << 30))
+    monkeypatch.setattr(Toy, "noise_seed", property(lambda self: next(draws), lambda self, value: None))
+    monkeypatch.setattr("specparity.harness.checks.sameness._MOVED_BY_NOISE", 0.2)
+    result = judge("--precision=q4_0", "test_a_seed_decides_the_sample", "-n0", noise=0.15)
+    assert result.status == 0 and "not judged under scores that change from one run to the next" in result.out
+
+
 def test_coarser_formats_are_judged_over_more_tokens(judge, project):
     def tokens(precision):
         assert judge(f"--precision={precision}", WHOLE_RUN).status == 0

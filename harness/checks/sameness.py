@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from specparity.engine.requests import Request
+from specparity.engine.scenario import Scenario
+from specparity.harness.adapters.protocol import Feature
 from specparity.harness.checks.drawing import draw
 from specparity.harness.checks.equal_outputs import assert_accepts_as_many
 from specparity.harness.checks.inquiry import Inquiry, Story
@@ -21,7 +24,8 @@ if TYPE_CHECKING:
     from specparity.engine.trace import Array
 
 _MOVED_BY_NOISE = 0.9
-"""Noise moves fewer than this share of seeded samples."""
+"""Noise moves fewer than this share of seeded samples, unless logprobs change by more than `_WANDERING`."""
+_WANDERING = 0.05
 
 
 def _comparable(run: Inquiry, other: Inquiry) -> Iterator[tuple[Story, Story]]:
@@ -43,6 +47,16 @@ def token_logits(story: Story) -> Array:
     return np.concatenate([firsts[0], *(event.logits for event in story.decodes)])[: len(story.output.tokens)]
 
 
+def _scores_wander(run: Inquiry, story: Story) -> bool:
+    """Whether one request, alone and twice, gets scores so far apart that likely tokens often change places."""
+    if Feature.LOGPROBS not in run.info.features:
+        return False
+    probe = Scenario.together(Request("probe", story.request.prompt, 4, logprobs=5))
+    outputs = (run.subject.adapter.run(run.run.asked or run.settings, probe).outputs["probe"] for _ in range(2))
+    scores = ([score for row in output.top_logprobs or () for _, score in row] for output in outputs)
+    return any(abs(first - second) > _WANDERING for first, second in zip(*scores, strict=False))
+
+
 def _assert_seeds_decide(run: Inquiry, other: Inquiry, pairs: list[tuple[Story, Story]]) -> None:
     """Noise can move a sample, but not nearly every one of many when nothing at all has changed."""
     seeded = [(story, twin) for story, twin in pairs if not story.request.sampling.greedy]
@@ -51,6 +65,9 @@ def _assert_seeds_decide(run: Inquiry, other: Inquiry, pairs: list[tuple[Story, 
     enough = 4 if (run.info.precision or run.settings.dtype) in ("float64", "float32") else 24
     if unchanged and len(seeded) >= enough and len(moved) >= _MOVED_BY_NOISE * len(seeded):
         story, twin = moved[0]
+        if _scores_wander(run, story):
+            run.ledger.stand_ins["seeds"] = f"{NOT_JUDGED} scores that change from one run to the next"
+            return
         index, claim = first_difference(twin.output.tokens, story.output.tokens), "seeded requests do not repeat"
         details = {"expected_tokens": twin.output.tokens, "actual_tokens": story.output.tokens}
         raise Failure(story.finding_at(Phase.ACCEPT, claim, index, **details))
