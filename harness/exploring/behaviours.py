@@ -71,6 +71,14 @@ def _was_cut(run: Inquiry, story: Story) -> bool:
     return any(chunk.end - chunk.start < (run.settings.chunk_size or 0) for chunk in chunks)
 
 
+def _came_after_a_short_one(run: Inquiry, story: Story) -> bool:
+    """A request of one block at most had ended before this one was admitted."""
+    if not story.stays:
+        return False
+    short = (one for one in run.stories.values() if one.stays and len(one.tokens) <= block_size(run.settings))
+    return any((end := one.stays[-1].released) and end.step < story.stays[0].admitted.step for one in short)
+
+
 def _of_request(run: Inquiry, story: Story) -> Behaviours:
     request, output, sources = story.request, story.output, list(_sources(run, story))
     steps, prompt = [event.step for event in story.decodes], len(request.prompt)
@@ -97,12 +105,7 @@ def _of_request(run: Inquiry, story: Story) -> Behaviours:
         ),
         "missed after a request too short to cache": run.settings.prefix_cache
         and not output.cached_tokens
-        and any(
-            len(one.tokens) <= block_size(run.settings) and end and end.step < story.stays[0].admitted.step
-            for one in run.stories.values()
-            if story.stays
-            for end in [stay.released for stay in one.stays[-1:]]
-        ),
+        and _came_after_a_short_one(run, story),
         "hit": sources,
         "hit an earlier output": sources
         and all(len(one.request.prompt) < (output.cached_tokens or 0) for one in sources),

@@ -90,7 +90,8 @@ class BaselineReference:
             if _regret(_without(rows[position], banned), token) > self.regret_limit:
                 cold = self.cold_row(call, tokens, position)
                 if (regret := _regret(_without(cold, banned), token)) > self.regret_limit:
-                    if (moved := _moved(rows[position], cold)) > 2 * self.regret_limit and regret < 3 * moved:
+                    moved = max(map(abs, score_changes(rows[position], cold, 2)))
+                    if moved > 2 * self.regret_limit and regret < 3 * moved:
                         raise NotExercised(f"{_UNSTEADY}: two readings of one position differ by {moved:.2g}")
                     return
                 rows[position] = cold
@@ -126,10 +127,10 @@ def _regret(row: Row, token: int) -> float:
     return max(scores.values()) - scores.get(token, -math.inf)
 
 
-def _moved(first: Row, second: Row) -> float:
-    """The largest change in the scores of the two best tokens."""
+def score_changes(first: Row, second: Row, count: int) -> list[float]:
+    """For the `count` best tokens of the first row. One that fell off the second lies at its end or lower."""
     other = dict(second)
-    return max(abs(score - other.get(token, min(other.values()))) for token, score in ranked(first)[:2])
+    return [score - other.get(token, min(other.values())) for token, score in ranked(first)[:count]]
 
 
 def _anonymous(call: Call) -> Call:

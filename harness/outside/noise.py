@@ -9,7 +9,7 @@ from statistics import fmean
 from specparity.engine.requests import Acceptance, Request, Tokens
 from specparity.harness.adapters.calls import Call, Row, fresh_cache
 from specparity.harness.adapters.scoring import rows_along
-from specparity.harness.outside.baseline import ranked
+from specparity.harness.outside.baseline import score_changes
 from specparity.harness.outside.guard import Guard
 from specparity.harness.outside.precision import FLOORS, floor_between_kernels
 from specparity.harness.outside.threads import results, started
@@ -77,9 +77,7 @@ def noise_between(*controls: Iterable[tuple[Row, Row]]) -> Noise:
     for pairs in controls:
         margins, logprobs = [], [0.0]
         for first, second in pairs:
-            other = dict(second)
-            # A token that fell off the list lies at its end or lower.
-            changes = [score - other.get(token, min(other.values())) for token, score in ranked(first)[:RIVALS]]
+            changes = score_changes(first, second, RIVALS)
             margins.append(abs(changes[0] - changes[1]) if len(changes) > 1 else 0.0)
             logprobs += map(abs, changes)
         noise = Noise(

@@ -122,10 +122,10 @@ def write(report: Report, folder: Path, previous: Report | None = None) -> None:
         for name, text in {**views, FILE_NAME: json.dumps(to_json(report), indent=1) + "\n"}.items():
             write_whole(folder / name, text)
     except InputError:
-        if _stored(folder).status is Status.OK:
+        if green := _stored(folder).status is Status.OK:
             with contextlib.suppress(OSError):  # A new name needs no room.
                 (folder / FILE_NAME).replace(folder / EARLIER_NAME)
-        for name in (*views, FILE_NAME) if _stored(folder).status is Status.OK else views:
+        for name in (*views, FILE_NAME) if green else views:
             with contextlib.suppress(OSError):
                 (folder / name).unlink()
         raise
