@@ -78,7 +78,7 @@ class GpuCells:
         self.runs: dict[str, tuple[subprocess.Popen[bytes], Path]] = {}
 
     def start(self, session: nox.Session) -> None:
-        hardware = runpy.run_path(str(ROOT / "harness" / "hardware.py"))
+        hardware = runpy.run_path(str(ROOT / "harness" / "core" / "hardware.py"))
         if not hardware["gpus"]():
             sys.exit(f"nox -s gpu: {hardware['NO_GPU']}; `./run cpu` runs the same suites without one")
         self.python = this_python() if "--no-venv" in sys.argv else self.install(session)

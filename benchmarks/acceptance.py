@@ -14,10 +14,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from specparity.engine.settings import DEVICES
-from specparity.harness.acceptance.generation import ENGINE
+from specparity.harness.commands.acceptance.counting import ENGINE
+from specparity.harness.core.verdicts import Status
 from specparity.harness.oracle.architecture import Shapes, read_decoder
 from specparity.harness.oracle.config import Config
-from specparity.harness.status import Status
 
 PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 80, 128, 256
 LIMIT_SECONDS = 300

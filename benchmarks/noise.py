@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from specparity.engine.settings import OWN_DRAFTER, PARALLEL_DRAFTERS, TARGETS, TREE_DRAFTERS
-from specparity.harness.checks.drafts import expected_trees
-from specparity.harness.checks.inquiry import Inquiry
-from specparity.harness.checks.sameness import token_logits
-from specparity.harness.inside import ReferenceSubject
-from specparity.harness.options import Options
+from specparity.harness.checks.asserts.same import token_logits
+from specparity.harness.checks.judged_run import Inquiry
+from specparity.harness.checks.model.drafts import expected_trees
+from specparity.harness.core.options import Options
+from specparity.harness.judging.by_oracle import ReferenceSubject
 from specparity.harness.workloads import Workloads
 
 DRAFTERS = (*TREE_DRAFTERS, *PARALLEL_DRAFTERS, OWN_DRAFTER)

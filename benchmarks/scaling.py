@@ -9,10 +9,10 @@ import torch
 
 from specparity.engine.requests import Request
 from specparity.engine.scenario import Scenario
-from specparity.harness.examiner import Examiner
-from specparity.harness.inside import ReferenceSubject
-from specparity.harness.options import Options
-from specparity.harness.tiny_prompts import random_prompt
+from specparity.harness.core.options import Options
+from specparity.harness.judging.by_oracle import ReferenceSubject
+from specparity.harness.judging.case_runner import Examiner
+from specparity.harness.prompts.tiny import random_prompt
 
 REQUESTS, CONTEXT, NEW_TOKENS = 8, 80, 40
 SIZES = {

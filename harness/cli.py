@@ -10,15 +10,16 @@ import pkgutil
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
 from itertools import takewhile
 from pathlib import Path
 from typing import NoReturn
 
 from specparity.engine.errors import InputError
 from specparity.harness import commands
+from specparity.harness.core.text import one_line
+from specparity.harness.core.verdicts import Status
 from specparity.harness.reports.folder import held, named_folder
-from specparity.harness.reports.plain import one_line
-from specparity.harness.status import Status
 
 _WRITE_A_REPORT = ("run", "replay", "merge")
 _WRITE_ONE_FILE = {"acceptance": "acceptance.json", "faults": "faults.json"}
@@ -37,7 +38,7 @@ def _overview(names: Sequence[str]) -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name in names:
         # Read, not imported, so that the overview stays quick whatever a command needs.
-        source = Path(commands.__file__).with_name(f"{name}.py").read_bytes()
+        source = Path(str(find_spec(f"{commands.__name__}.{name}").origin)).read_bytes()  # type: ignore[union-attr]
         subparsers.add_parser(name, help=ast.get_docstring(ast.parse(source)))
     return parser
 

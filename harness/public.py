@@ -4,21 +4,24 @@ from specparity.engine.constraints import Automaton, Grammar
 from specparity.engine.requests import Acceptance, Output, Request, Sampling
 from specparity.engine.scenario import Abort, Evict, LoadAdapter, Scenario, Submit, UnloadAdapter, Wait
 from specparity.engine.settings import DRAFTERS, TARGETS, Settings
-from specparity.harness.adapters.calls import Call, Refused, Row
-from specparity.harness.adapters.client import Client, Connection
-from specparity.harness.adapters.conformance import ClientTests
-from specparity.harness.adapters.protocol import EngineInfo, Feature
-from specparity.harness.cells import each, listed, matrix, pairs
-from specparity.harness.checks.counts import assert_acceptance_is_the_oracles
-from specparity.harness.checks.distribution import assert_follows_distribution
-from specparity.harness.checks.enumeration import assert_exact_distribution
-from specparity.harness.checks.leaks import assert_pool_is_whole
-from specparity.harness.checks.sameness import assert_same_speculation, assert_same_tokens
-from specparity.harness.checks.warmth import assert_hits_are_whole, assert_repeats_accept_as_many
-from specparity.harness.evidence import Evidence
-from specparity.harness.goldens.matching import assert_matches_golden
-from specparity.harness.goldens.store import GOLDENS
-from specparity.harness.verdicts import EngineError, Unsupported
+from specparity.harness.checks.asserts.caching import (
+    assert_hits_are_whole,
+    assert_pool_is_whole,
+    assert_repeats_accept_as_many,
+)
+from specparity.harness.checks.asserts.exact_sampling import assert_exact_distribution
+from specparity.harness.checks.asserts.same import assert_same_speculation, assert_same_tokens
+from specparity.harness.checks.asserts.sampling import assert_follows_distribution
+from specparity.harness.checks.goldens.matching import assert_matches_golden
+from specparity.harness.checks.goldens.store import GOLDENS
+from specparity.harness.checks.outputs.acceptance import assert_acceptance_is_the_oracles
+from specparity.harness.clients.calls import Call, Refused, Row
+from specparity.harness.clients.client import Client, Connection
+from specparity.harness.core.evidence import Evidence
+from specparity.harness.core.features import EngineInfo, Feature
+from specparity.harness.core.verdicts import EngineError, Unsupported
+from specparity.harness.plugin.cells import each, listed, matrix, pairs
+from specparity.harness.plugin.conformance import ClientTests
 
 __all__ = [
     "DRAFTERS",

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from rigs.kit import DEFAULT_FOLDER, TARGET, Kit, write_config
 from specparity.engine.requests import Request
-from specparity.harness.adapters.calls import Call
-from specparity.harness.options import Options
-from specparity.harness.outside.baseline import BaselineReference
-from specparity.harness.outside.config import load_config
-from specparity.harness.outside.noise import Noise, Take, measure_noise
-from specparity.harness.outside.stage import Stage
+from specparity.harness.baseline.noise import Noise, Take, measure_noise
+from specparity.harness.baseline.scorer import BaselineReference
+from specparity.harness.clients.calls import Call
+from specparity.harness.core.options import Options
+from specparity.harness.drivers.served.config import load_config
+from specparity.harness.drivers.served.pool import Stage
 from specparity.harness.prompts import builtin
 
 TEXTS = (*builtin.SHORT[:4], *builtin.LONG[:4])

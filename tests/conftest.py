@@ -16,7 +16,7 @@ import os, time, pytest
 from pathlib import Path
 from specparity.engine.errors import InputError
 from specparity.harness.stash import *
-from specparity.harness.verdicts import *
+from specparity.harness.core.verdicts import *
 
 pytestmark = pytest.mark.specparity_matrix
 

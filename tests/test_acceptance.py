@@ -13,21 +13,21 @@ from test_oracle_targets import FAMILIES, random_model
 from specparity.engine.requests import Acceptance, Request
 from specparity.engine.scenario import Scenario
 from specparity.engine.settings import DRAFTERS, TARGETS, Settings, TreeShape
-from specparity.harness.acceptance import capacity, continuations, generation
-from specparity.harness.adapters.client import Client
-from specparity.harness.adapters.reference import ReferenceAdapter
-from specparity.harness.checkpoints import MODELS
+from specparity.harness.baseline.noise import Noise, Take
+from specparity.harness.baseline.recording import Recording, write_recording
 from specparity.harness.cli import main
-from specparity.harness.edited import edited_copy
+from specparity.harness.clients.client import Client
+from specparity.harness.commands.acceptance import capacity, counting
+from specparity.harness.core.checkpoints import MODELS
+from specparity.harness.drivers.reference.driver import ReferenceAdapter
+from specparity.harness.drivers.reference.edited import edited_copy
 from specparity.harness.oracle import Oracle, accepted_path
 from specparity.harness.oracle import target as oracle_target
 from specparity.harness.oracle.decoder import Decoder
 from specparity.harness.oracle.memo import Memo
 from specparity.harness.oracle.weights import Weights
-from specparity.harness.outside.noise import Noise, Take
-from specparity.harness.outside.recording import Recording, write_recording
 from specparity.harness.prompts import Chat, FolderTokenizer, Message
-from specparity.harness.subject import Prompts
+from specparity.harness.prompts.records import Prompts
 
 PROMPTS = ((5, 9, 200, 31), (77,), (40, 41, 42, 40, 41, 42, 40))
 TREE = ("--num-steps", "3", "--topk", "4", "--num-draft-tokens", "8")
@@ -156,13 +156,13 @@ def test_fewer_seats_than_requests_give_the_same(acceptance, prompts, monkeypatc
 
 
 def test_the_oracle_overrules_the_reference_engine(acceptance, prompts, monkeypatch, capsys):
-    right, generate = acceptance(*prompts), generation.generate_greedily
+    right, generate = acceptance(*prompts), counting.generate_greedily
 
     def spoiled(*args):
         (output, ahead), *others = generate(*args)
         return [(output, (*ahead[:-1], ahead[-1] ^ 1)), *others]
 
-    monkeypatch.setattr(generation, "generate_greedily", spoiled)
+    monkeypatch.setattr(counting, "generate_greedily", spoiled)
     assert acceptance(*prompts)["shapes"] == right["shapes"]
     assert "1 from the oracle, as the reference engine chose tokens that" in capsys.readouterr().out
 
@@ -205,7 +205,7 @@ def test_streaming_counts_the_same_with_one_layer_in_memory(acceptance, prompts,
         return tensor
 
     monkeypatch.setattr(Weights, "__getitem__", watched)
-    monkeypatch.setattr(continuations, "STREAMED_TOKENS", 40)
+    monkeypatch.setattr(counting, "STREAMED_TOKENS", 40)
     streamed = acceptance("--tokens", tmp_path / "first/tokens.jsonl", model=model, draft=draft)
     assert streamed["shapes"] == resident["shapes"]
     assert max(most) == 1
@@ -390,7 +390,7 @@ def test_given_tokens_are_verified(acceptance, correct, tmp_path, capsys):
 def test_what_cannot_fit_is_refused_before_loading(acceptance, prompts, monkeypatch, capsys):
     monkeypatch.setattr(capacity, "available", lambda device: 6 << 20)
     monkeypatch.setattr(Weights, "__getitem__", lambda weights, name: pytest.fail(f"{name} was loaded"))
-    monkeypatch.setattr(generation, "generate_greedily", lambda *args: pytest.fail("the engine was started"))
+    monkeypatch.setattr(counting, "generate_greedily", lambda *args: pytest.fail("the engine was started"))
     acceptance(*prompts, status=2)
     assert "cpu has 6 MiB; on given outputs the layers are streamed" in capsys.readouterr().err
 

@@ -11,10 +11,10 @@ from test_oracle_drafters import as_specforge, as_speculators, variant
 
 from specparity.engine.scenario import Scenario
 from specparity.engine.settings import Settings
-from specparity.harness.adapters.client import Client
-from specparity.harness.adapters.reference import ReferenceAdapter
-from specparity.harness.checkpoints import MODELS
 from specparity.harness.cli import main
+from specparity.harness.clients.client import Client
+from specparity.harness.core.checkpoints import MODELS
+from specparity.harness.drivers.reference.driver import ReferenceAdapter
 from specparity.harness.oracle import drafter_kind
 from specparity.harness.prompts import FolderTokenizer
 

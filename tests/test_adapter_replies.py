@@ -21,18 +21,17 @@ from specparity.harness import (
     Submit,
     assert_acceptance_is_the_oracles,
 )
-from specparity.harness.adapters import vllm_log
-from specparity.harness.adapters.client import Passes
-from specparity.harness.adapters.openai import OpenAIClient
-from specparity.harness.adapters.openai.replies import acceptance
-from specparity.harness.adapters.protocol import Run
-from specparity.harness.adapters.web import Web
-from specparity.harness.checkpoints import MODELS
-from specparity.harness.checks.judging import judge
-from specparity.harness.inside import ReferenceSubject
-from specparity.harness.options import Options
-from specparity.harness.outside.effective import took_effect
-from specparity.harness.verdicts import EngineError, Failure, NotExercised, Unsupported
+from specparity.harness.checks.judge import judge
+from specparity.harness.clients.client import Passes
+from specparity.harness.clients.openai import OpenAIClient
+from specparity.harness.clients.openai.replies import acceptance
+from specparity.harness.clients.web import Web
+from specparity.harness.core.checkpoints import MODELS
+from specparity.harness.core.options import Options
+from specparity.harness.core.protocol import Run
+from specparity.harness.core.verdicts import EngineError, Failure, NotExercised, Unsupported
+from specparity.harness.drivers.served.driver import took_effect
+from specparity.harness.judging.by_oracle import ReferenceSubject
 
 ENGINES = ("sglang", "vllm")
 SHAPES = {"sglang": Settings(topk=4, dtype="float32"), "vllm": Settings(dtype="float32")}
@@ -188,20 +187,20 @@ def test_vllms_replays_are_read_from_its_log_once_that_is_complete(replayed, mon
         interval(2, (4, 8, "FULL", 9), (12, 12, "NONE", 2)).partition("\n")[2],
         interval(0),
     ]
-    monkeypatch.setattr(vllm_log.time, "sleep", lambda _: log.write_bytes(log.read_bytes() + to_come.pop(0).encode()))
+    monkeypatch.setattr(client.time, "sleep", lambda _: log.write_bytes(log.read_bytes() + to_come.pop(0).encode()))
     assert client.passes() == Passes(20, 15, 9, 4)
 
 
 def test_a_log_without_statistics_gives_no_count(replayed, monkeypatch, tmp_path):
     (log := tmp_path / "log").touch()
-    monkeypatch.setattr(vllm_log, "PATIENCE", 0)
+    monkeypatch.setattr("specparity.harness.clients.vllm.client.PATIENCE", 0)
     assert described(replayed("vllm", LOGGED, log=log), monkeypatch, VLLM_PAGE).passes() == Passes(20, None, None, 4)
 
 
 def test_vllms_steps_are_read_at_once_while_a_request_is_in_flight(replayed, monkeypatch, tmp_path):
     (log := tmp_path / "log").touch()
     client, seen = described(replayed("vllm", LOGGED, log=log), monkeypatch, VLLM_PAGE), []
-    monkeypatch.setattr(vllm_log.time, "sleep", lambda _: pytest.fail("it waited for the log"))
+    monkeypatch.setattr(client.time, "sleep", lambda _: pytest.fail("it waited for the log"))
     monkeypatch.setattr(OpenAIClient, "generate", lambda *_: seen.append(client.passes()))
     client.generate(None)
     assert seen == [Passes(20, None, None, 4)]

@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 
 from specparity.engine.errors import InputError
 from specparity.harness import DRAFTERS, each, matrix, pairs
-from specparity.harness.cells import cell_id, settable_axes
-from specparity.harness.covering import cover
-from specparity.harness.options import Options
+from specparity.harness.core.options import Options
+from specparity.harness.plugin.cells import cell_id, cover, settable_axes
 
 
 def ids(mark, **options):

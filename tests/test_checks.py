@@ -20,14 +20,14 @@ from specparity.harness import (
     assert_same_tokens,
     cli,
 )
-from specparity.harness.checkpoints import MODELS
-from specparity.harness.checks.judging import judge
-from specparity.harness.examiner import Examiner
+from specparity.harness.checks.judge import judge
+from specparity.harness.core.checkpoints import MODELS
+from specparity.harness.core.options import Options
+from specparity.harness.core.verdicts import EngineError, Failure, NotExercised
 from specparity.harness.faults.definition import wrapped
-from specparity.harness.inside import ReferenceSubject
-from specparity.harness.options import Options
-from specparity.harness.tiny_prompts import random_prompt
-from specparity.harness.verdicts import EngineError, Failure, NotExercised
+from specparity.harness.judging.by_oracle import ReferenceSubject
+from specparity.harness.judging.case_runner import Examiner
+from specparity.harness.prompts.tiny import random_prompt
 
 PROMPT = random_prompt(0, 14)
 

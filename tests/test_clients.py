@@ -16,19 +16,20 @@ from specparity import golden
 from specparity.engine.errors import InputError
 from specparity.engine.requests import Output, Request, Sampling
 from specparity.engine.scenario import Scenario
-from specparity.harness.adapters.calls import Call
-from specparity.harness.adapters.client import Client, Connection
-from specparity.harness.adapters.conformance import ClientTests
-from specparity.harness.adapters.llamacpp import LlamaCppClient, wire
-from specparity.harness.adapters.openai import OpenAIClient
-from specparity.harness.adapters.protocol import EngineInfo, Feature
-from specparity.harness.adapters.registry import find_client
-from specparity.harness.adapters.transformers import TransformersClient
-from specparity.harness.adapters.web import root_url
-from specparity.harness.options import Options
-from specparity.harness.outside import open_subject
-from specparity.harness.outside.guard import Guard
-from specparity.harness.verdicts import EngineError
+from specparity.harness.clients import llamacpp
+from specparity.harness.clients.calls import Call
+from specparity.harness.clients.checked import Guard
+from specparity.harness.clients.client import Client, Connection
+from specparity.harness.clients.llamacpp import LlamaCppClient
+from specparity.harness.clients.openai import OpenAIClient
+from specparity.harness.clients.registry import find_client
+from specparity.harness.clients.transformers import TransformersClient
+from specparity.harness.clients.web import root_url
+from specparity.harness.core.features import EngineInfo, Feature
+from specparity.harness.core.options import Options
+from specparity.harness.core.verdicts import EngineError
+from specparity.harness.judging.open import open_subject
+from specparity.harness.plugin.conformance import ClientTests
 
 TINY = Path(golden.__file__).parent / "models"
 
@@ -198,7 +199,7 @@ def test_llama_cpp_rows_end_where_the_server_leaves_one_out():
         return {"id": token, "logprob": -1.0, "top_logprobs": [{"id": token, "logprob": -1.0}]}
 
     reply = {"tokens": [5, 6, 7, 8], "completion_probabilities": [row(5), row(8)], "stop_type": "limit"}
-    output = wire.output(Request("r", (1,), 4, logprobs=1), reply | {"content": "", "timings": {}}, "")
+    output = llamacpp._output(Request("r", (1,), 4, logprobs=1), reply | {"content": "", "timings": {}}, "")
     assert output.logprobs == (-1.0, None, None, None)
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from specparity.engine.settings import TreeShape
 from specparity.harness import Acceptance, Client, ClientTests, Connection, EngineInfo, Feature, Output
-from specparity.harness.checkpoints import MODELS
+from specparity.harness.core.checkpoints import MODELS
 from specparity.harness.oracle import Oracle, accepted_path
 from specparity.harness.prompts import FolderTokenizer
 

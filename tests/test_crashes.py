@@ -9,10 +9,9 @@ import pytest
 from specparity.engine.requests import Request
 from specparity.engine.scenario import Scenario
 from specparity.engine.settings import Settings
-from specparity.harness.adapters.reference import ReferenceAdapter
-from specparity.harness.adapters.reference_crashes import PHASES
+from specparity.harness.core.verdicts import Crash, Phase
+from specparity.harness.drivers.reference.driver import PHASES, ReferenceAdapter
 from specparity.harness.faults.definition import wrapped
-from specparity.harness.verdicts import Crash, Phase
 
 
 @pytest.mark.parametrize(

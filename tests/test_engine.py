@@ -9,8 +9,8 @@ from specparity.engine.graphs.recorded import _NoHostReads
 from specparity.engine.model.checkpoint import Checkpoint
 from specparity.engine.trace import Launched, Settled
 from specparity.harness import Automaton, Request, Sampling, Scenario, Settings
-from specparity.harness.adapters.reference import ReferenceAdapter
-from specparity.harness.checkpoints import MODELS, locate
+from specparity.harness.core.checkpoints import MODELS, locate
+from specparity.harness.drivers.reference.driver import ReferenceAdapter
 from specparity.harness.prompts import FolderTokenizer
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 64}

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from specparity.harness import cli
-from specparity.harness.checkpoints import MODELS
+from specparity.harness.core.checkpoints import MODELS
 
 
 @pytest.mark.parametrize(

@@ -11,17 +11,17 @@ from specparity.engine.engine import Engine
 from specparity.engine.errors import insist
 from specparity.engine.limits import Limits
 from specparity.harness import LoadAdapter, Request, Scenario, Settings, Submit
-from specparity.harness.adapters.reference import fitted
-from specparity.harness.adapters.reference_ranks import RanksAdapter
-from specparity.harness.examiner import Examiner
-from specparity.harness.exploring import behaviours, files
-from specparity.harness.exploring.settings import least_pool
-from specparity.harness.exploring.steering import Steering
-from specparity.harness.exploring.trials import Trial
-from specparity.harness.inside import ReferenceSubject
-from specparity.harness.options import Options
+from specparity.harness.commands.explore import behaviours
+from specparity.harness.commands.explore.explorer import Steering
+from specparity.harness.commands.explore.settings import least_pool
+from specparity.harness.core.options import Options
+from specparity.harness.core.verdicts import Crash, Finding, Phase
+from specparity.harness.drivers.reference.driver import fitted
+from specparity.harness.drivers.reference.ranks import RanksAdapter
+from specparity.harness.judging.by_oracle import ReferenceSubject
+from specparity.harness.judging.case_runner import Examiner
+from specparity.harness.judging.trial import Trial, load_trial, save_trial
 from specparity.harness.oracle import Oracle
-from specparity.harness.verdicts import Crash, Finding, Phase
 
 REPLAYS = Path(__file__).with_name("replays")
 PLAIN = Trial(Settings(), Scenario.together(Request("a", (5, 9), 3)))
@@ -47,7 +47,7 @@ def test_generated_trials_fit_the_engine_and_vary_everything(quick_oracle, tmp_p
         for request in trial.scenario.requests:
             longest = min(len(request.prompt) + request.max_new_tokens, limits.max_len)
             assert len(request.prompt) < longest <= limits.pool_pages * limits.page_size - limits.overshoot
-    assert all(files.load(files.save(trial, "", tmp_path)) == trial for trial in found[::20])
+    assert all(load_trial(save_trial(trial, "", tmp_path)) == trial for trial in found[::20])
 
     def constant(kind, records):
         return {field.name for field in fields(kind) if len({getattr(one, field.name) for one in records}) == 1}
@@ -139,7 +139,7 @@ def test_a_bad_file_does_not_stop_the_others(project):
         Trial(Settings(), Scenario.together(Request("a", (999,), 1))),
         Trial(Settings(), Scenario((LoadAdapter("x", "lora_c"), Submit(request)))),
     ):
-        files.save(trial, "", Path("cases"))
+        save_trial(trial, "", Path("cases"))
     result = project.cli("replay", "cases", "missing.json", "--report=out")
     assert result.status == 2 and project.report()["summary"]["verdicts"] == {"passed": 1}
     assert result.err.count("\n") == 3
@@ -148,14 +148,14 @@ def test_a_bad_file_does_not_stop_the_others(project):
 
 def test_a_file_from_a_gpu_runs_here_on_request(project, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    path = files.save(Trial(Settings(device="cuda", dtype="float16", backend="triton"), PLAIN.scenario), "", Path())
+    path = save_trial(Trial(Settings(device="cuda", dtype="float16", backend="triton"), PLAIN.scenario), "", Path())
     result = project.cli("replay", path)
     assert result.status == 3 and "--device cpu replays it here" in result.out
     assert project.cli("replay", path, "--device=cpu").status == 0
 
 
 def test_run_narrows_a_failing_case(project, monkeypatch):
-    monkeypatch.setattr("specparity.harness.exploring.narrowing.SECONDS", FOREVER)
+    monkeypatch.setattr("specparity.harness.judging.narrowing.SECONDS", FOREVER)
     project.suite(
         "own",
         """

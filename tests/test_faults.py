@@ -11,14 +11,14 @@ from specparity.engine import tree
 from specparity.engine.errors import InputError
 from specparity.engine.trace import Decoded
 from specparity.harness import Request, Scenario, Settings
-from specparity.harness.adapters.reference import ReferenceAdapter
-from specparity.harness.checks.judging import judge
+from specparity.harness.checks.judge import judge
+from specparity.harness.core.options import Options
+from specparity.harness.core.verdicts import EngineError, Failure
+from specparity.harness.drivers.reference.driver import ReferenceAdapter
 from specparity.harness.faults.definition import BrokenWrapper, Fault, wrapped
 from specparity.harness.faults.planting import catalogue, planted
-from specparity.harness.inside import ReferenceSubject
-from specparity.harness.options import Options
-from specparity.harness.tiny_prompts import tiny_prompts
-from specparity.harness.verdicts import EngineError, Failure
+from specparity.harness.judging.by_oracle import ReferenceSubject
+from specparity.harness.prompts.tiny import tiny_prompts
 
 TREE = Settings(topk=4, graphs=True, graph_sizes=(1, 2))
 DEVICES = [

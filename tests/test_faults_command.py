@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from specparity.harness.commands.faults.results import catches
+from specparity.harness.commands.faults.search import nearest_first, read_hints
+from specparity.harness.core.verdicts import Finding, Phase, Verdict
 from specparity.harness.faults.definition import Fault
 from specparity.harness.faults.planting import catalogue
-from specparity.harness.faults.score.hints import nearest_first, read_hints
-from specparity.harness.faults.score.results import catches
 from specparity.harness.reports.records import Case
-from specparity.harness.verdicts import Finding, Phase, Verdict
 
 CHAIN = "suites/test_graphs.py::test_replay_equals_eager[batch_size=1]"
 TREE = "suites/test_graphs.py::test_replay_equals_eager[topk=4,batch_size=2]"

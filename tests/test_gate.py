@@ -6,9 +6,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from specparity.harness.core.verdicts import Verdict
 from specparity.harness.reports import store
 from specparity.harness.reports.records import Case, Report
-from specparity.harness.verdicts import Verdict
 
 HEAD, BASE = "a" * 40, "b" * 40
 RUNS = f"actions/workflows/pull-request.yml/runs?head_sha={HEAD}&status=completed"

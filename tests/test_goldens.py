@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 
 from specparity.harness import assert_matches_golden
-from specparity.harness.examiner import Examiner
-from specparity.harness.goldens import store
-from specparity.harness.inside import ReferenceSubject
-from specparity.harness.options import Options
+from specparity.harness.checks.goldens import store
+from specparity.harness.core.options import Options
+from specparity.harness.judging.by_oracle import ReferenceSubject
+from specparity.harness.judging.case_runner import Examiner
 from specparity.harness.reports.provenance import provenance
 from specparity.harness.workloads import Workloads
 

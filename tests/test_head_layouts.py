@@ -27,14 +27,15 @@ from specparity.engine.errors import InputError
 from specparity.engine.model.checkpoint import Checkpoint
 from specparity.engine.requests import Request
 from specparity.engine.scenario import Scenario
-from specparity.harness.adapters.protocol import Feature
-from specparity.harness.checkpoints import MODELS, locate
 from specparity.harness.cli import main
-from specparity.harness.examiner import Examiner
-from specparity.harness.inside import ReferenceSubject
-from specparity.harness.options import Options
+from specparity.harness.core.checkpoints import MODELS, locate
+from specparity.harness.core.features import Feature
+from specparity.harness.core.options import Options
+from specparity.harness.core.verdicts import Ledger
+from specparity.harness.judging.by_oracle import ReferenceSubject
+from specparity.harness.judging.case_runner import Examiner
 from specparity.harness.oracle import Oracle, drafter_kind
-from specparity.harness.verdicts import Ledger
+from specparity.harness.oracle.architecture import refuse_unreadable
 
 DENSE = load_file(MODELS / "dense/model.safetensors")
 EMBEDDING, LM_HEAD = DENSE["model.embed_tokens.weight"], DENSE["lm_head.weight"]
@@ -271,7 +272,7 @@ def test_a_hub_model_is_refused_before_its_weights_come(tmp_path, monkeypatch, k
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     if refusal:
         with pytest.raises(InputError, match=refusal):
-            locate("some/model")
+            locate("some/model", refuse_unreadable)
     else:
-        assert locate("some/model") == cache
+        assert locate("some/model", refuse_unreadable) == cache
     assert (cache / "model.safetensors").exists() == (refusal is None)

@@ -6,9 +6,8 @@ import re
 import pytest
 from toy_server import serving
 
-from specparity.harness.flags import as_public_flags
-from specparity.harness.options import Options
-from specparity.harness.reports.plain import one_line
+from specparity.harness.core.options import Options, as_public_flags
+from specparity.harness.core.text import one_line
 
 KEY = "made/up+0123456789'abc"
 TEXT = "a\n::error::one\n \u00a0::stop-commands::two\nb ##[error]three ##vso[task.complete] ##teamcity[buildStop]"

@@ -8,10 +8,9 @@ import pytest
 
 from specparity.engine.errors import insist
 from specparity.harness import Abort, Evict, LoadAdapter, Request, Sampling, Scenario, Settings, Submit, Wait
-from specparity.harness.exploring.narrowing import narrow
-from specparity.harness.exploring.simpler import needs
-from specparity.harness.exploring.trials import Trial
-from specparity.harness.verdicts import EngineError
+from specparity.harness.core.verdicts import EngineError
+from specparity.harness.judging.narrowing import narrow, needs
+from specparity.harness.judging.trial import Trial
 
 SETTINGS = Settings("moe", "mtp", 4, 8, 9, 4, True, (2, 4), overlap=True, chunk_size=5, max_total_tokens=99)
 EXTRAS = {"sampling": Sampling(1.0, seed=1, presence_penalty=1.0), "logprobs": 1, "ignore_eos": True}

@@ -8,13 +8,12 @@ from hypothesis import strategies as st
 
 from specparity.engine.settings import TreeShape
 from specparity.harness import Acceptance, Request
-from specparity.harness.acceptance.comparing import compare
-from specparity.harness.acceptance.continuations import Continuation
-from specparity.harness.checkpoints import MODELS
+from specparity.harness.core.checkpoints import MODELS
 from specparity.harness.oracle import Oracle, accepted_path, accepted_per_step
+from specparity.harness.oracle.acceptance import Continuation, compare
 from specparity.harness.oracle.near_ties import SPARE_NODES, Bracket
 from specparity.harness.oracle.tree import Growth
-from specparity.harness.tiny_prompts import random_prompt
+from specparity.harness.prompts.tiny import random_prompt
 
 VOCABULARY, NOISE = 12, 0.2
 CHAIN, TREE = TreeShape.of(3, 1), TreeShape.of(4, 3, 10)

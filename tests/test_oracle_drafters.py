@@ -14,7 +14,7 @@ from specparity.engine.errors import InputError
 from specparity.engine.requests import Request
 from specparity.engine.settings import DRAFTERS, PARALLEL_DRAFTERS, TREE_DRAFTERS, TreeShape
 from specparity.engine.trace import DraftTree
-from specparity.harness.checkpoints import MODELS
+from specparity.harness.core.checkpoints import MODELS
 from specparity.harness.oracle import Oracle, accepted_path, accepted_per_step, drafter_kind, drafting
 
 TOKENS = tuple(random.Random(1).choices(range(3, 256), k=14))

@@ -15,8 +15,8 @@ from specparity.engine.constraints import Automaton
 from specparity.engine.errors import InputError
 from specparity.engine.requests import Request, Sampling
 from specparity.engine.settings import TARGETS
-from specparity.harness.checkpoints import MODELS
-from specparity.harness.distribution import sampling_distribution
+from specparity.harness.checks.numbers import sampling_distribution
+from specparity.harness.core.checkpoints import MODELS
 from specparity.harness.oracle import Oracle
 from specparity.harness.oracle.cuts import cut
 from specparity.harness.oracle.memo import Memo

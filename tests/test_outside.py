@@ -19,13 +19,12 @@ from toy_server import serving
 from specparity.engine.errors import InputError
 from specparity.engine.requests import Request
 from specparity.engine.scenario import Abort, Scenario, Submit, Wait
-from specparity.harness import tolerance as tolerances
-from specparity.harness.options import Options
-from specparity.harness.outside import open_subject, settable_axes
-from specparity.harness.outside.config import load_config
-from specparity.harness.outside.precision import precision_named
-from specparity.harness.tolerance import Tolerance
-from specparity.harness.verdicts import Deferred, EngineError, NotExercised, Unsupported
+from specparity.harness.core import tolerance as tolerances
+from specparity.harness.core.options import Options
+from specparity.harness.core.tolerance import Tolerance, precision_named
+from specparity.harness.core.verdicts import Deferred, EngineError, NotExercised, Unsupported
+from specparity.harness.drivers.served.config import load_config
+from specparity.harness.judging.open import open_subject, settable_axes
 
 TOY = f"'{sys.executable}' '{Path(__file__).with_name('toy_server.py')}' {{port}}"
 LOOP = Request("r", tuple(b"abcdefg abcdefg abcdefg ab"), 12)
@@ -257,8 +256,8 @@ def test_a_log_holds_no_key_of_the_other_side(tmp_path, monkeypatch):
 def test_servers_stop_when_the_harness_is_killed(tmp_path):
     options = configured(tmp_path, commands())
     code = (
-        "import os; from pathlib import PosixPath; from specparity.harness.options import Options\n"
-        "from specparity.harness.outside import open_subject\n"
+        "import os; from pathlib import PosixPath; from specparity.harness.core.options import Options\n"
+        "from specparity.harness.judging.open import open_subject\n"
         f"kept = open_subject({options!r}); os.kill(os.getpid(), 9)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == -9

@@ -12,8 +12,8 @@ from test_clients import toy_tokenizer
 from test_outside import commands, pids
 from toy_server import Refusal, Toy, serving
 
+from specparity.harness.core.verdicts import Verdict
 from specparity.harness.reports.records import Case, Report
-from specparity.harness.verdicts import Verdict
 
 PARITY = "test_speculation_matches_plain[workload=concurrent]"
 STOPS = "test_stop_inside_an_accepted_run"
@@ -134,7 +134,7 @@ def test_seeds_must_decide_some_samples(judge, monkeypatch, spoiled, status):
 def test_seeds_are_not_judged_where_scores_do_not_repeat(judge, monkeypatch):
     draws = iter(range(1, 1 << 30))
     monkeypatch.setattr(Toy, "noise_seed", property(lambda self: next(draws), lambda self, value: None))
-    monkeypatch.setattr("specparity.harness.checks.sameness._MOVED_BY_NOISE", 0.2)
+    monkeypatch.setattr("specparity.harness.checks.asserts.same._MOVED_BY_NOISE", 0.2)
     result = judge("--precision=q4_0", "test_a_seed_decides_the_sample", "-n0", noise=0.15)
     assert result.status == 0 and "not judged under scores that change from one run to the next" in result.out
 

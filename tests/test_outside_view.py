@@ -26,20 +26,20 @@ from specparity.harness import (
     Submit,
     Unsupported,
     Wait,
-    inside,
 )
-from specparity.harness.adapters.client import Passes
-from specparity.harness.adapters.reference import ReferenceAdapter
-from specparity.harness.checkpoints import MODELS
-from specparity.harness.checks.judging import judge
-from specparity.harness.examiner import Examiner
+from specparity.harness.checks.judge import judge
+from specparity.harness.clients.client import Passes
+from specparity.harness.core.checkpoints import MODELS
+from specparity.harness.core.options import Options
+from specparity.harness.core.verdicts import Failure
+from specparity.harness.drivers.reference.driver import ReferenceAdapter
 from specparity.harness.faults.definition import wrapped
 from specparity.harness.faults.planting import planted
-from specparity.harness.inside import ReferenceSubject
-from specparity.harness.options import Options
+from specparity.harness.judging import by_oracle
+from specparity.harness.judging.by_oracle import ReferenceSubject
+from specparity.harness.judging.case_runner import Examiner
 from specparity.harness.prompts import FolderTokenizer
-from specparity.harness.tiny_prompts import random_prompt
-from specparity.harness.verdicts import Failure
+from specparity.harness.prompts.tiny import random_prompt
 
 PROMPT = random_prompt(1002, 5)
 ONE = Scenario.together(Request("r", PROMPT, 12))
@@ -101,7 +101,7 @@ def test_chain(run, workloads):
 
 def test_a_waiver_for_the_oracles_counts_does_not_cover_a_loss_under_graphs(project):
     case = "test_replay_equals_eager[topk=4,batch_size=4]"
-    waivers = files("specparity.harness.ready") / "sglang-waivers.toml"
+    waivers = files("specparity.harness.clients.sglang") / "waivers.toml"
     run = ("run", *OUTSIDE, "--dtype=float16", f"--waivers={waivers}", "--fault=lanes-keep-their-history")
     known = project.cli(*run, case)
     assert known.status == 0 and "passes again" not in known.out
@@ -118,7 +118,7 @@ def test_counts_that_near_ties_excuse_are_no_evidence(project, monkeypatch):
     (project.root / "waivers.toml").write_text(f'[[waiver]]\ncases = "{DEEP_TREE}"\nreason = "ancestors"\nlink = "x"')
     result = project.cli("run", DEEP_TREE, *OUTSIDE, "--dtype=bfloat16", "--waivers=waivers.toml")
     assert "passes again" not in result.out
-    monkeypatch.setitem(inside._DRAFT_ERRORS, "float32", 50.0)
+    monkeypatch.setitem(by_oracle._DRAFT_ERRORS, "float32", 50.0)
     result = project.cli("run", "test_alone", *OUTSIDE, "--dtype=float32")
     assert result.status == 3 and f"never happened: {Evidence.FIRM_STEPS}" in result.out
 

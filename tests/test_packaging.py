@@ -12,9 +12,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from specparity.harness.core.verdicts import Verdict
 from specparity.harness.reports import store
 from specparity.harness.reports.records import Case, Report
-from specparity.harness.verdicts import Verdict
 
 ROOT = Path(__file__).resolve().parents[1]
 FOLDERS = ("kernels", "engine", "harness", "suites", "golden")

@@ -53,7 +53,7 @@ def test_an_unrelated_run_is_unchanged(pytester):
         def test_keeps_its_fixture(settings): assert settings == "theirs"
         def test_gets_none_of_ours(run): pass
         def test_fails(): raise ValueError
-        def test_imports_little(): assert not {"torch", "numpy", "specparity.harness.fixtures"} & set(sys.modules)
+        def test_little(): assert not {"torch", "numpy", "specparity.harness.plugin.fixtures"} & set(sys.modules)
         """,
     )
 

@@ -12,16 +12,15 @@ from specparity.engine.requests import Request
 from specparity.engine.scenario import Abort, LoadAdapter, Scenario, Submit, Wait
 from specparity.engine.settings import Settings
 from specparity.engine.trace import Collective, Published, Trace
-from specparity.harness.adapters.reference import ReferenceAdapter
-from specparity.harness.adapters.reference_ranks import RanksAdapter
-from specparity.harness.adapters.reference_ranks_parts import dealt
-from specparity.harness.checkpoints import locate
-from specparity.harness.checks.ranks import collectives_agree, hosts_agree
-from specparity.harness.examiner import Examiner
+from specparity.harness.checks.policy.ranks import collectives_agree, hosts_agree
+from specparity.harness.core.checkpoints import locate
+from specparity.harness.core.options import Options
+from specparity.harness.core.verdicts import EngineError, Failure, Unsupported
+from specparity.harness.drivers.reference.driver import ReferenceAdapter
+from specparity.harness.drivers.reference.ranks import RanksAdapter, dealt
 from specparity.harness.faults.planting import planted
-from specparity.harness.inside import ReferenceSubject
-from specparity.harness.options import Options
-from specparity.harness.verdicts import EngineError, Failure, Unsupported
+from specparity.harness.judging.by_oracle import ReferenceSubject
+from specparity.harness.judging.case_runner import Examiner
 
 BRIEF = Scenario.together(Request("r", (5, 6, 7, 8), 10, ignore_eos=True))
 

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from specparity.engine.requests import Request
 from specparity.engine.scenario import Scenario
 from specparity.engine.settings import Settings
-from specparity.harness.adapters.reference_ranks import RanksAdapter
-from specparity.harness.verdicts import EngineError
+from specparity.harness.core.verdicts import EngineError
+from specparity.harness.drivers.reference.ranks import RanksAdapter
 from specparity.kernels.torch_backend import TORCH
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

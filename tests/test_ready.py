@@ -9,17 +9,17 @@ from test_outside import TOY
 
 from rigs.cpu.plants import PLANTS
 from specparity.harness import Acceptance, Client, Feature, Scenario, Settings
-from specparity.harness.adapters.client import Passes
-from specparity.harness.adapters.reference import ReferenceAdapter
-from specparity.harness.adapters.web import Web
-from specparity.harness.checkpoints import MODELS
+from specparity.harness.clients.client import Passes
+from specparity.harness.clients.web import Web
+from specparity.harness.core.checkpoints import MODELS
+from specparity.harness.core.options import Options
+from specparity.harness.core.verdicts import Unsupported
+from specparity.harness.drivers.reference.driver import ReferenceAdapter
+from specparity.harness.drivers.served.command import Command
+from specparity.harness.drivers.served.config import load_config
 from specparity.harness.faults.planting import planted
-from specparity.harness.options import Options
 from specparity.harness.oracle import Oracle
-from specparity.harness.outside.command import Command
-from specparity.harness.outside.config import load_config
 from specparity.harness.prompts import FolderTokenizer
-from specparity.harness.verdicts import Unsupported
 
 DEEP = "test_batched[topk=4,num_steps=5,num_draft_tokens=16]"
 SHALLOW = "test_batched[topk=4,num_steps=2]"
@@ -188,7 +188,7 @@ def test_a_failed_write_leaves_no_half_of_the_models(project, monkeypatch):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr("specparity.harness.ready._write_configuration", full)
+        patch.setattr("specparity.harness.commands.models._write_configuration", full)
         result = project.cli("models", "ready")
     assert result.status == 2 and "No space left" in result.err and not any((project.root / "ready").iterdir())
     assert project.cli("models", "ready").status == 0

@@ -12,12 +12,12 @@ import pytest
 from release import surface
 from toy_server import serving
 
-from specparity.harness.flags import options_from
-from specparity.harness.goldens import store as goldens
-from specparity.harness.outside.config import load_config
+from specparity.harness.checks.goldens import store as goldens
+from specparity.harness.core.options import options_from
+from specparity.harness.drivers.served.config import load_config
 from specparity.harness.prompts import read_prompts
 from specparity.harness.reports import store as reports
-from specparity.harness.waivers import read_waivers
+from specparity.harness.reports.waivers import read_waivers
 
 RELEASED = Path(__file__).parent / "release" / "0.1.0"
 

@@ -18,8 +18,7 @@ from specparity.harness import (
     UnloadAdapter,
     Wait,
 )
-from specparity.harness.exploring import files
-from specparity.harness.exploring.trials import Trial
+from specparity.harness.judging.trial import MOST_BYTES, MOST_EVENTS, Trial, find_replay_files, load_trial, save_trial
 
 RICH = Request(
     'é "1"',
@@ -41,16 +40,16 @@ def edited(events=(), request=(), **top):
 
 
 def test_a_trial_comes_back_exactly(tmp_path):
-    path = files.save(TRIAL, "a note", tmp_path)
-    assert files.load(path) == TRIAL
-    assert files.save(TRIAL, "another note", tmp_path) == path
+    path = save_trial(TRIAL, "a note", tmp_path)
+    assert load_trial(path) == TRIAL
+    assert save_trial(TRIAL, "another note", tmp_path) == path
 
 
 def test_an_editor_may_save_it_in_its_own_way(tmp_path):
-    path = files.save(TRIAL, "", tmp_path)
+    path = save_trial(TRIAL, "", tmp_path)
     text = json.dumps(json.loads(path.read_text()), indent="\t", sort_keys=True, ensure_ascii=False)
     path.write_text(text.replace('"max_new_tokens": 4', '"max_new_tokens": 4.0'), "utf-8-sig", newline="\r\n")
-    assert files.load(path) == TRIAL
+    assert load_trial(path) == TRIAL
 
 
 DAMAGE = {
@@ -71,8 +70,8 @@ DAMAGE = {
     "'schema' stands 2 times": edited()[:-1] + ', "schema": 1}',
     "submits no request": '{"kind": "specparity replay", "schema": 1, "events": []}',
     "nested too deeply": "[" * 100_000,
-    "larger than 4 MiB": edited(note=" " * files.MOST_BYTES),
-    "events are above the limit": edited([{"wait": {}}] * files.MOST_EVENTS),
+    "larger than 4 MiB": edited(note=" " * MOST_BYTES),
+    "events are above the limit": edited([{"wait": {}}] * MOST_EVENTS),
     "the requests' tokens: 1,000,000,001 is above": edited(request={"max_new_tokens": 10**9}),
     "a wait's steps": edited([{"wait": {"steps": 10**12}}]),
     "tokens of a full batch": edited(settings={"graphs": True, "graph_sizes": [10**6]}),
@@ -84,13 +83,13 @@ def test_damage_is_named(tmp_path, cause):
     path = tmp_path / "case.json"
     path.write_text(DAMAGE[cause])
     with pytest.raises(InputError) as refusal:
-        files.load(path)
+        load_trial(path)
     assert cause in str(refusal.value) and str(refusal.value).startswith(str(path)) and "\n" not in str(refusal.value)
 
 
 def test_a_folder_stands_for_its_visible_json_files(tmp_path):
     with pytest.raises(InputError, match="holds no replay file"):
-        files.find([tmp_path])
+        find_replay_files([tmp_path])
     for name in ("b.JSON", "a.json", "._a.json", "README.md"):
         (tmp_path / name).touch()
-    assert [path.name for path in files.find([tmp_path, tmp_path / "a.json"])] == ["a.json", "b.JSON"]
+    assert [path.name for path in find_replay_files([tmp_path, tmp_path / "a.json"])] == ["a.json", "b.JSON"]

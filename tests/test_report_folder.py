@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 from toy_server import serving
 
+from specparity.harness.core.verdicts import Verdict
 from specparity.harness.reports import store
 from specparity.harness.reports.records import Case, Report
-from specparity.harness.verdicts import Verdict
 
 RELEASED = Path(__file__).parent / "release" / "0.1.0"
 FILES = ["junit.xml", "report.html", "report.json", "report.md"]
@@ -173,7 +173,7 @@ def test_a_recording_does_not_replace_its_prompts(project):
 
 
 def test_a_link_a_mode_and_a_pipe_outlast_a_write(tmp_path):
-    from specparity.harness.user_files import write_whole
+    from specparity.harness.core.files import write_whole
 
     (file := tmp_path / "file").touch(0o600)
     (link := tmp_path / "link").symlink_to(file)

@@ -6,9 +6,9 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
+from specparity.harness.core.verdicts import Finding, Phase, Verdict
 from specparity.harness.reports import store
 from specparity.harness.reports.records import Case, Report
-from specparity.harness.verdicts import Finding, Phase, Verdict
 
 MARKUP = "<script>document.title = 'ran'</script><img src=x>"
 

@@ -8,11 +8,11 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
-from specparity.harness.evidence import Evidence
+from specparity.harness.core.evidence import Evidence
+from specparity.harness.core.verdicts import Finding, Phase, Verdict
 from specparity.harness.reports import junit, markdown, store, terminal
 from specparity.harness.reports.compare import compare
 from specparity.harness.reports.records import Case, Report, Shard
-from specparity.harness.verdicts import Finding, Phase, Verdict
 
 NASTY = "</pre><img src=x>\n```\n@everyone [x](http://example.com) \x1b[2J\x00\ud800 ]]> &amp;"
 FINDING = Finding(Phase.VERIFY, "a token differs", actual=NASTY, actual_tokens=(1, 2))

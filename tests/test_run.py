@@ -7,7 +7,7 @@ from dataclasses import fields
 import pytest
 
 from specparity.harness import commands
-from specparity.harness.options import Options
+from specparity.harness.core.options import Options
 
 EVERY_ENDING = """
     def test_holds(books):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specparity.engine.errors import InputError
-from specparity.harness.selection.ids import only
+from specparity.harness.core.case_id import only
 from specparity.harness.selection.selectors import Catalogue
 
 IDS = (

@@ -22,13 +22,13 @@ from toy_server import Server, Toy, serving
 
 from specparity.engine.errors import InputError
 from specparity.harness import Call, Connection, Feature, Request, Sampling
-from specparity.harness.adapters import web
-from specparity.harness.adapters.llamacpp import LlamaCppClient
-from specparity.harness.adapters.openai import OpenAIClient
-from specparity.harness.options import Options
-from specparity.harness.outside import open_subject
-from specparity.harness.outside.guard import Guard
-from specparity.harness.verdicts import EngineError, NotExercised, Unsupported
+from specparity.harness.clients import web
+from specparity.harness.clients.checked import Guard
+from specparity.harness.clients.llamacpp import LlamaCppClient
+from specparity.harness.clients.openai import OpenAIClient
+from specparity.harness.core.options import Options
+from specparity.harness.core.verdicts import EngineError, NotExercised, Unsupported
+from specparity.harness.judging.open import open_subject
 
 
 class TestBusy:
@@ -103,7 +103,7 @@ def test_a_server_that_loses_its_port_starts_again_on_another(tmp_path, answers)
 
 
 def test_a_command_may_have_its_server_run_by_another_process(tmp_path, monkeypatch):
-    monkeypatch.setattr("specparity.harness.outside.server.Server._may_be_listening", lambda server: False)
+    monkeypatch.setattr("specparity.harness.drivers.served.process.Server._may_be_listening", lambda server: False)
     with closing(open_subject(configured(tmp_path, commands()))) as subject:
         assert output(subject).acceptance.accepted
 

@@ -2,8 +2,8 @@
 
 from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config
 
-from specparity.harness.adapters.transformers.worker import Worker
-from specparity.harness.checkpoints import MODELS
+from specparity.harness.clients.transformers.worker import Worker
+from specparity.harness.core.checkpoints import MODELS
 
 
 def test_sampling_does_not_spoil_a_drafter_of_another_vocabulary(tmp_path):

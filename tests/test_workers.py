@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from specparity.harness import hardware
+from specparity.harness.core import hardware
 from specparity.harness.selection.shards import take_shard
 
 TEN_CASES = """

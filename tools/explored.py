@@ -7,17 +7,16 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from specparity.harness.adapters.reference_outside import INSIDE_ONLY
-from specparity.harness.checks.inquiry import Inquiry
-from specparity.harness.evidence import Evidence
-from specparity.harness.examiner import Examiner
-from specparity.harness.exploring import behaviours, files, session
-from specparity.harness.exploring.behaviours import Combination
-from specparity.harness.exploring.steering import Steering
-from specparity.harness.exploring.trials import Trial
-from specparity.harness.options import Options
-from specparity.harness.requirements import evidence_implied
-from specparity.harness.selection.ids import BUNDLED_SUITES
+from specparity.harness.checks.judged_run import Inquiry
+from specparity.harness.commands.explore import behaviours, session
+from specparity.harness.commands.explore.behaviours import Combination
+from specparity.harness.commands.explore.explorer import Steering
+from specparity.harness.core.case_id import BUNDLED_SUITES
+from specparity.harness.core.evidence import Evidence, evidence_implied
+from specparity.harness.core.options import Options
+from specparity.harness.drivers.reference.as_server import INSIDE_ONLY
+from specparity.harness.judging.case_runner import Examiner
+from specparity.harness.judging.trial import Trial, load_trial, save_trial
 
 FOLDER = BUNDLED_SUITES / "explored"
 ENOUGH_DRAFTS = 4
@@ -53,7 +52,7 @@ def main() -> None:
         steering, play = Steering(subject, args.seed), Examiner(subject).judged
         # The trace steers, and the scenarios do only what a server's API can, so that they run at every level.
         steering.info = replace(steering.info, features=steering.info.features - INSIDE_ONLY)
-        kept = [files.load(path) for path in sorted(args.folder.glob("*.json"))]
+        kept = [load_trial(path) for path in sorted(args.folder.glob("*.json"))]
         for trial in kept:
             steering.note(trial, trial.examine(play))
         covered, found = set(steering.reached), []
@@ -65,7 +64,7 @@ def main() -> None:
     for _ in range(args.keep - len(kept)):
         trial, reached, _ = max(found, key=lambda one: worth(one[1] - covered) / one[2] ** 0.5)
         histories = {history for history, *_ in reached - covered}
-        files.save(trial, "; ".join(one for one in behaviours.HISTORIES if one in histories), args.folder)
+        save_trial(trial, "; ".join(one for one in behaviours.HISTORIES if one in histories), args.folder)
         covered |= reached
     for features in range(3):
         ours, all = (sum(len(one) == 1 + features for one in group) for group in (covered, steering.reached))

@@ -21,9 +21,9 @@ _SLOW_IMPORTS = ("torch", "pytest", "hypothesis", "numpy", "tokenizers")
 
 def survey(tree: Path, selectors: list[str]) -> dict[str, Any]:
     """Runs the clean engine, and notes each case's time and the cases that reach each line."""
-    from specparity.harness.options import Options
+    from specparity.harness.core.options import Options
+    from specparity.harness.plugin.runner import Job, collect, execute
     from specparity.harness.reports.records import RED
-    from specparity.harness.runner import Job, collect, execute
     from specparity.harness.selection.selectors import Catalogue
 
     ids, broken = collect(Options())
@@ -56,9 +56,9 @@ def first_red(ids: list[str], patience: float, tell: Callable[..., None]) -> dic
     """The process ends itself when a case takes longer than `patience`."""
     faulthandler.dump_traceback_later(patience, exit=True)
     resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
-    from specparity.harness.options import Options
+    from specparity.harness.core.options import Options
+    from specparity.harness.plugin.runner import Job, execute
     from specparity.harness.reports.records import RED, Case
-    from specparity.harness.runner import Job, execute
 
     green: list[str] = []
 

@@ -16,8 +16,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from specparity.engine.errors import InputError, insist
-from specparity.harness.hardware import default_workers
-from specparity.harness.status import Status
+from specparity.harness.core.hardware import default_workers
+from specparity.harness.core.verdicts import Status
 from tools.mutant_hunt import Kill, Runner, case_order, copy_package, hunt
 from tools.mutations import Mutant, apart, sample
 

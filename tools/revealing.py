@@ -1,6 +1,6 @@
 """Choose the bundled models' `revealing` prompts: those whose counts the most faults change, and that run deepest.
 
-It prints the value of `_REVEALING` in harness/tiny_prompts.py.
+It prints the value of `_REVEALING` in harness/prompts/tiny.py.
 """
 
 from collections import Counter
@@ -11,12 +11,12 @@ from itertools import product
 from specparity.engine.requests import Output, Request
 from specparity.engine.scenario import Scenario
 from specparity.engine.settings import Settings
-from specparity.harness.adapters.reference_outside import OutsideView
+from specparity.harness.core.hardware import use_one_thread
+from specparity.harness.core.verdicts import EngineError, Phase
+from specparity.harness.drivers.reference.as_server import OutsideView
 from specparity.harness.faults.definition import Fault
 from specparity.harness.faults.planting import catalogue, planted
-from specparity.harness.plugin.workers import use_one_thread
-from specparity.harness.tiny_prompts import random_prompt
-from specparity.harness.verdicts import EngineError, Phase
+from specparity.harness.prompts.tiny import random_prompt
 
 CANDIDATES = list(product(range(1000, 1060), (2, 3, 5, 9, 14, 21)))
 """Seeds and lengths."""

@@ -1,1 +1,1 @@
-"""Adapters: one call to any engine."""
+"""Import paths of release 0.1.0. The code is in `clients`."""

@@ -1,4 +1,4 @@
-"""Comparing arrays, where NaN is always a difference."""
+"""Array arithmetic for the checks: differences, in which NaN always differs, and sampling distributions."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from specparity.engine.requests import Tokens
-from specparity.harness.reference import Scores
+from specparity.engine.requests import Sampling, Tokens
+from specparity.harness.core.protocol import Scores
 
 if TYPE_CHECKING:
     from specparity.engine.trace import Array
@@ -51,3 +51,16 @@ def kv_difference(expected: Array, actual: Array, limit: float) -> tuple[int, di
     rows = (kv[:, :, wrong[0]].reshape(2 * len(kv), -1) for kv in (expected, actual))
     row, details = difference(next(rows), next(rows), limit) or wrong
     return wrong[0], details | {"actual": f"{details['actual']} in {'KV'[row % 2]} of attention layer {row // 2}"}
+
+
+def sampling_distribution(logprobs: Array, ids: Array, sampling: Sampling) -> Array:
+    """[n, k] probabilities, in the columns of `logprobs`, after temperature, top-k and top-p."""
+    order = np.lexsort((ids, -logprobs), axis=-1)
+    ranked = np.take_along_axis(logprobs, order, axis=-1).astype(np.float64)
+    weights = np.exp((ranked - ranked[:, :1]) / (sampling.temperature or 1))
+    weights[:, 1 if sampling.greedy else sampling.top_k or ranked.shape[1] :] = 0
+    weights /= weights.sum(axis=-1, keepdims=True)
+    if sampling.top_p < 1:
+        weights[:, 1:][weights.cumsum(axis=-1)[:, :-1] >= sampling.top_p] = 0
+        weights /= weights.sum(axis=-1, keepdims=True)
+    return np.take_along_axis(weights, order.argsort(axis=-1), axis=-1)

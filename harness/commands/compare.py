@@ -5,13 +5,12 @@ from itertools import groupby
 from pathlib import Path
 
 from specparity.engine.errors import insist
+from specparity.harness.core.text import counted
+from specparity.harness.core.verdicts import Status
 from specparity.harness.reports import store
 from specparity.harness.reports.compare import ACCEPTED, compare
-from specparity.harness.reports.plain import counted
 from specparity.harness.reports.records import Report
-from specparity.harness.selection.groups import named_groups
-from specparity.harness.selection.selectors import Catalogue
-from specparity.harness.status import Status
+from specparity.harness.selection.selectors import Catalogue, named_groups
 
 SHOWN_OF_A_KIND = 20
 

@@ -3,20 +3,20 @@
 import argparse
 import sys
 
-from specparity.harness.flags import options_from
-from specparity.harness.reports.plain import for_log, one_line
+from specparity.harness.commands.run import choosing
+from specparity.harness.core.options import options_from
+from specparity.harness.core.text import for_log, one_line
+from specparity.harness.core.verdicts import Status
 from specparity.harness.reports.records import Report
-from specparity.harness.selection import arguments
-from specparity.harness.status import Status
 
-add_arguments = arguments.add_arguments
+add_arguments = choosing.add_arguments
 
 
 def main(args: argparse.Namespace) -> int:
-    from specparity.harness.runner import collect
+    from specparity.harness.plugin.runner import collect
 
     ids, broken = collect(options_from(args), args.suites, to_run=False)
-    choice = arguments.choose(arguments.configured(args), ids)
+    choice = choosing.choose(choosing.configured(args), ids)
     for id in choice.ids:
         print(id)
     for case in broken:

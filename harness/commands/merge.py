@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
+from specparity.harness.core.text import one_line
 from specparity.harness.reports import store, terminal
 from specparity.harness.reports.merge import merge
-from specparity.harness.reports.plain import one_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

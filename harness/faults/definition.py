@@ -9,7 +9,7 @@ from traceback import walk_tb
 from typing import Any
 
 from specparity.engine.errors import InputError
-from specparity.harness.verdicts import EngineError, Phase
+from specparity.harness.core.verdicts import EngineError, Phase
 
 Call = Callable[..., Any]
 Wrappers = Mapping[str, Call]

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from specparity.harness.core.verdicts import Phase
 from specparity.harness.faults.definition import Basis, Call, Wrappers, fault, inside, wrapped
 from specparity.harness.faults.triggers import overlapped_ngram, reads_hidden_states, settings_of
-from specparity.harness.verdicts import Phase
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from specparity.harness.core.verdicts import Phase
 from specparity.harness.faults.definition import Basis, Call, Wrappers, fault
-from specparity.harness.verdicts import Phase
 
 if TYPE_CHECKING:
     from specparity.engine.cache.prefixes import Caches

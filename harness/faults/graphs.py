@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from specparity.engine.settings import PARALLEL_DRAFTERS
+from specparity.harness.core.verdicts import Phase
 from specparity.harness.faults.definition import Basis, Call, Wrappers, fault, wrapped
 from specparity.harness.faults.triggers import captured_in, settings_of
-from specparity.harness.verdicts import Phase
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
+from specparity.harness.core.verdicts import Phase
 from specparity.harness.faults.definition import Basis, Call, Wrappers, fault, inside, wrapped
 from specparity.harness.faults.triggers import reads_hidden_states
-from specparity.harness.verdicts import Phase
 
 if TYPE_CHECKING:
     from specparity.engine.cache.prefixes import Caches, Stream

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from math import inf
 from typing import TYPE_CHECKING, Any
 
+from specparity.harness.core.verdicts import Phase
 from specparity.harness.faults.definition import Basis, Call, Wrappers, fault, harmless, inside
 from specparity.harness.faults.triggers import settings_of
-from specparity.harness.verdicts import Phase
 
 if TYPE_CHECKING:
     from torch import Tensor

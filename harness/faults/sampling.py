@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from specparity.engine.settings import PARALLEL_DRAFTERS
+from specparity.harness.core.verdicts import Phase
 from specparity.harness.faults.definition import Basis, Call, Wrappers, fault, inside, wrapped
 from specparity.harness.faults.triggers import overlapped_ngram, settings_of
-from specparity.harness.verdicts import Phase
 
 if TYPE_CHECKING:
     from torch import Tensor

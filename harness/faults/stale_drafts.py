@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from specparity.engine.constraints import FORBIDDEN
+from specparity.harness.core.verdicts import Phase
 from specparity.harness.faults.definition import Basis, Call, Wrappers, fault, wrapped
-from specparity.harness.verdicts import Phase
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from specparity.harness.oracle.config import Config
 
@@ -195,3 +196,18 @@ def _frequencies(config: Config, head_dim: int) -> tuple[float, ...]:
         spared = [min(max((count - low) / (high - low), 0), 1) for count in turns]
     factor = rope.number("factor")
     return tuple(frequency * (share + (1 - share) / factor) for frequency, share in zip(plain, spared, strict=True))
+
+
+DEEPEST_HEAD = 8
+
+
+def refuse_unreadable(path: Path) -> None:
+    """Refuses a whole model before its weights are downloaded. A head may give any `model_type`, so it is let pass."""
+
+    if not path.is_file():
+        return
+    config = Config.read(path)
+    shallow = config.get("num_hidden_layers") in range(1, DEEPEST_HEAD + 1)
+    config.only("quantization_config")
+    if not shallow and not config.get("transformer_layer_config"):
+        read_model(config)

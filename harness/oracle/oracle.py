@@ -11,13 +11,13 @@ import torch
 
 from specparity.engine.errors import insist
 from specparity.engine.requests import Request, Tokens
+from specparity.harness.core.protocol import Scores
 from specparity.harness.oracle.config import MAX_SIZE, Config
 from specparity.harness.oracle.cuts import cut
 from specparity.harness.oracle.drafting import DraftOracle, open_drafter
 from specparity.harness.oracle.memo import Memo
 from specparity.harness.oracle.rules import Rules
 from specparity.harness.oracle.target import Routing, Target, frozen, open_model
-from specparity.harness.reference import Scores
 
 if TYPE_CHECKING:
     from specparity.engine.trace import Array

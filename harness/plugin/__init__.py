@@ -7,15 +7,15 @@ from pathlib import Path
 import pytest
 
 from specparity.engine.errors import InputError
-from specparity.harness.flags import PYTEST_PREFIX, add_flags, options_from
+from specparity.harness.core.case_id import BUNDLED_SUITES
+from specparity.harness.core.options import PYTEST_PREFIX, add_flags, options_from
 from specparity.harness.plugin import workers
-from specparity.harness.plugin.judge import Judge
-from specparity.harness.plugin.messages import BadInput, attach
-from specparity.harness.plugin.recorder import PytestRecorder, Recorder, outdate_if_refused
-from specparity.harness.selection.ids import BUNDLED_SUITES
-from specparity.harness.stash import ENVIRONMENT, MARK, OPTIONS
+from specparity.harness.plugin.collector import PytestRecorder, Recorder, outdate_if_refused
+from specparity.harness.plugin.hooks import Judge
+from specparity.harness.plugin.outcomes import BadInput, attach
+from specparity.harness.plugin.stash import ENVIRONMENT, MARK, OPTIONS
 
-FIXTURES = "specparity.harness.fixtures"
+FIXTURES = "specparity.harness.plugin.fixtures"
 JUDGE = "specparity-judge"
 
 

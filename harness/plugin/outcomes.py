@@ -1,11 +1,11 @@
-"""How a test ended, as a verdict."""
+"""How a test ended, as a case's record, and the messages that carry it on pytest's reports between processes."""
 
-from dataclasses import replace
+import json
+from dataclasses import asdict, dataclass, field, replace
 
 import pytest
 
-from specparity.harness.reports.records import Case
-from specparity.harness.verdicts import (
+from specparity.harness.core.verdicts import (
     Crash,
     Deferred,
     EngineError,
@@ -15,6 +15,7 @@ from specparity.harness.verdicts import (
     Unsupported,
     Verdict,
 )
+from specparity.harness.reports.records import Case
 
 MOST_CHARACTERS = 20_000
 REASON_CHARACTERS = 300
@@ -67,3 +68,47 @@ def with_counts(case: Case, ledger: Ledger) -> Case:
         reach=dict(ledger.reach),
         stand_ins={str(name): other for name, other in sorted(ledger.stand_ins.items())},
     )
+
+
+_ATTRIBUTE = "specparity"
+AnyReport = pytest.TestReport | pytest.CollectReport
+
+
+@dataclass(frozen=True)
+class Started:
+    """Tells whose failure it is if the worker dies."""
+
+    id: str
+
+
+@dataclass(frozen=True)
+class Finished:
+    case: Case
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class BadInput:
+    line: str
+
+
+Message = Started | Finished | BadInput
+
+
+def attach(report: AnyReport, message: Message) -> None:
+    setattr(report, _ATTRIBUTE, json.dumps(asdict(message), default=lambda number: number.item()))
+    if isinstance(message, BadInput):
+        skip(report, "specparity stopped on bad input")  # The recorder prints the line, once for all workers.
+
+
+def received(report: AnyReport) -> Message | None:
+    if not hasattr(report, _ATTRIBUTE):
+        return None
+    data = json.loads(getattr(report, _ATTRIBUTE))
+    if "case" in data:
+        return Finished(Case.from_json(data["case"]), data["environment"])
+    return Started(**data) if "id" in data else BadInput(**data)
+
+
+def skip(report: AnyReport, reason: str) -> None:
+    report.outcome, report.longrepr = "skipped", (report.fspath, 0, f"Skipped: {reason}")

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import pytest
 
-from specparity.harness.plugin.messages import skip
-from specparity.harness.stash import NEXT_TURN, OPTIONS
+from specparity.harness.plugin.outcomes import skip
+from specparity.harness.plugin.stash import NEXT_TURN, OPTIONS
 
 MOST_ROUNDS = 100
 _PUT_OFF = "specparity_put_off"

@@ -2,15 +2,15 @@
 
 import os
 import re
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import pytest
 
 from specparity.engine.errors import insist
-from specparity.harness import hardware
-from specparity.harness.stash import OPTIONS
+from specparity.harness.core import hardware
+from specparity.harness.core.hardware import use_one_thread
+from specparity.harness.plugin.stash import OPTIONS
 
 PLAN = pytest.StashKey[dict[str, Any]]()
 """On the config of `specparity run`. A worker gets the same through its gateway, under `INPUT`."""
@@ -44,12 +44,6 @@ def stop_when_told(session: pytest.Session) -> None:
 def check_distribution(config: pytest.Config) -> None:
     distributed = getattr(config.option, "tx", None) and not config.option.collectonly
     insist(not (distributed and config.stash[OPTIONS].outside), "an outside engine is judged without workers: drop -n")
-
-
-def use_one_thread() -> None:
-    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
-    if "torch" in sys.modules:
-        sys.modules["torch"].set_num_threads(1)
 
 
 def share_the_machine(config: pytest.Config) -> None:

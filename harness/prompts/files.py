@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from specparity.engine.errors import InputError, insist
+from specparity.harness.core.files import read_text
 from specparity.harness.prompts.entries import LIST_KEYS, is_one_prompt, parse_entry
 from specparity.harness.prompts.records import Prompt
 from specparity.harness.prompts.tables import table_prompts
-from specparity.harness.user_files import read_text
 
 MAX_FILE_BYTES = 1 << 30
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")

@@ -1,11 +1,16 @@
 """A prompt as its author wrote it, and what turns it into token ids."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from specparity.engine.errors import InputError, insist
 from specparity.engine.requests import Tokens
+
+if TYPE_CHECKING:
+    pass
 
 
 @dataclass(frozen=True)
@@ -61,3 +66,20 @@ class Prompt:
             raise InputError(f"{self.place}: {error}") from error
         insist(tokens, f"{self.place}: the prompt has no tokens")
         return tokens
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """Token ids for the subject's model. No group is empty, and a workload takes as many as there are."""
+
+    short: tuple[Tokens, ...]
+    long: tuple[Tokens, ...]
+    """More than 32 tokens each."""
+    repetitive: tuple[Tokens, ...]
+    """Prompts whose continuation every drafter of this subject often gets right."""
+    odd: tuple[Tokens, ...]
+    """Legal but unusual: one token, special tokens inside, pieces of characters."""
+    new_tokens: int
+    """How many tokens a request can afford."""
+    revealing: tuple[Tokens, ...] = ()
+    """Prompts that were chosen for their long accepted runs, and for how many faults change their counts."""

@@ -4,11 +4,11 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from specparity.harness.reports.plain import one_line
+from specparity.harness.core.text import one_line
+from specparity.harness.core.tolerance import FALSE_ALARM_RATE
+from specparity.harness.core.verdicts import Verdict
 from specparity.harness.reports.records import BROKEN, HELD, RED, Case, Report
 from specparity.harness.reports.summary import total
-from specparity.harness.tolerance import FALSE_ALARM_RATE
-from specparity.harness.verdicts import Verdict
 
 SMALLEST_FALL = 0.02
 """A rate that falls by less than this share of itself is never reported."""

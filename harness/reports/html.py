@@ -5,13 +5,13 @@ from difflib import SequenceMatcher
 from itertools import accumulate
 from pathlib import Path
 
+from specparity.harness.core.case_id import CaseId
+from specparity.harness.core.text import counted, printable
+from specparity.harness.core.verdicts import Finding, Verdict
 from specparity.harness.reports import summary
 from specparity.harness.reports.compare import Change
 from specparity.harness.reports.markdown import TITLES
-from specparity.harness.reports.plain import counted, printable
 from specparity.harness.reports.records import RED, Case, Report
-from specparity.harness.selection.ids import CaseId
-from specparity.harness.verdicts import Finding, Verdict
 
 MARKS = {
     Verdict.PASSED: "",

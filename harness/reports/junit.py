@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from xml.etree import ElementTree
 
+from specparity.harness.core.text import printable
+from specparity.harness.core.verdicts import Verdict
 from specparity.harness.reports import summary
-from specparity.harness.reports.plain import printable
 from specparity.harness.reports.records import Case, Report
-from specparity.harness.verdicts import Verdict
 
 _TAGS = {
     Verdict.FAILED: "failure",

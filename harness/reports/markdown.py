@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable
 
+from specparity.harness.core.text import printable
+from specparity.harness.core.verdicts import Status
 from specparity.harness.reports import summary, terminal
 from specparity.harness.reports.compare import Change
-from specparity.harness.reports.plain import printable
 from specparity.harness.reports.records import Report
-from specparity.harness.status import Status
 
 BLOCK_CHARACTERS = 12_000
 """Four blocks fit GitHub's limit of 65,536 characters for a comment."""

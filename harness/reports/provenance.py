@@ -5,10 +5,10 @@ import platform
 from importlib import metadata
 
 from specparity.engine.errors import InputError
-from specparity.harness.checkpoints import files_hash, models_hash
-from specparity.harness.options import Options
+from specparity.harness.core.case_id import PACKAGE
+from specparity.harness.core.checkpoints import files_hash, models_hash
+from specparity.harness.core.options import Options
 from specparity.harness.selection.changed import git
-from specparity.harness.selection.ids import PACKAGE
 
 CODE = ("kernels", "engine", "harness", "suites")
 

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from specparity.harness.selection.ids import CaseId
-from specparity.harness.status import Status
-from specparity.harness.verdicts import Finding, Phase, Verdict
+from specparity.harness.core.case_id import CaseId
+from specparity.harness.core.verdicts import Finding, Phase, Status, Verdict
 
 BROKEN = (Verdict.FAILED, Verdict.ENGINE_ERROR)
 RED = (*BROKEN, Verdict.NOT_EXERCISED)

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from specparity.engine.errors import InputError, insist
+from specparity.harness.core.files import read_text, write_whole
+from specparity.harness.core.verdicts import Status
 from specparity.harness.reports import summary, terminal
 from specparity.harness.reports.records import Case, Report, Shard
-from specparity.harness.status import Status
-from specparity.harness.user_files import read_text, write_whole
 
 SCHEMA = 1
 FILE_NAME = "report.json"

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import mode
 
-from specparity.harness.evidence import ASSUMED, NOT_JUDGED, NOT_SEEN, Evidence
-from specparity.harness.reports.plain import counted
+from specparity.harness.core.case_id import CaseId
+from specparity.harness.core.evidence import ASSUMED, NOT_JUDGED, NOT_SEEN, Evidence
+from specparity.harness.core.text import counted
+from specparity.harness.core.verdicts import REACH, Verdict
 from specparity.harness.reports.records import HELD, RED, Case, Report
-from specparity.harness.selection.ids import CaseId
-from specparity.harness.verdicts import REACH, Verdict
 
 _LACK = re.compile(r"(\S+ does not offer) ([a-z ]+)")
 """What an engine lacks and no flag supplies. These reasons share one line."""

@@ -6,10 +6,10 @@ import time
 from collections import Counter
 from typing import TextIO
 
+from specparity.harness.core.text import counted, for_log, one_line
+from specparity.harness.core.verdicts import Verdict
 from specparity.harness.reports import summary
-from specparity.harness.reports.plain import counted, for_log, one_line
 from specparity.harness.reports.records import RED, Case, Report
-from specparity.harness.verdicts import Verdict
 
 CAUSES_IN_FULL = 8
 OTHERS_NAMED = 3

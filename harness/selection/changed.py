@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from specparity.engine.errors import InputError
-from specparity.harness.selection.ids import CaseId
+from specparity.harness.core.case_id import CaseId
 
 BASES = ("origin/HEAD", "origin/main", "origin/master", "main", "master")
 INERT_FOLDERS = ("docs", "tests", "benchmarks", "reports", ".github", ".ci")

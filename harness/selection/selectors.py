@@ -6,11 +6,13 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from functools import partial
+from pathlib import Path, PurePosixPath
 
 from specparity.engine.errors import InputError, insist
+from specparity.harness.core.case_id import CaseId
+from specparity.harness.core.files import read_toml, strings
 from specparity.harness.selection.comments import words
-from specparity.harness.selection.ids import CaseId
 
 MOST_PROBLEMS = 20
 """After this many bad selectors the rest are not read."""
@@ -161,3 +163,24 @@ class Catalogue:
         close = [name for name in spellings if name.startswith(selector)]
         close += difflib.get_close_matches(selector, spellings, n=8, cutoff=0.5)
         return ", ".join(list(dict.fromkeys(spellings[name] for name in close))[:3])
+
+
+PROJECT_FILE = Path("pyproject.toml")
+
+
+def _members(name: str, selectors: Sequence[str], ids: Sequence[str]) -> tuple[str, ...]:
+    selection = Catalogue(ids).select(selectors)
+    insist(not selection.problems, f"group {name}: {'; '.join(selection.problems)}")
+    return selection.ids
+
+
+def named_groups(ids: Sequence[str], file: Path | None = None) -> Groups:
+    """`file` takes the place of pyproject.toml. The group `all` is always there."""
+    path = file or PROJECT_FILE
+    table = read_toml(path) if file or path.exists() else {}
+    for key in ("tool", "specparity", "groups"):
+        table = table.get(key, {})
+        insist(isinstance(table, dict), f"{path}: tool.specparity.groups must be a table")
+    insist(table or not file, f"{path} has no [tool.specparity.groups] table")
+    groups = {name: partial(_members, name, strings(table[name], f"{path}: group {name}"), ids) for name in table}
+    return {"all": lambda: ids, **groups}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from specparity.engine.requests import Output
 from specparity.engine.scenario import Scenario
-from specparity.harness.workloads import adapters, batches, prefixes, pressure, stops
+from specparity.harness.workloads import batches, lora, prefixes, pressure, stops
 from specparity.harness.workloads.builder import Builder
 
 NAMED: dict[str, Callable[[Builder], Scenario]] = {
@@ -15,8 +15,8 @@ NAMED: dict[str, Callable[[Builder], Scenario]] = {
     "wide": batches.wide,
     "tide": batches.tide,
     "mixed": batches.mixed,
-    "toggle": adapters.toggle,
-    "swap": adapters.swap,
+    "toggle": lora.toggle,
+    "swap": lora.swap,
     "repeat": prefixes.repeat,
     "brief": prefixes.brief,
     "again": prefixes.again,
@@ -39,7 +39,7 @@ class Workloads(Builder):
         return NAMED[name](self)
 
     def three_adapters(self) -> tuple[str, ...]:
-        return adapters.three_adapters(self)
+        return lora.three_adapters(self)
 
     def stopping(self, kind: str, unstopped: Mapping[str, Output]) -> Scenario:
         return stops.stopping(self, kind, unstopped)

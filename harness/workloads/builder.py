@@ -8,8 +8,8 @@ from typing import Any
 from specparity.engine.constraints import Automaton
 from specparity.engine.requests import Request, Tokens
 from specparity.engine.scenario import Event, LoadAdapter, Scenario, Submit
-from specparity.harness.adapters.protocol import EngineInfo, Feature
-from specparity.harness.subject import Prompts
+from specparity.harness.core.features import EngineInfo, Feature
+from specparity.harness.prompts.records import Prompts
 
 REPEATING_ADAPTER = "lora_repeat"
 LONGEST_SHARE = 2

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from specparity.engine.requests import Output
 from specparity.engine.scenario import CacheName, Evict, Scenario, Wait
-from specparity.harness.adapters.protocol import Feature
+from specparity.harness.core.features import Feature
 from specparity.harness.workloads.builder import Builder
 
 _SHARE = 0.3

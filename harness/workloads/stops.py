@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from specparity.engine.requests import Output, Request, Tokens
 from specparity.engine.scenario import Scenario, Wait
-from specparity.harness.adapters.protocol import Feature
-from specparity.harness.verdicts import Unsupported
+from specparity.harness.core.features import Feature
+from specparity.harness.core.verdicts import Unsupported
 from specparity.harness.workloads.builder import Builder
 
 OFFSETS = range(1, 8)

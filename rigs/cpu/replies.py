@@ -15,13 +15,13 @@ from unittest.mock import patch
 import httpx
 
 from specparity.engine.requests import Output, Request
-from specparity.harness.adapters.calls import Call
-from specparity.harness.adapters.client import Client, Connection
-from specparity.harness.adapters.protocol import Feature
-from specparity.harness.adapters.registry import find_client
-from specparity.harness.checkpoints import MODELS
-from specparity.harness.outside.guard import Guard
-from specparity.harness.tiny_prompts import tiny_prompts
+from specparity.harness.clients.calls import Call
+from specparity.harness.clients.checked import Guard
+from specparity.harness.clients.client import Client, Connection
+from specparity.harness.clients.registry import find_client
+from specparity.harness.core.checkpoints import MODELS
+from specparity.harness.core.features import Feature
+from specparity.harness.prompts.tiny import tiny_prompts
 
 SCHEMA = 1
 _PRIVATE = ("system_env", "vllm_env", "launch_command")

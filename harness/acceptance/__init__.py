@@ -1,1 +1,0 @@
-"""The acceptance that a correct engine must reach with a user's own target and drafter."""

@@ -1,5 +1,0 @@
-"""Any server with OpenAI's completions interface, with as much as it shows."""
-
-from specparity.harness.adapters.openai.client import OpenAIClient
-
-__all__ = ["OpenAIClient"]

@@ -1,0 +1,1 @@
+"""Comparisons that a suite calls itself, mostly between two runs."""

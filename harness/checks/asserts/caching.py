@@ -1,0 +1,73 @@
+"""Prefix hits and leaks as a server shows them: in hit lengths, accepted counts and what still fits."""
+
+import math
+from collections.abc import Callable, Iterator
+from itertools import takewhile
+
+from specparity.engine.requests import Request
+from specparity.engine.scenario import Scenario, Submit, Wait
+from specparity.harness.checks.asserts.same import loss
+from specparity.harness.checks.judged_run import Inquiry, Story
+from specparity.harness.core.verdicts import EngineError, Failure, Finding, Phase
+
+
+def _shared(story: Story, other: Story) -> int:
+    if story.adapter != other.adapter:
+        return 0
+    return sum(1 for _ in takewhile(bool, map(int.__eq__, story.request.prompt, other.tokens)))
+
+
+def _with_history(run: Inquiry) -> Iterator[tuple[Story, list[Story], list[Story]]]:
+    """Each request, those that had ended when it came, and all others that may have run before it."""
+    ended: list[Story] = []
+    wave: list[Story] = []
+    for event in (*run.run.scenario.events, Wait()):
+        if isinstance(event, Submit):
+            wave.append(run.stories[event.request.id])
+        elif event == Wait():
+            yield from ((story, ended, [other for other in ended + wave if other is not story]) for story in wave)
+            ended, wave = ended + wave, []
+
+
+def assert_hits_are_whole(run: Inquiry, plain: Inquiry) -> None:
+    """A hit covers no more than was computed, and falls short of plain decoding's by a block and a token at most.
+
+    A drafter needs the target's state at the last reused position, which may cost that much. Among requests that run
+    together the order is the engine's, so only what had ended before a request came must be reused.
+    """
+    hits = {id: output.cached_tokens or 0 for id, output in plain.outputs.items()}
+    block = math.gcd(*hits.values())
+    for story, ended, started in _with_history(run):
+        sure, most = (max((_shared(story, other) for other in others), default=0) for others in (ended, started))
+        hit, least = story.output.cached_tokens, min(hits[story.request.id], sure) - block - 1
+        if hit is not None and not least <= hit <= most:
+            claim = "a hit is shorter than without speculation" if hit < least else "a hit is longer than was cached"
+            expected = f"{max(least, 0)} to {most} tokens"
+            raise Failure(story.finding(Phase.CACHE_REUSE, claim, expected=expected, actual=str(hit)))
+
+
+def assert_repeats_accept_as_many(run: Inquiry) -> None:
+    """Of two equal outputs, the later may accept more drafts, as some drafters remember, and fewer only by noise."""
+    cold: dict[object, Story] = {}
+    pairs = []
+    for story in run.stories.values():
+        first = cold.setdefault((story.adapter, story.request.prompt, story.output.tokens), story)
+        if first is not story:
+            pairs.append((story, story.output, first.output))
+    if not run.run.acceptance_settings and (finding := loss(pairs, "a hit lowers acceptance", "from a cold cache")):
+        raise Failure(finding)
+
+
+def assert_pool_is_whole(play: Callable[[Scenario], Inquiry], history: Scenario, large: Request) -> None:
+    """A request that nearly fills the pool is served from a fresh engine, and again after the `history`.
+
+    Each is played alone first, so that a hang or a crash of the two together can only come from what was left.
+    """
+    play(Scenario.together(large))
+    play(history)
+    try:
+        play(Scenario((*history.events, Wait(), Submit(large))))
+    except EngineError as error:
+        size = len(large.prompt) + large.max_new_tokens
+        claim, expected = "the pool no longer holds what it held", f"{size} tokens, as before the other requests"
+        raise Failure(Finding(Phase.ACCOUNTING, claim, large.id, expected=expected, actual=str(error))) from error

@@ -1,0 +1,1 @@
+"""Checks on what any engine returns: tokens, stops, logprobs and accepted counts."""

@@ -1,0 +1,88 @@
+"""Every page has one owner at every step, and no request holds too few or far too many."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import chain
+from typing import get_args
+
+from specparity.engine.scenario import CacheName
+from specparity.engine.trace import Admitted, Decoded, Evicted, Launched, Pages, Published, Released
+from specparity.harness.checks.judged_run import Inquiry
+from specparity.harness.core.verdicts import Finding, Phase
+
+
+def _ownership(event: Pages, published: set[int], running: set[str]) -> Iterator[tuple[str, set[int] | set[str]]]:
+    """Each claim with what breaks it."""
+    holders = Counter(chain.from_iterable(event.held.values()))
+    owners = [*event.free, *event.idle, *holders]
+    owned = set(owners)
+    yield "pages are held for a request that is not running", set(event.held) ^ running
+    if len(owned) != len(owners):
+        yield "a page has two owners", {page for page, count in Counter(owners).items() if count > 1}
+    yield "a page has no owner", owned.symmetric_difference(range(1, event.total + 1))
+    yield "requests share a page that is not published", {p for p, count in holders.items() if count > 1} - published
+    yield "a page is kept although it holds no published block", set(event.idle) - published
+    yield "a published block lies in a free page", published.intersection(event.free)
+
+
+def _amounts(inquiry: Inquiry, event: Pages, lengths: dict[str, int]) -> Iterator[Finding]:
+    """An engine may reserve ahead for a few steps at their largest."""
+    shape, size = inquiry.settings.shape, inquiry.settings.page_size
+    ahead = 4 * (shape.num_draft_tokens + shape.num_steps * (shape.topk + 1))
+    for request, pages in event.held.items() if event.cache != "state" else ():
+        story = inquiry.stories[request]
+        length = lengths.get(request, 0)
+        least, most = math.ceil(length / size), math.ceil((max(length, len(story.tokens)) + ahead) / size)
+        if not least <= len(pages) <= most:
+            claim = f"a request holds the wrong number of {event.cache} pages"
+            yield story.finding(
+                Phase.ACCOUNTING, claim, event.step, expected=f"{least} to {most}", actual=str(len(pages))
+            )
+
+
+def pages_have_one_owner(inquiry: Inquiry) -> Iterator[Finding]:
+    assert inquiry.trace is not None
+    published: dict[str, set[int]] = defaultdict(set)
+    lengths: dict[str, int] = {}
+    for event in inquiry.trace.events:
+        match event:
+            case Published():
+                published[event.cache].add(event.page)
+            case Evicted():
+                published[event.cache].discard(event.page)
+            case Admitted():
+                lengths[event.request] = event.hit
+            case Launched():
+                lengths.update((request, end) for request, _, end in event.prefills)
+            case Decoded():
+                lengths[event.request] = event.root + len(event.tokens)
+            case Released():
+                if lengths.pop(event.request, None) is None:
+                    yield Finding(Phase.ACCOUNTING, "a request was released twice", event.request, event.step)
+            case Pages():
+                for claim, culprits in _ownership(event, published[event.cache], set(lengths)):
+                    if culprits:
+                        actual = f"{event.cache} cache: " + ", ".join(sorted(map(str, culprits))[:8])
+                        yield Finding(Phase.ACCOUNTING, claim, step=event.step, actual=actual)
+                        return
+                yield from _amounts(inquiry, event, lengths)
+
+
+def pressure_evicts_no_more_than_it_needs(inquiry: Inquiry) -> Iterator[Finding]:
+    """After an eviction for room no page is free, unless something else has freed one since the last report."""
+    assert inquiry.trace is not None
+    pressed: set[str] = set()
+    excused: set[str] = set()
+    for event in inquiry.trace.events:
+        match event:
+            case Evicted():
+                (pressed if event.cause == "pressure" else excused).add(event.cache)
+            case Released():
+                excused.update(get_args(CacheName))
+            case Pages():
+                if event.free and event.cache in pressed - excused:
+                    claim, actual = "blocks were evicted for room that nobody took", f"{len(event.free)} free pages"
+                    yield Finding(Phase.CACHE_REUSE, claim, step=event.step, actual=f"{event.cache} cache: {actual}")
+                pressed.discard(event.cache)
+                excused.discard(event.cache)

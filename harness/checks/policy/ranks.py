@@ -1,0 +1,120 @@
+"""Ranks agree on every step's outcome, and issue the same collectives."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import zip_longest
+from typing import TypeVar
+
+from specparity.engine.trace import (
+    Advanced,
+    Collective,
+    Decoded,
+    DummyPass,
+    Event,
+    Forward,
+    Launched,
+    Prefilled,
+    Released,
+    Trace,
+)
+from specparity.harness.checks.judged_run import Inquiry
+from specparity.harness.core.evidence import Evidence
+from specparity.harness.core.verdicts import Finding, Phase
+
+E = TypeVar("E", bound=Event)
+
+
+def _partings(by_rank: Mapping[int, Sequence[E]], whole: bool) -> Iterator[tuple[int, E | None, int, E | None]]:
+    """Where each rank first differs from the first rank. Unless the lists are `whole`, one may end early."""
+    (first, ours), *others = by_rank.items()
+    for rank, theirs in others:
+        pairs = zip_longest(ours, theirs) if whole else zip(ours, theirs, strict=False)
+        if parting := next((pair for pair in pairs if pair[0] != pair[1]), None):
+            yield first, parting[0], rank, parting[1]
+
+
+def _said(event: Event | None) -> str:
+    match event:
+        case None:
+            return "nothing more"
+        case Advanced():
+            return f"request {event.request} accepts {event.accept_length} drafts and has length {event.length}"
+        case Collective():
+            return f"{event.name}, in step {event.step}"
+    return repr(event)[:300]
+
+
+def _finding(phase: Phase, claim: str, first: int, ours: Event | None, rank: int, theirs: Event | None) -> Finding:
+    earliest = min(filter(None, (ours, theirs)), key=lambda event: event.step)
+    expected, actual = f"rank {first}: {_said(ours)}", f"rank {rank}: {_said(theirs)}"
+    return Finding(phase, claim, getattr(earliest, "request", None), earliest.step, expected=expected, actual=actual)
+
+
+def counts_agree(logs: Mapping[int, Trace]) -> Iterator[Finding]:
+    """`logs` are those of one replica's ranks."""
+    for first, ours, rank, theirs in _partings({n: list(log.of(Advanced)) for n, log in logs.items()}, whole=False):
+        assert ours and theirs
+        what = "a length" if ours.accept_length == theirs.accept_length else "an accepted count"
+        yield _finding(Phase.ACCEPT, f"ranks disagree on {what}", first, ours, rank, theirs)
+
+
+def collectives_agree(logs: Mapping[int, Trace], whole: bool) -> Iterator[Finding]:
+    """`whole` says that no rank stopped for a reason of its own, so that one which never came was elsewhere."""
+    issued = {rank: [replace(event, replayed=False) for event in log.of(Collective)] for rank, log in logs.items()}
+    for group in sorted({event.group for events in issued.values() for event in events}):
+        met = {rank: [event for event in issued[rank] if event.group == group] for rank in group if rank in issued}
+        for parting in _partings(met, whole):
+            yield _finding(Phase.ACCOUNTING, "ranks issued different collectives", *parting)
+
+
+def _decision(event: Event) -> Event:
+    """Without the numbers that only some ranks compute."""
+    match event:
+        case Decoded():
+            return Advanced(event.step, event.request, len(event.tokens) - 1, event.root + len(event.tokens))
+        case Prefilled():
+            return Launched(event.step, ((event.request, event.start, event.end),), ())
+        case Released():
+            return replace(event, kv={}, routing=None)
+        case Forward(model="draft"):
+            return replace(event, rows=0)
+    return event
+
+
+def hosts_agree(traces: Mapping[int, Trace]) -> Iterator[Finding]:
+    """The ranks of one replica schedule, settle and publish alike."""
+    decisions = {rank: list(map(_decision, trace.events)) for rank, trace in traces.items()}
+    for parting in _partings(decisions, whole=True):
+        yield _finding(Phase.ACCOUNTING, "the schedulers of two ranks decided differently", *parting)
+
+
+def devices_match_their_host(inquiry: Inquiry) -> Iterator[Finding]:
+    """Ranks that agree with each other could all be wrong about the step, the count or the length."""
+    assert inquiry.trace is not None
+    held = set(inquiry.trace.of(Advanced))
+    for event in inquiry.trace.of(Decoded) if inquiry.settings.num_ranks > 1 else ():
+        if (settled := _decision(event)) not in held:
+            claim = "a rank's device does not hold what its host settled"
+            yield Finding(Phase.ACCOUNTING, claim, event.request, event.step, expected=_said(settled))
+
+
+def each_replica(inquiry: Inquiry) -> Iterator[Inquiry]:
+    """A replica has its own steps, pages and graphs, so it is judged as an engine of its own."""
+    if not inquiry.run.replicas:
+        yield inquiry
+    for run in inquiry.run.replicas:
+        yield (replica := Inquiry(inquiry.subject, run))
+        inquiry.findings += replica.findings
+        inquiry.evidence.update(replica.evidence)
+        inquiry.within_noise |= replica.within_noise
+
+
+def count_meetings(inquiry: Inquiry) -> None:
+    assert inquiry.trace is not None
+    trace, evidence = inquiry.trace, inquiry.evidence
+    for collective in trace.of(Collective):
+        evidence[Evidence.COLLECTIVES] += 1
+        evidence[Evidence.REPLAYED_COLLECTIVES] += collective.replayed
+    busy = {event.step for event in trace.of(Launched)}
+    for step in {event.step for event in trace.of(DummyPass)}:
+        evidence[Evidence.UNEQUAL_PHASES if step in busy else Evidence.IDLE_STEPS] += 1

@@ -1,0 +1,53 @@
+"""What a run judges: an engine, with the reference, the tolerance and the prompts that go with it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
+
+from specparity.engine.requests import Tokens
+from specparity.engine.settings import Settings
+from specparity.harness.core.protocol import Adapter, Reference
+from specparity.harness.core.tolerance import Tolerance
+from specparity.harness.prompts.records import Prompts
+
+if TYPE_CHECKING:
+    from specparity.harness.oracle import DraftOracle, Oracle
+
+UNSTATED = "not stated by the engine"
+
+
+class Subject(Protocol):
+    @property
+    def adapter(self) -> Adapter: ...
+
+    @property
+    def settings(self) -> Settings:
+        """What a case's axes are applied to."""
+
+    @property
+    def prompts(self) -> Prompts: ...
+
+    def reference(self, settings: Settings) -> Reference: ...
+
+    def tolerance(self, settings: Settings) -> Tolerance: ...
+
+    def decode(self, tokens: Tokens) -> str:
+        """The text of an output, without special tokens."""
+
+    def environment(self) -> dict[str, str]:
+        """Versions, hashes and measured noise, for the report."""
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class HasOracle(Protocol):
+    """A subject whose checkpoints the oracle can read, so that more than its outputs can be judged."""
+
+    @property
+    def bundled(self) -> bool:
+        """It runs the bundled models on their own prompts, so the goldens apply."""
+
+    def oracle(self, settings: Settings) -> Oracle: ...
+
+    def draft_oracle(self, settings: Settings) -> DraftOracle | None: ...

@@ -1,0 +1,1 @@
+"""Talking to other projects' engines: one `Client` for each wire format."""

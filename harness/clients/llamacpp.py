@@ -1,0 +1,278 @@
+"""llama.cpp's server, through its native `/completion`, tokenizer and chat template."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import PurePath
+from typing import Any
+
+from specparity.engine.errors import InputError
+from specparity.engine.requests import Acceptance, FinishReason, Output, Request, Tokens
+from specparity.harness.clients.calls import Call, Refused, Row, Stalled
+from specparity.harness.clients.client import Client, Connection
+from specparity.harness.clients.web import Web
+from specparity.harness.core.features import EngineInfo, Feature
+from specparity.harness.core.verdicts import EngineError
+from specparity.harness.prompts import Chat
+
+
+class ServerTokenizer:
+    def __init__(self, web: Web) -> None:
+        self._web = web
+        self._special: dict[int, bool] = {}
+
+    def encode(self, text: str) -> Tokens:
+        return self.pieces(text, add_special=True)
+
+    def encode_chat(self, chat: Chat) -> Tokens:
+        tools = {"tools": chat.tools} if chat.tools else {}
+        try:
+            text = self._web.post("/apply-template", {"messages": chat.as_json(), **tools})["prompt"]
+        except Refused as error:
+            raise InputError(f"the chat template refuses this chat: {str(error).splitlines()[0]}") from error
+        return self.encode(text)
+
+    def decode(self, tokens: Tokens) -> str:
+        return self._text(tuple(token for token in tokens if not self._is_special(token)))
+
+    def pieces(self, text: str, *, add_special: bool = False, parse_special: bool = True) -> Tokens:
+        body = {"content": text, "add_special": add_special, "parse_special": parse_special}
+        return tuple(self._web.post("/tokenize", body)["tokens"])
+
+    def _text(self, tokens: Tokens) -> str:
+        return str(self._web.post("/detokenize", {"tokens": tokens})["content"])
+
+    def _is_special(self, token: int) -> bool:
+        """The server prints special tokens and does not list them, but it reads them back only on request."""
+        if token not in self._special:
+            text = self._text((token,))
+            read_back = token in self.pieces(text)
+            self._special[token] = read_back and token not in self.pieces(text, parse_special=False)
+        return self._special[token]
+
+
+FEATURES = frozenset(
+    Feature(name)
+    for name in ("acceptance", "prefix_cache", "abort", "stop_strings", "logprobs", "sampling", "seed", "penalties")
+)
+HINTS = {Feature.LORA: "--lora FILE on both servers"}
+# The server parses its output as a chat message, and answers HTTP 500 unless it is UTF-8. This parser reads nothing.
+_NO_PARSER = {"chat_parser": json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})}
+_FORCING_BIAS = 50.0
+"""Makes a token all but certain, and leaves the others' probabilities within the range of a float32."""
+_SHARED_TOKENS = 4
+"""A shorter common prefix is chance, such as a BOS, and not worth waiting for a slot."""
+
+
+def precision_of(meta: dict[str, Any]) -> str:
+    """From the bits a weight. They do not tell float16 from bfloat16, so the noisier one is assumed."""
+    bits = 8 * meta["size"] / meta["n_params"]
+    return "float32" if bits > 28 else "bfloat16" if bits > 15 else "8bit" if bits > 7.9 else "4bit"
+
+
+def identity_of(meta: dict[str, Any]) -> dict[str, str]:
+    return {name: str(meta[name]) for name in ("n_params", "n_vocab", "n_embd", "size")}
+
+
+class LlamaCppClient(Client):
+    depth = 100
+    bans_eos = True
+    option_names = ("dry_multiplier", "logit_bias")
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self._web = Web(connection)
+        self._tokenizer = ServerTokenizer(self._web)
+        self._loras: dict[str, int] = {}
+        self._extras: dict[str, Any] = dict(connection.args)
+        self._fillers: Tokens = ()
+        self._slots: dict[int, tuple[str | None, Tokens]] = {}
+        """The cache key and the tokens of the last request in each slot."""
+
+    def describe(self) -> EngineInfo:
+        try:
+            props = self._web.get("/props")
+        except Refused as error:
+            raise EngineError(f"{error}; a server that is not llama.cpp's needs --engine openai") from None
+        model = self._web.get("/v1/models")["data"][0]
+        for lora in self._web.get("/lora-adapters"):
+            name = PurePath(lora["path"]).name
+            self._loras[f"{name}#{lora['id']}" if name in self._loras else name] = lora["id"]
+        self._fillers = tuple(self._tokenizer.pieces(mark)[-1] for mark in "~^`|@%&$")
+        word = self._tokenizer.pieces(" four")[-1]
+        return EngineInfo(
+            "llamacpp",
+            str(props.get("build_info", "unknown")),
+            PurePath(model["id"]).name,
+            FEATURES | ({Feature.LORA} if self._loras else set()),
+            precision_of(model["meta"]),
+            self._probe(word),
+            HINTS,
+            tuple(self._loras),
+            {"dry_multiplier": "1.5", "logit_bias": json.dumps([[word, -20]])},
+            identity_of(model["meta"]),
+            model["meta"]["n_vocab"],
+            props["default_generation_settings"]["n_ctx"],
+        )
+
+    def tokenizer(self) -> ServerTokenizer:
+        return self._tokenizer
+
+    def generate(self, call: Call) -> Output:
+        body = self._body(call)
+        with self._completion(call, body) as reply:
+            return _output(call.request, reply, self._web.curl("/completion", body))
+
+    def abandon(self, call: Call, after: int) -> Output:
+        body = self._body(call) | {"stream": True, "timings_per_token": True}
+        reproduce = self._web.curl("/completion", body)
+        tokens: list[int] = []
+        whole = True
+        with self._web.events("/completion", body) as events:
+            for count, event in enumerate(events, 1):
+                # A stream leaves out the tokens of unfinished characters, so only those before the first are known.
+                whole = whole and event["content"].isascii()
+                tokens += event["tokens"] if whole else []
+                if event["stop"] and whole:
+                    return replace(_output(call.request, event | {"tokens": tokens}, reproduce), text=None)
+                if count >= after or event["stop"]:
+                    acceptance = _acceptance(event.get("timings", {}))
+                    return Output(tuple(tokens), "abort", acceptance=acceptance, reproduce=reproduce)
+        raise EngineError(f"the stream ended without a last event\n  request:  {reproduce}")
+
+    def score(self, call: Call, tokens: Sequence[int], positions: Sequence[int], info: EngineInfo) -> list[Row]:
+        """One request a token. Each finds all but its last token in the slot's cache."""
+        steps = (call.asking(prompt=(*call.request.prompt, *tokens[:n]), max_new_tokens=1) for n in positions)
+        return [self._shaped(step) if call.shaped else self._top(step.unshaped(), {})[1] for step in steps]
+
+    def close(self) -> None:
+        self._web.close()
+
+    def _probe(self, word: int) -> Tokens:
+        """Learn whether the server takes our parser, and which tokens end generation: those that it bans on request."""
+        body = self._body(Call(Request("probe", (word,), 1, ignore_eos=True)))
+        try:
+            reply = self._web.post("/completion", body | _NO_PARSER)
+            self._extras = _NO_PARSER | self._extras
+        except Stalled:
+            raise
+        except EngineError:
+            reply = self._web.post("/completion", body)
+        return tuple(entry["token"] for entry in reply["generation_settings"]["logit_bias"] if entry["bias"] is None)
+
+    def _body(self, call: Call) -> dict[str, Any]:
+        body = _completion(call.request) | self._extras | {"cache_prompt": False}
+        # The server has no salt, so a request reads the cache only in a slot that a call with its key has filled.
+        shared, slot = max(((self._shared(call, slot), slot) for slot in list(self._slots)), default=(0, 0))
+        if shared >= min(_SHARED_TOKENS, len(call.request.prompt)):
+            body |= {"cache_prompt": True, "id_slot": slot}
+        if self._loras:  # an adapter that is left out stays on
+            body["lora"] = [{"id": id_, "scale": float(name == call.adapter)} for name, id_ in self._loras.items()]
+        return body
+
+    def _shared(self, call: Call, slot: int) -> int:
+        key, held = self._slots[slot]
+        if key is None or key != call.cache:
+            return 0
+        pairs = list(zip(held, call.request.prompt, strict=False))
+        return next((n for n, (theirs, ours) in enumerate(pairs) if theirs != ours), len(pairs))
+
+    @contextmanager
+    def _completion(self, call: Call, body: dict[str, Any]) -> Iterator[Any]:
+        with self._web.answer("/completion", body) as reply:
+            self._slots[reply["id_slot"]] = (call.cache, (*call.request.prompt, *reply["tokens"][:-1]))
+            yield reply
+
+    def _shaped(self, call: Call) -> Row:
+        sampling = replace(call.request.sampling, temperature=1.0, top_k=None, top_p=1.0, seed=0)
+        filler, top = self._top(call.asking(sampling=sampling), {"post_sampling_probs": True})
+        scores = [(token, score - _FORCING_BIAS * (token == filler)) for token, score in top]
+        total = math.log(sum(math.exp(score) for _, score in scores))
+        return tuple((token, score - total) for token, score in scores)
+
+    def _top(self, call: Call, extras: dict[str, Any]) -> tuple[int, Row]:
+        """The server shows no row for a piece of a character, so make it choose a filler that no penalty touches."""
+        call = call.asking(logprobs=self.depth, stop_strings=(), ignore_eos=False)
+        filler = min(self._fillers, key=call.request.prompt.count)
+        body = self._body(call) | extras
+        body["logit_bias"] = [*body.get("logit_bias", ()), [filler, _FORCING_BIAS]]
+        with self._completion(call, body) as reply:
+            return filler, _top(reply["completion_probabilities"][0])
+
+
+_FINISH_REASONS: dict[str, FinishReason] = {"eos": "stop", "word": "stop", "limit": "length"}
+
+
+def _completion(request: Request) -> dict[str, Any]:
+    """Names every sampler that runs, so that the server's defaults play no part."""
+    sampling = request.sampling
+    body: dict[str, Any] = {
+        "prompt": request.prompt,
+        "n_predict": request.max_new_tokens,
+        "return_tokens": True,
+        "samplers": ["temperature"],
+        "temperature": sampling.temperature,
+        "mirostat": 0,
+        "dynatemp_range": 0,
+        "ignore_eos": request.ignore_eos,
+    }
+    if not sampling.greedy:
+        body["samplers"] += ["top_k", "top_p"]
+        body |= {"top_k": sampling.top_k or 0, "top_p": sampling.top_p}
+    if sampling.seed is not None:
+        body["seed"] = sampling.seed % (2**32 - 1)  # the largest value asks for a random seed
+    if any(name.startswith("dry_") for name, _ in request.options):
+        body["samplers"].insert(0, "dry")
+    if sampling.penalized:
+        body["samplers"].insert(0, "penalties")
+        body |= {
+            "repeat_last_n": len(request.prompt) + request.max_new_tokens,  # newer builds refuse -1
+            "repeat_penalty": sampling.repetition_penalty,
+            "frequency_penalty": sampling.frequency_penalty,
+            "presence_penalty": sampling.presence_penalty,
+        }
+    if request.stop_strings:
+        body["stop"] = request.stop_strings
+    if request.logprobs is not None:
+        body["n_probs"] = max(request.logprobs, 1)
+    return body | {name: json.loads(value) for name, value in request.options}
+
+
+def _output(request: Request, reply: dict[str, Any], reproduce: str) -> Output:
+    tokens, timings = tuple(reply["tokens"]), reply["timings"]
+    rows = _rows(reply, tokens) if request.logprobs is not None else None
+    return Output(
+        tokens,
+        _FINISH_REASONS[reply["stop_type"]],
+        reply["content"],
+        logprobs=None if rows is None else tuple(row.get("logprob") for row in rows),
+        top_logprobs=None if rows is None else tuple(_top(row)[: request.logprobs] for row in rows),
+        cached_tokens=timings.get("cache_n"),
+        acceptance=_acceptance(timings),
+        reproduce=reproduce,
+    )
+
+
+def _acceptance(timings: dict[str, Any]) -> Acceptance:
+    return Acceptance(timings.get("draft_n_accepted", 0), timings.get("draft_n", 0))
+
+
+def _top(row: dict[str, Any]) -> Row:
+    """The logprobs of a row, which holds probabilities when they were asked for after sampling."""
+    logprobs = [(entry["id"], entry["logprob"]) for entry in row.get("top_logprobs", ())]
+    return (*logprobs, *((e["id"], math.log(e["prob"])) for e in row.get("top_probs", ()) if e["prob"] > 0))
+
+
+def _rows(reply: dict[str, Any], tokens: tuple[int, ...]) -> list[dict[str, Any]]:
+    """One row a token, empty where the server shows nothing.
+
+    It leaves out the rows of unfinished characters, and under speculation sends placeholders with no top list.
+    """
+    rows = []
+    for token, row in zip(tokens, reply.get("completion_probabilities", ()), strict=False):
+        if row["id"] != token:
+            break
+        rows.append(row if row["top_logprobs"] else {})
+    return rows + [{}] * (len(tokens) - len(rows))

@@ -1,0 +1,1 @@
+"""SGLang: its client, and the configuration and waivers that judge it on the bundled models."""

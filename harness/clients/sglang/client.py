@@ -1,0 +1,206 @@
+"""SGLang's server, through `/generate`."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import PurePath
+from typing import Any
+
+from specparity.engine.requests import Acceptance, Output, Request
+from specparity.engine.settings import OWN_DRAFTER
+from specparity.harness.clients.calls import Call, fresh_cache
+from specparity.harness.clients.client import WHOLE_CACHES, Client, Connection, Passes, not_neutral
+from specparity.harness.clients.openai.client import comparable_text, tokenizer_folder
+from specparity.harness.clients.web import Web, counted
+from specparity.harness.core.features import EngineInfo, Feature
+from specparity.harness.core.verdicts import EngineError, Unsupported
+from specparity.harness.prompts import FolderTokenizer
+
+_DRAFTERS = {None: None, "EAGLE": "eagle", "EAGLE3": "eagle3", "STANDALONE": "draft_model", "DFLASH": "dflash"}
+"""The algorithms whose shape is that of `Settings`."""
+_FROM_THE_TARGET = {"STANDALONE": OWN_DRAFTER, "EAGLE": "mtp"}
+"""The drafter when its checkpoint is the target's. SGLang reports NEXTN as EAGLE."""
+_NEUTRAL = {
+    "speculative_adaptive": (False,),
+    "speculative_token_map": (),
+    "speculative_draft_window_size": (),
+    "speculative_accept_threshold_single": (1.0,),
+    "speculative_accept_threshold_acc": (1.0,),
+    "speculative_draft_kv_cache_dtype": WHOLE_CACHES,
+    "kv_cache_dtype": WHOLE_CACHES,
+    "speculative_algorithm": tuple(_DRAFTERS),
+}
+"""Settings that change acceptance, with the values beside None that do not."""
+_BACKENDS = {"torch_native": "torch", "triton": "triton"}
+_HINTS = {
+    Feature.LORA: "--lora-paths NAME=FOLDER",
+    Feature.SEED: "--enable-deterministic-inference",
+    Feature.GRAPHS: "--enable-metrics",
+}
+_PASSES = "sglang:cuda_graph_passes_total"
+
+
+class SGLangClient(Client):
+    features = frozenset(
+        Feature(name)
+        for name in ("acceptance", "prefix_cache", "abort", "stop_tokens", "stop_strings", "logprobs", "penalties")
+    ) | {Feature.PROMPT_LOGPROBS, Feature.SAMPLING}
+    refusals = (
+        "chunked_prefill_size must be divisible by page_size",
+        "LoRA is only compatible with",
+        "LoRA with EAGLE/NEXTN/EAGLE3 speculative decoding does not support",
+        "Pipeline parallelism is not compatible with",
+        "Pipeline parallelism currently only supports",
+        "PP + speculative decoding (MTP) is only supported",
+        "speculative_eagle_topk > 1 with page_size > 1 is only supported",
+        "only supports topk = 1",
+    )
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self._web = Web(connection)
+
+    def describe(self) -> EngineInfo:
+        said = self._web.get("/server_info")
+        # The scheduler may have changed what the launcher decided.
+        server = self._server = said | said["internal_states"][0]
+        self._tokenizer = FolderTokenizer(tokenizer_folder(self.connection.model or server["tokenizer_path"]))
+        adapters = tuple(card["id"] for card in self._web.get("/v1/models")["data"] if card["parent"])
+        offered = {
+            Feature.LORA: adapters,
+            Feature.PREFIX_CACHE: not server["disable_radix_cache"],
+            Feature.SEED: server["enable_deterministic_inference"],
+        }
+        return EngineInfo(
+            "sglang",
+            said["version"],
+            server["model_path"],
+            self.features - offered.keys() | {feature for feature, there in offered.items() if there},
+            None if server["dtype"] == "auto" or server["quantization"] else server["dtype"],
+            self._tokenizer.eos_tokens,
+            _HINTS,
+            adapters,
+            identity={"model": PurePath(server["model_path"]).name.lower()},
+            context=server["max_req_input_len"],
+            device=server["device"],
+        )
+
+    def tokenizer(self) -> FolderTokenizer:
+        return self._tokenizer
+
+    def generate(self, call: Call) -> Output:
+        body = self._body(call)
+        with self._web.answer("/generate", body) as reply:
+            return self._output(call.request, reply, body)
+
+    def abandon(self, call: Call, after: int) -> Output:
+        body = self._body(call) | {"stream": True}
+        reproduce, tokens = self._web.curl("/generate", body), list[int]()
+        with self._web.events("/generate", body) as events:
+            for event in events:
+                tokens = tokens * self._server["incremental_streaming_output"] + event["output_ids"]
+                if event["meta_info"]["finish_reason"]:
+                    return replace(self._output(call.request, event | {"output_ids": tokens}, body), text=None)
+                if len(tokens) >= after:
+                    return Output(tuple(tokens), "abort", reproduce=reproduce)
+        raise EngineError(f"the stream ended without a last event\n  request:  {reproduce}")
+
+    def stated(self) -> Mapping[str, Any]:
+        server, target = self._server, PurePath(self._server["model_path"])
+        algorithm, graphs = server["speculative_algorithm"], server["cuda_graph_config"]["decode"]["backend"]
+        stated = {
+            "page_size": server["page_size"],
+            "graphs": graphs != "disabled" and bool(server["decode_cuda_graph_bs"]),
+            "overlap": not server["disable_overlap_schedule"],
+            "chunk_size": size if (size := server["chunked_prefill_size"]) > 0 else None,
+            "prefix_cache": not server["disable_radix_cache"],
+            "max_total_tokens": server["max_total_num_tokens"],
+            "backend": _BACKENDS.get(server["attention_backend"], "fused"),
+            **{name: server[f"{name}_size"] for name in ("tp", "pp", "dp")},
+        }
+        if algorithm in _DRAFTERS:
+            stated["drafter"] = _DRAFTERS[algorithm]
+        if algorithm in _FROM_THE_TARGET and PurePath(server["speculative_draft_model_path"] or target) == target:
+            stated["drafter"] = _FROM_THE_TARGET[algorithm]
+        if algorithm == "DFLASH":  # it calls a whole block one step
+            nodes = server["speculative_num_draft_tokens"]
+            stated |= {"topk": 1, "num_steps": nodes - 1, "num_draft_tokens": nodes}
+        elif stated.get("drafter"):
+            stated["topk"] = server["speculative_eagle_topk"]
+            stated |= {name: server[f"speculative_{name}"] for name in ("num_steps", "num_draft_tokens")}
+        return stated
+
+    def acceptance_settings(self) -> Mapping[str, Any]:
+        inherited = {"speculative_draft_model_quantization": (self._server["quantization"],)}
+        return not_neutral(self._server, _NEUTRAL | inherited)
+
+    def passes(self) -> Passes | None:
+        """The target's passes alone: it counts neither the drafter's nor any padding."""
+        if not self._server["enable_metrics"]:
+            return None
+        page = self._web.text("/metrics")
+        total, graphed = (counted(page, _PASSES, label) for label in ('mode="decode_', 'mode="decode_cuda_graph"'))
+        return Passes(total, graphed, preempted=counted(page, "sglang:num_retracted_requests_total"))
+
+    def close(self) -> None:
+        self._web.close()
+
+    def _body(self, call: Call) -> dict[str, Any]:
+        """Names every sampling value, so that the checkpoint's defaults play no part."""
+        request, sampling = call.request, call.request.sampling
+        if request.ignore_eos and request.stop_tokens:
+            raise Unsupported("SGLang ignores stop tokens when it ignores EOS")
+        parameters: dict[str, Any] = {
+            "max_new_tokens": request.max_new_tokens,
+            "temperature": sampling.temperature,
+            "top_k": sampling.top_k or -1,
+            "top_p": sampling.top_p,
+            "min_p": 0.0,
+            "repetition_penalty": sampling.repetition_penalty,
+        }
+        optional = {
+            "frequency_penalty": sampling.frequency_penalty,
+            "presence_penalty": sampling.presence_penalty,
+            "ignore_eos": request.ignore_eos,
+            "stop": request.stop_strings,
+            "stop_token_ids": request.stop_tokens,
+        }
+        parameters |= {"sampling_seed": sampling.seed} if sampling.seed is not None else {}
+        parameters |= {name: value for name, value in optional.items() if value}
+        body: dict[str, Any] = {
+            "input_ids": request.prompt,
+            "sampling_params": parameters | {name: json.loads(value) for name, value in request.options},
+            "cache_salt": call.cache or fresh_cache(),
+        }
+        if call.adapter:
+            body["lora_path"] = call.adapter
+        if request.logprobs is not None or request.prompt_logprobs:
+            body |= {"return_logprob": True, "top_logprobs_num": request.logprobs or 0}
+            body |= {"logprob_start_len": 0} if request.prompt_logprobs else {}
+        return body | dict(self.connection.args)
+
+    def _output(self, request: Request, reply: dict[str, Any], body: dict[str, Any]) -> Output:
+        meta, tokens = reply["meta_info"], tuple(reply["output_ids"])
+        output = Output(
+            tokens,
+            meta["finish_reason"]["type"],
+            comparable_text(reply["text"], request, tokens, self._tokenizer.decode(tokens)),
+            cached_tokens=meta["cached_tokens"],
+            acceptance=Acceptance(
+                meta.get("spec_num_correct_drafts", 0),
+                meta.get("spec_num_proposed_drafts", 0),
+                histogram=tuple(bins) if (bins := meta.get("spec_correct_drafts_histogram")) else None,
+            ),
+            reproduce=self._web.curl("/generate", body),
+        )
+        if request.logprobs is not None:
+            rows = meta["output_top_logprobs"] if request.logprobs else [()] * len(tokens)
+            tops = tuple(tuple((token, score) for score, token, _ in row) for row in rows)
+            output = replace(output, logprobs=_scores(meta["output_token_logprobs"]), top_logprobs=tops)
+        if request.prompt_logprobs:
+            output = replace(output, prompt_logprobs=_scores(meta["input_token_logprobs"][1:]))
+        return output
+
+
+def _scores(entries: list[Any]) -> tuple[float, ...]:
+    return tuple(score for score, _, _ in entries)

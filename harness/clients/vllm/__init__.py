@@ -1,0 +1,1 @@
+"""vLLM: its client, and the configuration that judges it on the bundled models."""

@@ -1,0 +1,187 @@
+"""vLLM's server: the OpenAI interface, and the settings that its development mode shows."""
+
+import re
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path, PurePath
+from typing import Any
+
+from specparity.engine.requests import Output
+from specparity.engine.settings import OWN_DRAFTER
+from specparity.harness.clients.calls import Call, Refused
+from specparity.harness.clients.client import WHOLE_CACHES, Connection, Passes, not_neutral
+from specparity.harness.clients.openai.client import OpenAIClient, tokenizer_folder
+from specparity.harness.clients.web import counted
+from specparity.harness.core.features import EngineInfo, Feature
+
+_DRAFTERS = ("eagle", "eagle3", "draft_model", "mtp", "ngram", "dflash")
+_NEUTRAL = {
+    "method": _DRAFTERS,
+    "num_speculative_tokens_per_batch_size": (),
+    "rejection_sample_method": ("standard", "block"),
+    "enable_adaptive_verification": (False,),
+    "draft_lm_head_quantization": (),
+    "kv_cache_dtype": WHOLE_CACHES,
+}
+"""The parts of --speculative-config that change acceptance, with the values beside None that do not."""
+_HINTS = {
+    Feature.ACCEPTANCE: "--per-request-spec-decode-metrics detailed",
+    Feature.PREFIX_CACHE: "--enable-prefix-caching --enable-prompt-tokens-details",
+    Feature.LORA: "--enable-lora --lora-modules NAME=FOLDER",
+    Feature.GRAPHS: "--cudagraph-metrics and VLLM_SERVER_DEV_MODE=1 in a command of the --config file",
+}
+_CHUNK = "long_prefill_token_threshold"
+_STEPS = "vllm:iteration_tokens_total_count"
+
+
+class VllmClient(OpenAIClient):
+    features = frozenset(
+        Feature(name)
+        for name in ("acceptance", "prefix_cache", "abort", "stop_tokens", "stop_strings", "logprobs", "penalties")
+    ) | {Feature.SAMPLING, Feature.SEED}
+    refusals = ("Pipeline parallelism is not supported for this model", "does not support async scheduling")
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self._log = None if connection.log is None else GraphLog(connection.log)
+        self._in_flight: list[None] = []
+
+    def describe(self) -> EngineInfo:
+        info, model = super().describe(), self._config and self._config["model_config"]
+        precision = model["dtype"].removeprefix("torch.") if model and not model["quantization"] else None
+        version = self._web.get("/version")["version"]
+        device = self._config["device_config"]["device"] if self._config else None
+        hints = {**info.hints, **_HINTS}
+        return replace(info, name="vllm", version=version, precision=precision, hints=hints, device=device)
+
+    def generate(self, call: Call) -> Output:
+        with self._flying():
+            return super().generate(call)
+
+    def abandon(self, call: Call, after: int) -> Output:
+        with self._flying():
+            return super().abandon(call, after)
+
+    def stated(self) -> Mapping[str, Any]:
+        if (config := self._config) is None:
+            return {}
+        cache, scheduler, ranks = (config[f"{name}_config"] for name in ("cache", "scheduler", "parallel"))
+        compilation, target = config["compilation_config"], config["model_config"]["model"]
+        stated = {
+            "page_size": cache["block_size"],
+            "graphs": bool(compilation["cudagraph_mode"] and compilation["cudagraph_capture_sizes"]),
+            "lora_specialization": compilation["cudagraph_specialize_lora"],
+            "overlap": scheduler["async_scheduling"],
+            "chunk_size": scheduler[_CHUNK] or None,
+            "prefix_cache": cache["enable_prefix_caching"],
+            "max_total_tokens": cache["num_gpu_blocks"] * cache["block_size"],
+            "tp": ranks["tensor_parallel_size"],
+            "pp": ranks["pipeline_parallel_size"],
+            "dp": ranks["data_parallel_size"],
+        }
+        if backend := config["attention_config"]["backend"]:
+            stated["backend"] = "triton" if "triton" in backend.lower() else "fused"
+        if (speculation := config["speculative_config"]) is None:
+            return stated | {"drafter": None}
+        if speculation["method"] in _DRAFTERS:
+            stated["drafter"] = speculation["method"]
+        if stated.get("drafter") == "draft_model" and PurePath(speculation["model"]) == PurePath(target):
+            stated["drafter"] = OWN_DRAFTER
+        return stated | {"num_steps": speculation["num_speculative_tokens"], "topk": 1, "num_draft_tokens": None}
+
+    def acceptance_settings(self) -> Mapping[str, Any]:
+        if not (self._config and (speculation := self._config["speculative_config"])):
+            return {}
+        neutral = _NEUTRAL | {"quantization": (self._config["model_config"]["quantization"],)}
+        named = not_neutral(speculation, neutral)
+        named |= not_neutral(self._config["cache_config"], {"cache_dtype": WHOLE_CACHES})
+        # The threshold cuts a verify step as it cuts a prompt, whenever the server has a second request.
+        if 0 < (limit := self._config["scheduler_config"][_CHUNK]) <= speculation["num_speculative_tokens"]:
+            named[_CHUNK] = limit
+        return named
+
+    def passes(self) -> Passes | None:
+        """While a request is in flight the log lags behind, so the replays are not known and nothing is waited for."""
+        try:
+            page = self._web.text("/metrics")
+        except Refused:
+            return None
+        if _STEPS not in page:  # --disable-log-stats
+            return None
+        graphed, padded = self._replays(counted(page, "vllm:request_success_total")) or (None, None)
+        return Passes(counted(page, _STEPS), graphed, padded, counted(page, "vllm:num_preemptions_total"))
+
+    @contextmanager
+    def _flying(self) -> Iterator[None]:
+        self._in_flight.append(None)
+        try:
+            yield
+        finally:
+            self._in_flight.pop()
+
+    def _replays(self, finished: int) -> tuple[int, int] | None:
+        logged = self._config and self._config["observability_config"].get("cudagraph_metrics")
+        if self._in_flight or not (self._log and logged):
+            return None
+        replays = self._log.replays(finished, self.connection.timeout)
+        if replays is None:  # it logs no statistics, as with several API servers, so do not wait again
+            self._log = None
+        return replays
+
+    @cached_property
+    def _config(self) -> dict[str, Any] | None:
+        """Shown only under VLLM_SERVER_DEV_MODE=1."""
+        try:
+            return dict(self._web.get("/server_info?config_format=json")["vllm_config"])
+        except Refused:
+            return None
+
+    def _hit_length(self) -> int:
+        """A hybrid model's blocks hold hundreds of tokens, and a drafter may cost a hit its last block."""
+        block = self._config["cache_config"]["block_size"] if self._config else 0
+        return max(super()._hit_length(), 2 * block + 2)
+
+    def _tokenizer_folder(self, card: dict[str, Any], required: bool) -> Path:
+        own = self._config["model_config"]["tokenizer"] if self._config else card["root"]
+        return tokenizer_folder(self.connection.model or own)
+
+
+PATIENCE = 30.0
+"""Seconds. Two of vLLM's default intervals are 20."""
+_STATS = re.compile(r"(Engine \d+|Aggregated): Avg prompt throughput.* Finished: (\d+) reqs")
+_ROW = re.compile(r"\| \d+ +\| \d+ +\| (\d+) +\| (\w+) +\| (\d+) +\|")
+"""A batch's tokens, its graph's tokens, the padding, the kind of graph, and the number of such steps."""
+
+
+class GraphLog:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._start = path.stat().st_size
+        """Earlier servers wrote to the same file."""
+
+    def replays(self, finished: int, timeout: float) -> tuple[int, int] | None:
+        """All replays and the padded ones, once the log tells of `finished` requests. None if it never does.
+
+        Only full graphs count. Piecewise ones also serve prefill, whose padding says nothing about decoding.
+        """
+        deadline = time.monotonic() + min(timeout, PATIENCE)
+        while not _complete(text := self._text(), finished):
+            if time.monotonic() > deadline:
+                return None
+            time.sleep(0.02)
+        rows = [(int(padding), int(count)) for padding, kind, count in _ROW.findall(text) if kind == "FULL"]
+        return sum(count for _, count in rows), sum(count for padding, count in rows if padding)
+
+    def _text(self) -> str:
+        with self._path.open("rb") as file:
+            file.seek(self._start)
+            return file.read().decode(errors="replace")
+
+
+def _complete(text: str, finished: int) -> bool:
+    """Each interval prints a line and then its table. One more line follows the last busy interval, and so ends it."""
+    lines = [(engine, int(count)) for engine, count in _STATS.findall(text)]
+    return sum(count for _, count in lines) >= finished and not any(dict(lines).values())

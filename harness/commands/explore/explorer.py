@@ -1,0 +1,173 @@
+"""Choosing the next trial by the combinations of behaviours that no earlier one has reached."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from specparity.engine.errors import InputError
+from specparity.engine.requests import Request
+from specparity.engine.scenario import Scenario
+from specparity.engine.settings import Settings
+from specparity.harness.checks.judged_run import Inquiry
+from specparity.harness.commands.explore import behaviours, session
+from specparity.harness.commands.explore.behaviours import Behaviours, Combination
+from specparity.harness.commands.explore.scenarios import scenario_for
+from specparity.harness.commands.explore.settings import Choices, capacities, features, varied
+from specparity.harness.core.evidence import FROM_OUTSIDE, Evidence
+from specparity.harness.core.verdicts import Crash, EngineError, Failure, Unsupported
+from specparity.harness.judging.by_oracle import ReferenceSubject
+from specparity.harness.judging.case_runner import Examiner
+from specparity.harness.judging.narrowing import narrow
+from specparity.harness.judging.trial import Trial, save_trial
+from specparity.harness.reports.records import Case
+from specparity.harness.workloads.builder import Builder
+
+_CANDIDATES = 6
+_SEVERAL_RANKS_ONCE_IN = 6
+"""They take several times as long."""
+
+
+class Steering:
+    """Half of the trials are new. The others put a scenario that reached a rare history under other settings."""
+
+    def __init__(self, subject: ReferenceSubject, seed: int) -> None:
+        self.subject, self.choose = subject, Choices(seed)
+        self.info = subject.adapter.describe()
+        self.reached: set[Combination] = set()
+        self.histories: Counter[str] = Counter()
+        """How many trials had each."""
+        self._kept: dict[str, list[tuple[Trial, list[Behaviours]]]] = {}
+        """By history, the trials that reached something new with it."""
+
+    def next_trial(self) -> Trial:
+        """Every trial is valid, so an engine that refuses one is wrong."""
+        choose = self.choose
+        if self._kept and choose.one_in(2):
+            rarest = sorted(self._kept, key=lambda history: (self.histories[history], history))[:4]
+            parent, requests = choose.among(self._kept[choose.among(rarest)])
+            settings = self._most_promising(requests, parent.settings)
+            return Trial(capacities(choose, settings, parent.scenario, like=parent.settings), parent.scenario)
+        settings = self._most_promising([frozenset({"decoded", "hit", "resumed"})], None)
+        make = Builder(self.subject.prompts, self.info, self.subject.decode, settings.drafter)
+        scenario = scenario_for(choose, settings, make, self.subject.oracle(settings).generate)
+        return Trial(capacities(choose, settings, scenario), scenario)
+
+    def _most_promising(self, requests: list[Behaviours], parent: Settings | None) -> Settings:
+        """Of a few candidates, the settings under which these requests would reach the most that is new."""
+        options, usual = self.subject.options, self.subject.settings
+        backends = (usual.backend,) if options.backend or options.attention else (*[usual.backend] * 3, "fused")
+        several_ranks, candidates = self.choose.one_in(_SEVERAL_RANKS_ONCE_IN), list[Settings]()
+        while len(candidates) < _CANDIDATES:
+            fresh = features(self.choose, usual, backends, several_ranks)
+            with suppress(InputError):
+                candidates.append(varied(self.choose, parent, fresh) if parent else fresh)
+        return max(candidates, key=lambda settings: len(behaviours.combined(settings, requests) - self.reached))
+
+    def note(self, trial: Trial, run: Inquiry) -> set[Combination]:
+        """Returns all that the run reached."""
+        requests = behaviours.of_requests(run)
+        reached = behaviours.combined(trial.settings, requests)
+        self.histories.update({history for history, *_ in reached})
+        for history in sorted({history for history, *_ in reached - self.reached}):
+            self._kept.setdefault(history, []).append((trial, requests))
+        self.reached |= reached
+        return reached
+
+
+_NEVER_GENERATED = (
+    *(Evidence.GOLDEN_TOKENS, Evidence.OPTION_CHANGED_TOKEN, Evidence.REFUSALS, Evidence.COMPARED_DRAFTS),
+    *(Evidence.ATTENTION_ROWS, Evidence.IDENTICAL_ROWS, Evidence.PADDED_STEPS),
+)
+_OUTSIDE_ONLY = (
+    *(Evidence.COUNTED_REQUESTS, Evidence.COUNTED_STEPS, Evidence.FIRM_STEPS, Evidence.GRAPHED_STEPS),
+    *(Evidence.SHARED_STEPS, Evidence.LONGER_THAN_A_CHUNK, Evidence.STOPS_AFTER_DRAFTS),
+)
+_INSIDE_ONLY = (*FROM_OUTSIDE, Evidence.EMPTY_DRAFTS, Evidence.UNEQUAL_MATCHES, Evidence.SUPERSEDED)
+_AXES_SHOWN = ("target", "drafter", "topk", "page_size", "commit_policy", "backend")
+
+
+@dataclass(frozen=True)
+class Plan:
+    scenarios: int | None
+    shrink_seconds: float
+    keep_going: bool
+    out: Path
+
+
+@dataclass
+class Tally:
+    scenarios: int = 0
+    tokens: int = 0
+    exercised: Counter[str] = field(default_factory=Counter)
+    """For each kind of evidence, the scenarios that passed and showed it."""
+    axes: dict[str, Counter[str]] = field(default_factory=lambda: {name: Counter() for name in _AXES_SHOWN})
+    causes: Counter[str] = field(default_factory=Counter)
+    unjudged: int = 0
+
+    def not_exercised(self, observe: str) -> list[Evidence]:
+        impossible = (*_NEVER_GENERATED, *(_OUTSIDE_ONLY if observe == "trace" else _INSIDE_ONLY))
+        return [one for one in Evidence if not self.exercised[one] and one not in impossible]
+
+
+def _cause(error: Exception) -> str:
+    """Errors without a finding are told apart by their kind, since their messages hold steps and sizes."""
+    if isinstance(error, Failure | Crash):
+        return error.finding.title
+    return "refused" if isinstance(error, InputError) else type(error.__cause__ or error).__name__
+
+
+class Explorer:
+    def __init__(self, subject: ReferenceSubject, plan: Plan, on_failure: Callable[[Case], None]) -> None:
+        self.subject, self.plan, self.on_failure = subject, plan, on_failure
+        self.play, self.tally = Examiner(subject).judged, Tally()
+        self.steering = Steering(subject, subject.options.seed)
+
+    def explore(self, deadline: float, on_scenario: Callable[[Tally], None]) -> None:
+        self.check_flags()
+        while True:
+            self.judge(self.steering.next_trial())
+            on_scenario(self.tally)
+            stopped = self.tally.causes and not self.plan.keep_going
+            if stopped or self.tally.scenarios == self.plan.scenarios or time.monotonic() >= deadline:
+                return
+
+    def check_flags(self) -> None:
+        """What the engine refuses here is the user's input. Whatever it refuses later, we generated."""
+        with suppress(EngineError):
+            self.subject.adapter.run(self.subject.settings, Scenario.together(Request("first", (3,), 1)))
+
+    def judge(self, trial: Trial) -> None:
+        tally = self.tally
+        tally.scenarios += 1
+        try:
+            run = trial.examine(self.play)
+        except Unsupported:
+            tally.unjudged += 1
+            return
+        except Exception as error:
+            tally.causes[_cause(error)] += 1
+            if tally.causes[_cause(error)] == 1:
+                self.on_failure(self.saved(trial, error))
+            return
+        self.steering.note(trial, run)
+        tally.tokens += sum(len(output.tokens) for output in run.outputs.values())
+        tally.exercised.update((+run.evidence).keys())
+        for name, counts in tally.axes.items():
+            counts[str(getattr(trial.settings, name))] += 1
+
+    def saved(self, trial: Trial, error: Exception) -> Case:
+        """The trial is saved before it is shrunk, so an interruption loses nothing."""
+        refused = isinstance(error, InputError)
+        error = EngineError(f"the engine refused a valid scenario: {error}") if refused else error
+        path = save_trial(trial, str(error).partition("\n")[0], self.plan.out)
+        if self.plan.shrink_seconds and not refused:
+            narrowed, whole = narrow(trial, error, self.play, self.plan.shrink_seconds), path
+            error = narrowed.error
+            error.add_note(narrowed.summary)
+            path = save_trial(narrowed.trial, narrowed.note, self.plan.out)
+            if path != whole:
+                whole.unlink(missing_ok=True)
+        return session.failed(path, error, self.subject.options)

@@ -1,0 +1,169 @@
+"""What became of each fault and harmless change, in faults.json and on a terminal."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from specparity.engine.errors import InputError
+from specparity.harness.core.files import write_whole
+from specparity.harness.core.text import counted, one_line
+from specparity.harness.core.verdicts import Phase, Status, Verdict
+from specparity.harness.faults.definition import Basis, Change, Fault
+from specparity.harness.reports.records import Case
+
+SCHEMA = 1
+FILE_NAME = "faults.json"
+_ENGINE_CRASHED = ("the engine crashed", "the engine hung")
+
+
+def catches(fault: Fault, case: Case) -> bool:
+    """A broken wrapper and a broken check crash too, and neither is a catch."""
+    if case.verdict is Verdict.ENGINE_ERROR:
+        return fault.crashes and (case.reason or "").startswith(_ENGINE_CRASHED)
+    return case.verdict is Verdict.FAILED and case.finding is not None
+
+
+@dataclass(frozen=True)
+class Trial:
+    fault: Fault
+    red: tuple[Case, ...]
+    """The hinted case comes first."""
+    token_equality_alone: bool | None = None
+
+    @property
+    def caught_by(self) -> list[Case]:
+        return [case for case in self.red if catches(self.fault, case)]
+
+    @property
+    def diagnosed(self) -> Phase | None:
+        """The phase that the first catch names."""
+        finding = self.caught_by[0].finding if self.caught_by else None
+        return finding.phase if finding else None
+
+
+@dataclass(frozen=True)
+class Control:
+    """One run with harmless changes."""
+
+    changes: tuple[Change, ...]
+    cases: int
+    alarms: tuple[Case, ...]
+
+
+@dataclass(frozen=True)
+class Score:
+    trials: Sequence[Trial]
+    controls: Sequence[Control]
+    observe: str = "trace"
+    dtype: str | None = None
+
+    def is_excused(self, trial: Trial) -> bool:
+        """It escaped, and no outsider can see it."""
+        return bool(self.observe == "outputs" and trial.fault.inside_only and not trial.caught_by)
+
+    @property
+    def caught(self) -> int:
+        return sum(bool(trial.caught_by) for trial in self.trials)
+
+    @property
+    def phases_agreeing(self) -> int:
+        return sum(trial.diagnosed is trial.fault.phase for trial in self.trials)
+
+    @property
+    def by_basis(self) -> dict[Basis, tuple[int, int]]:
+        """How many were caught, and how many planted."""
+        groups = {basis: [trial for trial in self.trials if trial.fault.basis is basis] for basis in Basis}
+        return {basis: (Score(trials, ()).caught, len(trials)) for basis, trials in groups.items() if trials}
+
+    @property
+    def status(self) -> Status:
+        settled = all(trial.caught_by or self.is_excused(trial) for trial in self.trials)
+        clean = settled and not any(control.alarms for control in self.controls)
+        return Status.OK if clean else Status.FAILED
+
+
+def _trial_json(trial: Trial) -> dict[str, Any]:
+    fault = trial.fault
+    return {
+        **{name: getattr(fault, name) for name in ("name", "source", "description", "basis", "crashes", "inside_only")},
+        "caught_by": [case.id for case in trial.caught_by],
+        "reason": next((case.reason for case in trial.caught_by), None),
+        "token_equality_alone": trial.token_equality_alone,
+        "expected_phase": fault.phase,
+        "diagnosed_phase": trial.diagnosed,
+    }
+
+
+def to_json(score: Score) -> dict[str, Any]:
+    return {
+        "schema": SCHEMA,
+        "observe": score.observe,
+        "dtype": score.dtype,
+        "summary": {
+            "planted": len(score.trials),
+            "caught": score.caught,
+            "phases_agreeing": score.phases_agreeing,
+            "by_basis": {basis: {"caught": got, "planted": all} for basis, (got, all) in score.by_basis.items()},
+        },
+        "faults": [_trial_json(trial) for trial in score.trials],
+        "harmless": [
+            {"name": one.name, "description": one.description, "cases": run.cases, "alarms": [c.id for c in run.alarms]}
+            for run in score.controls
+            for one in run.changes
+        ],
+    }
+
+
+def write(score: Score, folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_whole(folder / FILE_NAME, json.dumps(to_json(score), indent=1) + "\n")
+    except OSError as error:
+        raise InputError(f"cannot write {folder / FILE_NAME}: {error.strerror}") from error
+
+
+_MOST_CASES = 5
+
+
+def entry(change: Change) -> str:
+    origin = f"{change.source}, {change.basis}" if isinstance(change, Fault) else "harmless"
+    return f"{change.name} ({origin})\n    {change.description}"
+
+
+def trial_lines(trial: Trial, observe: str) -> Iterator[str]:
+    fault, catches = trial.fault, trial.caught_by
+    if not catches and fault.inside_only and observe == "outputs":
+        yield f"unseen  {fault.name}\n    {fault.inside_only}"
+        return
+    if not catches:
+        yield f"ESCAPED {fault.name}"
+        yield from (f"    no catch: {case.id}: {one_line(case.reason or '')}" for case in trial.red[:_MOST_CASES])
+        return
+    notes = [f"expected in {fault.phase}", f"diagnosed in {trial.diagnosed}" if trial.diagnosed else "no phase named"]
+    if trial.token_equality_alone is not None:
+        notes += [counted(len(catches), "case"), f"greedy tokens {'show' if trial.token_equality_alone else 'hide'} it"]
+    yield f"caught  {fault.name} ({', '.join(notes)})"
+    yield f"    {catches[0].id}"
+    yield f"    {one_line(catches[0].reason or '')}"
+
+
+def control_lines(control: Control) -> Iterator[str]:
+    names = ", ".join(change.name for change in control.changes)
+    counts = f"{counted(len(control.alarms), 'alarm')} in {counted(control.cases, 'case')}"
+    yield f"{'ALARM ' if control.alarms else 'quiet '}  {names} ({counts})"
+    yield from (f"    {case.id}: {one_line(case.reason or '')}" for case in control.alarms)
+
+
+def summary_lines(score: Score) -> Iterator[str]:
+    if planted := len(score.trials):
+        parts = ", ".join(f"{basis} {caught} of {count}" for basis, (caught, count) in score.by_basis.items())
+        yield f"{score.caught} of {counted(planted, 'fault')} caught ({parts})"
+        if unseen := sum(map(score.is_excused, score.trials)):
+            yield f"{unseen} of the rest cannot be seen from outside"
+        agreeing = score.phases_agreeing
+        yield f"the diagnosis names the expected phase for {agreeing} of {planted} ({agreeing / planted:.0%})"
+    if changes := sum(len(control.changes) for control in score.controls):
+        alarms = sum(len(control.alarms) for control in score.controls)
+        yield f"{counted(changes, 'harmless change')} raised {counted(alarms, 'alarm')}"

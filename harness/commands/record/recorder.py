@@ -1,0 +1,66 @@
+"""Make a recording."""
+
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import TypeVar
+
+from specparity.engine.errors import insist
+from specparity.engine.requests import Output, Request
+from specparity.engine.scenario import Scenario
+from specparity.harness.baseline.noise import Take
+from specparity.harness.baseline.recording import Recording, write_recording
+from specparity.harness.baseline.scorer import ranked
+from specparity.harness.clients.calls import Call
+from specparity.harness.core.features import Feature
+from specparity.harness.core.options import Options
+from specparity.harness.core.verdicts import Deferred
+from specparity.harness.drivers.served.config import load_config
+from specparity.harness.judging.by_baseline import OutsideSubject
+
+T = TypeVar("T")
+
+PROMPT_COUNT = 4
+NEW_TOKENS = 24
+"""More than a run's cases use, as it takes some hundred drafts to show a drop in acceptance."""
+DEPTH = 20
+
+
+def record(options: Options, path: Path) -> Recording:
+    insist(options.outside, "name the engine to record, as in --engine llamacpp --candidate URL")
+    insist(path.parent.is_dir() and not path.is_dir(), f"{path} is not a file in an existing folder")
+    config = load_config(options)
+    insist(config.options.recording is None, "record makes a new recording, so leave `recording` out")
+    for source in filter(None, (options.config, config.options.prompts)):
+        insist(source.resolve() != path.resolve(), f"the recording would overwrite {source}")
+    with closing(OutsideSubject(config, baseline_optional=True)) as subject:
+        recording = _recording(subject)
+    write_recording(recording, path)
+    return recording
+
+
+def _recording(subject: OutsideSubject) -> Recording:
+    info = subject.adapter.describe()
+    scorable = Feature.LOGPROBS in info.features and subject.stage.candidate().client.real_tokens
+    insist(scorable, "a recording needs token ids and logprobs, and the engine does not show both")
+    prompts = subject.make_prompts(PROMPT_COUNT, NEW_TOKENS)
+    distinct = dict.fromkeys((*prompts.repetitive, *prompts.short, *prompts.long))
+    requests = [Request(f"recorded-{number}", prompt, prompts.new_tokens) for number, prompt in enumerate(distinct)]
+    outputs = [subject.adapter.run(subject.settings, Scenario.together(each)).outputs[each.id] for each in requests]
+    takes = _in_its_turn(subject, lambda: tuple(_take(subject, *pair) for pair in zip(requests, outputs, strict=True)))
+    return Recording(info, subject.prompts, subject.noise, takes)
+
+
+def _take(subject: OutsideSubject, request: Request, output: Output) -> Take:
+    reference, call, tokens = subject.reference(subject.settings), Call(request), output.tokens
+    rows = tuple(ranked(row)[:DEPTH] for row in reference.rows(call, tokens))
+    cold_rows = tuple(ranked(reference.cold_row(call, tokens, position))[:DEPTH] for position in range(len(tokens)))
+    return Take(request, tokens, rows, output.acceptance, cold_rows)
+
+
+def _in_its_turn(subject: OutsideSubject, work: Callable[[], T]) -> T:
+    try:
+        return work()
+    except Deferred:
+        subject.next_turn()
+        return work()

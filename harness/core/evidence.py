@@ -1,0 +1,125 @@
+"""The things that must have happened for a case to have tested its claim."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import TYPE_CHECKING
+
+from specparity.engine.settings import Settings
+
+if TYPE_CHECKING:
+    pass
+
+
+class Evidence(StrEnum):
+    ACCEPTED_DRAFTS = "accepted drafts"
+    REJECTED_DRAFTS = "rejected drafts"
+    EMPTY_DRAFTS = "steps with no draft"
+    OFF_FIRST_BRANCH = "paths off the first branch"
+    OFF_FIRST_BRANCH_IN_BATCH = "paths off the first branch, in a batch, with more nodes than a chain"
+    COUNTED_REQUESTS = "requests whose acceptance equals the oracle's"
+    COUNTED_STEPS = "steps counted by the oracle"
+    GOLDEN_TOKENS = "tokens held to a golden"
+
+    REPLAYS = "graph replays"
+    PADDED_DECODE = "padded decode replays"
+    PADDED_DRAFT = "padded draft replays"
+    PADDED_VERIFY = "padded verify replays"
+    PADDED_DRAFT_EXTEND = "padded draft-extend replays"
+    BATCH_GREW = "batches that grew"
+    BATCH_SHRANK = "batches that shrank"
+    GRAPHED_STEPS = "steps that the server ran under graphs"
+    SHARED_STEPS = "steps that a request shared with another"
+    EVERY_GRAPH_REPLAYED = "runs that replayed every kind of graph under every LoRA key"
+
+    ADAPTER_CHANGED_OUTPUT = "outputs that an adapter changed"
+    REPLAYS_WITH_ADAPTERS = "replays with adapters"
+    REPLAYS_WITHOUT_ADAPTERS = "replays without adapters"
+    MIXED_ADAPTERS = "batches that mixed adapters"
+
+    CACHE_HITS = "cache hits"
+    UNEQUAL_MATCHES = "prompts that the caches backed to different lengths"
+    SAVED_STATE_HITS = "hits that resumed a saved state"
+    EVICTIONS = "evictions under pressure"
+    SUPERSEDED = "blocks superseded by a later turn"
+
+    OVERLAPPED = "steps launched before the last was settled"
+    CHUNKED = "prompts read in chunks"
+    MIXED_STEPS = "steps that mixed prefill and decoding"
+    PREEMPTIONS = "preemptions"
+    ABORTS = "aborts"
+    RELEASED_IN_FLIGHT = "aborts and preemptions with a step in flight"
+    AT_LENGTH_LIMIT = "requests that reached the model's length limit"
+    WARMED_UP = "warm-up passes"
+    FULL_BATCHES = "steps that used the whole token budget"
+
+    COLLECTIVES = "collectives compared between ranks"
+    REPLAYED_COLLECTIVES = "collectives replayed by a graph"
+    IDLE_STEPS = "steps in which a replica had nothing to do"
+    UNEQUAL_PHASES = "steps in which replicas had different passes to run"
+
+    STOPS_INSIDE_RUNS = "stops inside an accepted run"
+    LOGPROBS = "logprobs compared"
+    PROMPT_LOGPROBS = "prompt logprobs compared"
+    ROUTING = "routing choices compared"
+    SAMPLED = "sampled tokens"
+    SAMPLED_DRAFTS_ACCEPTED = "drafts accepted under sampling"
+    PENALTY_CHANGED_TOKEN = "tokens that a penalty changed"
+    OPTION_CHANGED_TOKEN = "tokens that an option changed"
+    CONSTRAINT_CHANGED_TOKEN = "tokens that a constraint changed"
+
+    REFUSALS = "refusals that named their cause"
+
+    ATTENTION_ROWS = "attention rows compared"
+    IDENTICAL_ROWS = "attention rows identical to the same token decoded alone"
+    FIRM_STEPS = "steps that no near-tie excuses"
+    CERTAIN_DRAFTS = "own drafts whose rejection no near-tie would excuse"
+    COMPARED_DRAFTS = "accepted drafts compared between equal outputs"
+    DEEP_RUNS = "steps that accepted four drafts or more"
+    PADDED_STEPS = "steps that the server ran under a padded graph"
+    LONGER_THAN_A_CHUNK = "prompts longer than the server's chunk size"
+    STOPS_AFTER_DRAFTS = "stops soon after an accepted draft"
+
+
+_PADDED = (Evidence.PADDED_DECODE, Evidence.PADDED_DRAFT, Evidence.PADDED_VERIFY, Evidence.PADDED_DRAFT_EXTEND)
+_OF_GRAPHS = (
+    *(Evidence.REPLAYS, Evidence.REPLAYED_COLLECTIVES, Evidence.EVERY_GRAPH_REPLAYED),
+    *(Evidence.REPLAYS_WITH_ADAPTERS, Evidence.REPLAYS_WITHOUT_ADAPTERS),
+)
+_OF_BATCHES = (Evidence.BATCH_GREW, Evidence.BATCH_SHRANK, Evidence.MIXED_ADAPTERS)
+_UNSEEN = (
+    *(Evidence.OVERLAPPED, Evidence.MIXED_STEPS, Evidence.FULL_BATCHES, Evidence.WARMED_UP, Evidence.EVICTIONS),
+    *(Evidence.COLLECTIVES, Evidence.IDLE_STEPS, Evidence.UNEQUAL_PHASES, Evidence.ROUTING),
+)
+FROM_OUTSIDE: dict[str, tuple[Evidence, ...]] = {
+    **dict.fromkeys(_PADDED, (Evidence.GRAPHED_STEPS, Evidence.PADDED_STEPS)),
+    **dict.fromkeys(_OF_GRAPHS, (Evidence.GRAPHED_STEPS,)),
+    **dict.fromkeys(_OF_BATCHES, (Evidence.SHARED_STEPS,)),
+    **dict.fromkeys(_UNSEEN, ()),
+    Evidence.OFF_FIRST_BRANCH_IN_BATCH: (Evidence.OFF_FIRST_BRANCH, Evidence.SHARED_STEPS),
+    Evidence.RELEASED_IN_FLIGHT: (Evidence.ABORTS,),
+    Evidence.SAVED_STATE_HITS: (Evidence.CACHE_HITS,),
+    Evidence.CHUNKED: (Evidence.LONGER_THAN_A_CHUNK,),
+    Evidence.STOPS_INSIDE_RUNS: (Evidence.STOPS_AFTER_DRAFTS,),
+}
+"""What a server may not show, and the weaker evidence that stands in for it. The report names each such use."""
+COUNTED_BY_SERVERS = (Evidence.GRAPHED_STEPS, Evidence.SHARED_STEPS, Evidence.PREEMPTIONS)
+"""A server shows these only if it has a counter for them."""
+OF_DRAFTING = (Evidence.ACCEPTED_DRAFTS, Evidence.STOPS_INSIDE_RUNS, Evidence.SAMPLED_DRAFTS_ACCEPTED)
+"""What an engine that reports no acceptance cannot show, and `--assume-speculation` takes on trust."""
+NOT_SEEN, ASSUMED = "not seen from outside", "assumed (--assume-speculation)"
+NOT_JUDGED = "not judged under"
+"""Followed by what kept acceptance from being judged, such as a setting of the engine's."""
+
+
+def evidence_implied(settings: Settings) -> list[Evidence]:
+    """A feature that is switched on must take effect. These show in a trace."""
+    implied = {
+        Evidence.REPLAYS: settings.graphs,
+        Evidence.OVERLAPPED: settings.overlap,
+        Evidence.CHUNKED: settings.chunk_size,
+        Evidence.WARMED_UP: settings.warmup,
+        Evidence.COLLECTIVES: settings.num_ranks > 1,
+        Evidence.ROUTING: settings.target == "moe",
+    }
+    return [evidence for evidence, configured in implied.items() if configured]

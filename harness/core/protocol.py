@@ -1,0 +1,67 @@
+"""The two halves of what is judged: a driver plays a scenario on an engine, and a scorer says what is right."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
+
+from specparity.engine.requests import Output, Request, Tokens
+from specparity.engine.scenario import Scenario
+from specparity.engine.settings import Settings
+from specparity.engine.trace import Trace
+from specparity.harness.core.features import EngineInfo
+
+if TYPE_CHECKING:
+    from specparity.engine.trace import Array
+
+
+@dataclass(frozen=True)
+class Run:
+    settings: Settings
+    """As they took effect."""
+    scenario: Scenario
+    outputs: Mapping[str, Output]
+    """By request id."""
+    trace: Trace | None = None
+    replicas: tuple[Run, ...] = ()
+    """On several ranks, each replica's part of the run. `trace` then holds their traces one after another."""
+    signs: Mapping[str, int] = field(default_factory=dict)
+    """Evidence that the engine gave about the run as a whole. A kind that it does not count has no entry."""
+    asked: Settings | None = None
+    """What the run was asked for, where a server states other settings."""
+    most_at_once: int = 1
+    """The most requests that had been submitted and had not ended."""
+    acceptance_settings: Mapping[str, object] = field(default_factory=dict)
+    """The engine's own settings that make it accept other drafts than its drafter and shape imply."""
+
+
+class Adapter(Protocol):
+    def describe(self) -> EngineInfo: ...
+
+    def run(self, settings: Settings, scenario: Scenario) -> Run:
+        """Play the scenario from cold caches. `settings.drafter` is None for the run without speculation.
+
+        Raises `EngineError` when the engine crashes, hangs or answers nonsense.
+        """
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The k likeliest tokens at each of n output positions, given the prompt and the tokens before."""
+
+    ids: Array
+    """[n, k], best first. Short rows are filled with -1."""
+    logprobs: Array
+    """[n, k], after the request's penalties, options and constraint and before its temperature. Filled with -inf."""
+    raw: Array
+    """[n, k]: the model's own logprobs of the same ids. NaN where an outside engine does not list one."""
+    returned: Array | None = None
+    """[n, k]: what a baseline returns for the same ids, where the request's penalties may have a part in that."""
+
+
+class Reference(Protocol):
+    def score(self, request: Request, tokens: Tokens, adapter: str | None) -> Scores:
+        """Teacher-force `tokens` after the request's prompt. `adapter` is the source of its LoRA adapter."""

@@ -1,0 +1,62 @@
+"""The reference engine as an outsider sees it: `--observe outputs`.
+
+Its runs show only what vLLM and SGLang report, and its scenarios do only what their APIs can.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from specparity.engine.requests import Acceptance, Output
+from specparity.engine.scenario import Scenario
+from specparity.engine.settings import Settings
+from specparity.engine.trace import Dispatched, Launched, Released, Trace
+from specparity.harness.clients.client import Passes
+from specparity.harness.core.features import EngineInfo, Feature
+from specparity.harness.core.protocol import Run
+from specparity.harness.core.verdicts import Finding, Unsupported
+from specparity.harness.drivers.reference.rank_processes import Reply
+from specparity.harness.drivers.reference.ranks import RanksAdapter
+from specparity.harness.drivers.served.driver import signs
+
+INSIDE_ONLY = frozenset({Feature.TRACE, Feature.EVICT, Feature.SCRIPTED_DRAWS})
+
+
+def _as_reported(output: Output, settings: Settings) -> Output:
+    """vLLM lists a chain's steps. Only SGLang has trees, and it gives a histogram. A dropped stream gives tokens."""
+    if output.finish_reason == "abort":
+        return Output(output.tokens, "abort")
+    counts = output.acceptance
+    if counts and (bins := counts.steps_by_count) is not None and settings.topk > 1:
+        histogram = tuple(bins[drafts] for drafts in range(max(bins, default=0) + 1))
+        counts = Acceptance(counts.accepted, counts.drafted, histogram=histogram)
+    return replace(output, acceptance=counts, routing=None)
+
+
+def _metrics(trace: Trace) -> Passes:
+    """The counters that both engines export."""
+    steps = (event for event in trace.of(Dispatched) if event.batch.kind in ("decode", "verify"))
+    return Passes(
+        total=sum(bool(event.decodes) for event in trace.of(Launched)),
+        graphed=sum(event.key is not None for event in steps),
+        preempted=sum(event.reason == "preempted" for event in trace.of(Released)),
+    )
+
+
+class OutsideView(RanksAdapter):
+    def describe(self) -> EngineInfo:
+        info = super().describe()
+        return replace(info, features=info.features - INSIDE_ONLY)
+
+    def run(self, settings: Settings, scenario: Scenario) -> Run:
+        """No server fills its free memory with NaN, so `strict` is off."""
+        if any(request.conversation for request in scenario.requests):
+            raise Unsupported("a server's API has no field that names a conversation")
+        inside = super().run(replace(settings, strict=False), scenario)
+        assert inside.trace is not None
+        outputs = {id: _as_reported(output, settings) for id, output in inside.outputs.items()}
+        run = Run(inside.settings, scenario, outputs, most_at_once=inside.most_at_once)
+        return replace(run, signs=signs(run, Passes(0, 0, preempted=0), _metrics(inside.trace)))
+
+    def disagreements(self, settings: Settings, replies: list[Reply]) -> Iterator[Finding]:
+        """The ranks' logs are part of the trace."""
+        return iter(())

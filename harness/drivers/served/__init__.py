@@ -1,0 +1,1 @@
+"""The one driver for every other engine, whose servers it starts or connects to."""

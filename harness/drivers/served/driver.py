@@ -1,0 +1,133 @@
+"""Plays a scenario on a server, after making sure that the server runs with the settings asked for."""
+
+from concurrent.futures import Future, wait
+from dataclasses import replace
+from functools import partial
+
+from specparity.engine.requests import Output
+from specparity.engine.scenario import Abort, Evict, LoadAdapter, Scenario, Submit, Wait
+from specparity.engine.settings import OWN_DRAFTER, Settings
+from specparity.harness.clients.calls import Call, fresh_cache
+from specparity.harness.clients.checked import Guard
+from specparity.harness.clients.client import Client, Passes
+from specparity.harness.clients.threads import results, started
+from specparity.harness.core.evidence import Evidence
+from specparity.harness.core.protocol import Run
+from specparity.harness.core.verdicts import NotExercised, Unsupported
+
+
+def observed(guard: Guard, asked: Settings, effective: Settings, scenario: Scenario) -> Run:
+    """The scenario's outputs, with what the server's counters gained meanwhile."""
+    before = guard.passes()
+    run = play(guard, asked, scenario)
+    run = replace(run, settings=effective, asked=asked, acceptance_settings=guard.acceptance_settings())
+    return replace(run, signs=signs(run, before, guard.passes()))
+
+
+def play(guard: Guard, settings: Settings, scenario: Scenario) -> Run:
+    """A request that is aborted after n steps is given up after n tokens. Other counted waits wait for nothing."""
+    _refuse_what_is_missing(guard, scenario)
+    cache = fresh_cache() if settings.prefix_cache else None
+    calls = {request.id: Call(request, adapter, cache) for request, adapter in scenario.submissions()}
+    patience = _steps_until_abort(scenario)
+    running: dict[str, Future[Output]] = {}
+    at_once = 1
+    for event in scenario.events:
+        match event:
+            case Submit(request):
+                call, after = calls[request.id], patience.get(request.id, request.max_new_tokens)
+                work = (
+                    partial(guard.abandon, call, after)
+                    if after < request.max_new_tokens
+                    else partial(guard.generate, call)
+                )
+                at_once = max(at_once, 1 + sum(not future.done() for future in running.values()))
+                running[request.id] = started(work)
+                if not guard.client.concurrent:
+                    running[request.id].result()
+            case Wait(None):
+                results(running.values())
+            case Abort(request_id):
+                wait([running[request_id]])
+    return Run(settings, scenario, dict(zip(running, results(running.values()), strict=True)), most_at_once=at_once)
+
+
+def _steps_until_abort(scenario: Scenario) -> dict[str, int]:
+    age: dict[str, int] = {}
+    patience: dict[str, int] = {}
+    for event in scenario.events:
+        match event:
+            case Submit(request):
+                age[request.id] = 0
+            case Wait(steps):
+                age = {} if steps is None else {name: waited + steps for name, waited in age.items()}
+            case Abort(request_id) if request_id in age:
+                patience[request_id] = max(age.pop(request_id), 1)
+    return patience
+
+
+def _refuse_what_is_missing(guard: Guard, scenario: Scenario) -> None:
+    info = guard.info
+    for event in scenario.events:
+        if isinstance(event, Evict):
+            raise Unsupported(f"{info.name} cannot be told to evict from one cache")
+        if isinstance(event, LoadAdapter) and event.source not in info.adapters:
+            raise Unsupported(f"the {guard.role} has no adapter {event.source!r}")
+        if isinstance(event, Submit) and info.context is not None:
+            size = len(event.request.prompt) + event.request.max_new_tokens
+            if size >= info.context:
+                raise Unsupported(f"a request of {size} tokens needs more than the context of {info.context}")
+
+
+_LEFT_TO_THE_ENGINE = ("max_total_tokens", "num_draft_tokens")
+"""When a case gives them no value."""
+_NEVER_ASSUMED = (
+    *("target", "chunk_size", "commit_policy", "warmup", "max_model_len", "max_num_batched_tokens"),
+    *("max_total_tokens", "tp", "pp", "dp", "draft_config", "rank_noise"),
+)
+"""A case that sets one of these is about it, and cannot run on a server that may not have it."""
+
+
+def took_effect(client: Client, asked: Settings, usual: Settings, axes: frozenset[str]) -> Settings:
+    """The engine's own account of its settings. `axes` are those that its command sets, and `usual` the rest."""
+    at_issue = (*_NEVER_ASSUMED, "drafter") if asked.drafter == OWN_DRAFTER else _NEVER_ASSUMED
+    for name in (name for name in at_issue if name not in axes and name not in client.stated()):
+        if getattr(asked, name) not in (getattr(usual, name), getattr(Settings, name)):
+            raise Unsupported(f"the case needs a server that is started with flags for {name}")
+    for name, stated in client.stated().items():
+        wanted = getattr(asked, name)
+        if wanted == stated or (None in (wanted, stated) and name in _LEFT_TO_THE_ENGINE):
+            continue
+        if name in axes:
+            raise NotExercised(f"the server was started with {name}={wanted}, and runs with {name}={stated}")
+        # Requests keep out of one another's caches by their keys, which needs no flag.
+        if wanted not in (getattr(usual, name), getattr(Settings, name)) and name != "prefix_cache":
+            raise Unsupported(f"the server runs with {name}={stated}, and no flag sets it to {wanted}")
+    found = client.effective(asked)
+    return replace(found, prefix_cache=asked.prefix_cache and found.prefix_cache)
+
+
+_COUNTERS = {"graphed": Evidence.GRAPHED_STEPS, "padded": Evidence.PADDED_STEPS, "preempted": Evidence.PREEMPTIONS}
+
+
+def _steps(output: Output, speculating: bool) -> int:
+    if not speculating:
+        return max(len(output.tokens) - 1, 0)
+    bins = output.acceptance and output.acceptance.steps_by_count
+    return bins.total() if bins else 0
+
+
+def signs(run: Run, before: Passes | None, after: Passes | None) -> dict[str, int]:
+    """A kind of evidence that the server does not count has no entry."""
+    found: dict[str, int] = {}
+    if before and after:
+        steps = sum(_steps(output, run.settings.drafter is not None) for output in run.outputs.values())
+        passes = after.total - before.total
+        found[Evidence.SHARED_STEPS] = max(steps - passes, 0) if passes else 0
+        for name, evidence in _COUNTERS.items():
+            if (count := getattr(after, name)) is not None:
+                found[evidence] = count - (getattr(before, name) or 0)
+    read = [len(one.prompt) - (run.outputs[one.id].cached_tokens or 0) for one in run.scenario.requests]
+    if (chunk_size := run.settings.chunk_size) and (longer := sum(length > chunk_size for length in read)):
+        found[Evidence.LONGER_THAN_A_CHUNK] = longer
+    return found

@@ -1,1 +1,0 @@
-"""Generated scenarios, replay files, and narrowing a failure to what it needs."""

@@ -1,1 +1,0 @@
-"""Running the suites against each fault, and counting what they caught."""

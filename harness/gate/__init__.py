@@ -1,1 +1,0 @@
-"""The logic of the comment workflow. It needs only the standard library, so a job with a token installs little."""

@@ -1,0 +1,1 @@
+"""Joins a driver and a scorer into a subject, and runs a case's scenarios on it."""

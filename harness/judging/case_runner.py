@@ -1,0 +1,142 @@
+"""Running scenarios for one case: every run is judged, and all that it showed goes into the case's ledger."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable
+from functools import cache, lru_cache
+
+from specparity.engine.requests import Output
+from specparity.engine.scenario import Scenario
+from specparity.engine.settings import Settings
+from specparity.harness.checks.asserts.same import assert_company_costs_nothing
+from specparity.harness.checks.judge import judge
+from specparity.harness.checks.judged_run import Inquiry
+from specparity.harness.checks.outputs.tokens import WRONG_TOKEN
+from specparity.harness.checks.subject import Subject
+from specparity.harness.core.evidence import (
+    COUNTED_BY_SERVERS,
+    FROM_OUTSIDE,
+    NOT_JUDGED,
+    NOT_SEEN,
+    OF_DRAFTING,
+    Evidence,
+    evidence_implied,
+)
+from specparity.harness.core.features import Feature, check_offered, features_needed
+from specparity.harness.core.options import Options
+from specparity.harness.core.protocol import Run
+from specparity.harness.core.verdicts import REACH, EngineError, Failure, Ledger, NotExercised
+from specparity.harness.judging.narrowing import explain
+from specparity.harness.judging.trial import Trial, compare_with_bare
+
+_BASELINES_KEPT = 24
+
+
+class Examiner:
+    """One for each process. It computes a baseline once, however many cases compare with it."""
+
+    def __init__(self, subject: Subject, options: Options | None = None) -> None:
+        self.subject, self.options = subject, options or Options()
+        self._baseline = lru_cache(_BASELINES_KEPT)(self.judged)
+        self._alone: Callable[[Settings, Scenario], Output] = cache(
+            lambda settings, scenario: subject.adapter.run(settings, scenario).outputs["alone"]
+        )
+
+    @property
+    def takes_speculation_on_trust(self) -> bool:
+        """An engine that reports its acceptance is believed, whatever the user assumes."""
+        return self.options.assume_speculation and Feature.ACCEPTANCE not in self.subject.adapter.describe().features
+
+    def baseline(self, ledger: Ledger, settings: Settings, scenario: Scenario) -> Inquiry:
+        try:
+            run = self._baseline(settings, scenario, patient=ledger.patient and settings.drafter is not None)
+        except Failure as failure:
+            has_oracle = Feature.ORACLE in self.subject.adapter.describe().features
+            own_reference = not (settings.drafter or has_oracle or self.options.recording)
+            if own_reference and failure.finding.claim == WRONG_TOKEN:
+                raise NotExercised("the baseline is too noisy to judge: its tokens contradict its scores") from failure
+            raise
+        ledger.wrong_counts = ledger.wrong_counts or run.wrong_counts
+        # Its counts can fail the case, so a difference that noise excused there leaves the case in doubt.
+        ledger.within_noise |= run.within_noise and bool(run.evidence[Evidence.COUNTED_STEPS])
+        return run
+
+    def judged(
+        self, settings: Settings, scenario: Scenario, ledger: Ledger | None = None, patient: bool = False
+    ) -> Inquiry:
+        try:
+            run = self._judged(settings, scenario, ledger, patient and not self.options.narrows)
+            if self.options.narrows:
+                compare_with_bare(run, self._judged)
+        except (Failure, EngineError) as error:
+            if self.options.narrows:
+                explain(Trial(settings, scenario), error, self._judged, self.options)
+            raise
+        return run
+
+    def _judged(
+        self, settings: Settings, scenario: Scenario, ledger: Ledger | None = None, patient: bool = False
+    ) -> Inquiry:
+        check_offered(self.subject.adapter.describe(), features_needed(settings, scenario))
+        run = self.subject.adapter.run(settings, scenario)
+        if ledger:
+            _tally(ledger, run)
+        return judge(self.subject, run, patient)
+
+    def candidate(self, ledger: Ledger, settings: Settings, scenario: Scenario) -> Inquiry:
+        if settings.drafter:
+            ledger.required.append(Evidence.ACCEPTED_DRAFTS)
+        if self.takes_speculation_on_trust:
+            ledger.trusted = OF_DRAFTING
+        run = self.judged(settings, scenario, ledger, ledger.patient)
+        run.ledger, ledger.wrong_counts = ledger, ledger.wrong_counts or run.wrong_counts
+        ledger.evidence.update(+run.evidence)
+        ledger.within_noise |= run.within_noise
+        if run.trace:
+            ledger.required += evidence_implied(settings)
+            return run
+        _note_what_is_unseen(ledger, run, evidence_implied(settings))
+        ledger.choices |= run.choices
+        if own := ", ".join(f"{name}={value}" for name, value in run.run.acceptance_settings.items()):
+            ledger.stand_ins["acceptance"] = f"{NOT_JUDGED} {own}"
+        elif settings.drafter and run.drafter is None:
+            assert_company_costs_nothing(run, self._alone)
+        return run
+
+
+def _note_what_is_unseen(ledger: Ledger, run: Inquiry, implied: list[Evidence]) -> None:
+    """A setting must be seen at work where the server has a counter for it. Elsewhere the report says so."""
+    signs, hint = run.run.signs, run.info.hints.get(Feature.GRAPHS)
+    ledger.evidence.update(dict.fromkeys(signs, 0))
+    ledger.uncounted = {
+        name: f"{run.info.name} does not count them"
+        + (f"; it needs {hint}" if hint and name is Evidence.GRAPHED_STEPS else "")
+        for name in COUNTED_BY_SERVERS
+        if name not in signs
+    }
+    for name in implied:
+        if all(one in signs for one in FROM_OUTSIDE[name]):
+            ledger.required.append(name)
+        else:
+            ledger.stand_ins[name] = NOT_SEEN
+
+
+def _tally(ledger: Ledger, run: Run) -> None:
+    """Before the run is judged, so that a failing case has its counts too."""
+    greedy = []
+    for request in (request for request in run.scenario.requests if request.id in run.outputs):
+        output = run.outputs[request.id]
+        ledger.tokens_compared += len(output.tokens)
+        sizes = len(request.prompt), len(output.tokens), run.most_at_once
+        ledger.reach |= Counter(dict(zip(REACH, sizes, strict=True)))
+        if output.cached_tokens is not None:
+            ledger.prompt_tokens += len(request.prompt)
+            ledger.cached_tokens += output.cached_tokens
+        # Unseeded samples differ from run to run, and so does their acceptance.
+        if output.acceptance and request.sampling.repeatable:
+            ledger.accepted += output.acceptance.accepted
+            ledger.drafted += output.acceptance.drafted or 0
+            ledger.accept_lengths.update(output.acceptance.steps_by_count)
+        if request.sampling.greedy and output.finish_reason != "abort":
+            greedy.append((request.id, output.tokens))
+    ledger.outputs.append(hashlib.sha256(repr(greedy).encode()).hexdigest()[:16])

@@ -1,0 +1,167 @@
+"""A trial is settings and a scenario, which is all that it takes to show a failure again. A replay file stores one."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import shlex
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from specparity.engine.errors import InputError, insist
+from specparity.engine.requests import Request
+from specparity.engine.scenario import Abort, Event, Evict, LoadAdapter, Scenario, Submit, UnloadAdapter, Wait
+from specparity.engine.settings import Settings
+from specparity.harness.checks.asserts.same import assert_same_speculation
+from specparity.harness.checks.judged_run import Inquiry
+from specparity.harness.core.files import read_text, write_whole
+from specparity.harness.core.options import OF_ITS_MODELS, OF_THE_ENGINE, Options, as_public_flags
+from specparity.harness.core.records import from_json, known, to_json
+from specparity.harness.core.verdicts import NotExercised
+
+Play = Callable[[Settings, Scenario], Inquiry]
+"""Runs a scenario and holds it to every check."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    settings: Settings
+    scenario: Scenario
+
+    def examine(self, play: Play) -> Inquiry:
+        run = play(self.settings, self.scenario)
+        compare_with_bare(run, play)
+        return run
+
+
+def compare_with_bare(run: Inquiry, play: Play) -> None:
+    """The oracle fixes neither a seeded sample nor the last bit of a logit. A run with no serving feature does."""
+    seeded = any(story.repeatable and not story.request.sampling.greedy for story in run.stories.values())
+    if run.tolerance.between_settings == 0 or (seeded and run.tolerance.exact):
+        bare = play(run.settings.as_bare(), run.run.scenario)
+        with suppress(NotExercised):  # Aborts may have left nothing to compare.
+            assert_same_speculation(run, bare)
+
+
+SCHEMA = 1
+KIND = "specparity replay"
+MOST_BYTES = 1 << 22
+MOST_EVENTS = 4096
+MOST_TOKENS = 1 << 18
+"""Of all requests together, of a pool and of a step; and the most steps of a wait."""
+_EVENTS: dict[str, type] = {
+    "submit": Request,
+    "wait": Wait,
+    "abort": Abort,
+    "evict": Evict,
+    "load_adapter": LoadAdapter,
+    "unload_adapter": UnloadAdapter,
+}
+
+
+def _stored(event: Event) -> str:
+    record = event.request if isinstance(event, Submit) else event
+    name = next(name for name, kind in _EVENTS.items() if isinstance(record, kind))
+    return json.dumps({name: to_json(record)})
+
+
+def check_writable(folder: Path) -> None:
+    """Before the search, and without making a folder that may stay empty."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    writable = nearest.is_dir() and os.access(nearest, os.W_OK)
+    insist(writable, f"cannot write a replay file to {folder}: {nearest} is not a folder that can be written")
+
+
+def save_trial(trial: Trial, note: str, folder: Path) -> Path:
+    """The name comes from the trial, so one failure gives one file however often it is found."""
+    settings = json.dumps(to_json(replace(trial.settings, attention=None)))
+    events = ",\n  ".join(map(_stored, trial.scenario.events))
+    body = f' "settings": {settings},\n "events": [\n  {events}\n ]'
+    path = folder / f"{hashlib.sha256(body.encode()).hexdigest()[:12]}.json"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_whole(path, f'{{"kind": "{KIND}", "schema": {SCHEMA},\n "note": {json.dumps(note)},\n{body}}}\n')
+    except OSError as error:
+        raise InputError(f"cannot write a replay file to {folder}: {error.strerror}") from error
+    return path
+
+
+def _event(stored: Any, place: str) -> Event:
+    insist(isinstance(stored, dict) and len(stored) == 1, f'{place} must be an object with one key, such as "submit"')
+    ((name, values),) = stored.items()
+    known(name, list(_EVENTS), place)
+    record = from_json(_EVENTS[name], values, f"{place}.{name}")
+    event: Event = Submit(record) if isinstance(record, Request) else record
+    return event
+
+
+def _check_size(trial: Trial) -> None:
+    settings, events = trial.settings, trial.scenario.events
+    lengths = [len(request.prompt) + request.max_new_tokens for request in trial.scenario.requests]
+    insist(lengths, "it submits no request")
+    seats = max(settings.max_num_seqs, *settings.capture_sizes)
+    seat = (settings.max_model_len or max(lengths)) + settings.page_size + settings.shape.num_draft_tokens
+    sizes = {
+        "the requests' tokens": sum(lengths),
+        "the tokens of a full batch": seats * seat,
+        "max_total_tokens": settings.max_total_tokens or 0,
+        "a wait's steps": max((event.steps or 0 for event in events if isinstance(event, Wait)), default=0),
+    }
+    for what, size in sizes.items():
+        insist(size <= MOST_TOKENS, f"{what}: {size:,} is above the limit of {MOST_TOKENS:,}")
+
+
+def _trial(stored: Any) -> Trial:
+    insist(isinstance(stored, dict) and stored.get("kind") == KIND, f'it is no replay file: its "kind" is not "{KIND}"')
+    schema = from_json(int, stored.get("schema"), "schema")
+    insist(schema == SCHEMA, f"it has schema {schema}, and this release reads schema {SCHEMA}")
+    for name in stored:
+        known(name, ["kind", "schema", "note", "settings", "events"], "the file")
+    settings, events = from_json(Settings, stored.get("settings", {}), "settings"), stored.get("events")
+    insist(settings.attention is None, "a replay file may not name code to run; give --attention instead")
+    insist(isinstance(events, list), '"events" must be a list')
+    insist(len(events) <= MOST_EVENTS, f"{len(events):,} events are above the limit of {MOST_EVENTS:,}")
+    trial = Trial(settings, Scenario(tuple(_event(event, f"events[{n}]") for n, event in enumerate(events))))
+    _check_size(trial)
+    return trial
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An edit that repeats a key would otherwise be overruled in silence."""
+    for name, count in Counter(name for name, _ in pairs).items():
+        insist(count == 1, f"the key {name[:40]!r} stands {count} times in one object")
+    return dict(pairs)
+
+
+def load_trial(path: Path) -> Trial:
+    text = read_text(path, MOST_BYTES)
+    try:
+        return _trial(json.loads(text, object_pairs_hook=_without_repeats))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: not JSON: {error.msg} (column {error.colno})") from error
+    except (RecursionError, ValueError) as error:
+        raise InputError(f"{path}: a value is nested too deeply or has too many digits") from error
+
+
+def find_replay_files(paths: Sequence[Path]) -> list[Path]:
+    """A folder stands for the JSON files in it, without the hidden ones that editors and archivers leave."""
+    found = []
+    for path in paths:
+        files = [file for file in sorted(path.glob("[!.]*")) if file.suffix.lower() == ".json"]
+        insist(files or not path.is_dir(), f"{path} holds no replay file (*.json)")
+        found += files or [path]
+    return list(dict.fromkeys(found))
+
+
+def replay_command(path: Path, options: Options) -> str:
+    """The command that replays a file on the same engine."""
+    word = os.path.join(os.curdir, path) if str(path).startswith("-") else str(path)
+    engine = Options(**{name: getattr(options, name) for name in (*OF_THE_ENGINE, *OF_ITS_MODELS)})
+    return shlex.join(["specparity", "replay", word, *as_public_flags(engine)])

@@ -1,0 +1,305 @@
+"""The suites' fixtures, as a pytest plugin. Collecting cases imports no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import replace
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from specparity.engine.errors import InputError
+from specparity.engine.scenario import Scenario
+from specparity.engine.settings import Settings
+from specparity.harness.clients.registry import find_client
+from specparity.harness.core.evidence import Evidence
+from specparity.harness.core.features import Feature, check_offered
+from specparity.harness.core.options import Options
+from specparity.harness.core.verdicts import Failure, Finding, Ledger, Phase, Unsupported
+from specparity.harness.drivers.served.config import load_config
+from specparity.harness.plugin.cells import DEFAULTS, Cell, cell_id, settable_axes
+from specparity.harness.plugin.stash import ENVIRONMENT, LEDGER, MARK, NEXT_TURN, OPTIONS
+from specparity.harness.workloads import Workloads
+
+if TYPE_CHECKING:
+    from syrupy.assertion import SnapshotAssertion
+
+    from specparity.harness.checks.judged_run import Inquiry
+    from specparity.harness.judging.case_runner import Examiner
+    from specparity.harness.judging.regression import Recorded, WholeRun
+
+
+def _option_names(options: Options) -> tuple[str, ...]:
+    return find_client(load_config(options).engine).option_names if options.outside else ()
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """Makes a case of each cell of a test's matrix, and of each option of the engine's that it asks for."""
+    options, mark = metafunc.config.stash[OPTIONS], metafunc.definition.get_closest_marker(MARK)
+    if "engine_option" in metafunc.fixturenames and (names := _option_names(options)):
+        metafunc.parametrize("engine_option", names, ids=[f"option={name}" for name in names], indirect=True)
+    if mark is None or not mark.args or not mark.args[0].axes:
+        return
+    cells = mark.args[0].cells(options, settable_axes(options))
+    own = [name for name in mark.args[0].axes if name not in DEFAULTS]
+    names = ("specparity_cell", *own) if "specparity_cell" in metafunc.fixturenames else tuple(own)
+    rows = [[{**cell, "specparity_cell": cell}[name] for name in names] for cell in cells]
+    metafunc.parametrize(names, rows, ids=list(map(cell_id, cells)))
+
+
+def _our_fixtures(item: pytest.Item) -> set[str]:
+    """The item's fixtures, without a project's own that share a name with ours: those lack the one ours build on."""
+    names = set(getattr(item, "fixturenames", ()))
+    bases = {"recording": "scored_outputs"}
+    return {name for name in names if bases.get(name, "specparity_examiner") in names}
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Drops the cases whose fixtures mean nothing for what is judged, such as `recording` without a recording."""
+    options = config.stash[OPTIONS]
+    if not items:
+        return
+    servers = load_config(options) if options.outside else None
+    paired = servers and not servers.bundled
+    present = {
+        "specparity_cpu_examiner": not (options.from_outside or options.model),
+        "specparity_replayed": not (options.outside or options.model),
+        "engine_option": _option_names(options),
+        "scored_outputs": paired,
+        "whole_run": paired,
+        "recording": servers and servers.options.recording,
+    }
+    absent = {name for name, there in present.items() if not there}
+    items[:] = [item for item in items if not absent & _our_fixtures(item)]
+
+
+@pytest.fixture
+def specparity_cell() -> Cell:
+    return {}
+
+
+@pytest.fixture(scope="session")
+def specparity_examiner(pytestconfig: pytest.Config) -> Iterator[Examiner]:
+    from specparity.harness.judging.case_runner import Examiner
+    from specparity.harness.judging.open import Turns, open_subject
+
+    options = pytestconfig.stash[OPTIONS]
+    subject = open_subject(options)
+    try:
+        pytestconfig.stash[ENVIRONMENT].update(subject.environment())
+        if isinstance(subject, Turns):
+            pytestconfig.stash[NEXT_TURN] = subject.next_turn
+        yield Examiner(subject, options)
+        pytestconfig.stash[ENVIRONMENT].update(subject.environment())  # Servers may have started since.
+    finally:
+        subject.close()
+
+
+@pytest.fixture
+def ledger(request: pytest.FixtureRequest) -> Ledger:
+    request.node.stash[LEDGER] = ledger = Ledger()
+    return ledger
+
+
+@pytest.fixture
+def settings(specparity_examiner: Examiner, specparity_cell: Cell) -> Settings:
+    """The engine's settings in this cell of the matrix."""
+    axes = {name: value for name, value in specparity_cell.items() if name in DEFAULTS}
+    info = specparity_examiner.subject.adapter.describe()
+    if axes.get("topk", 1) > 1 and not specparity_examiner.options.outside:
+        check_offered(info, [Feature.TREES])
+    return replace(specparity_examiner.subject.settings, **axes)
+
+
+@pytest.fixture
+def run(request: pytest.FixtureRequest, specparity_examiner: Examiner, ledger: Ledger) -> Callable[..., Inquiry]:
+    """`run(settings, scenario)` plays a scenario and holds it to every check."""
+    from specparity.harness.judging.open import Turns
+
+    if isinstance(specparity_examiner.subject, Turns):
+        specparity_examiner.subject.begin_case(request.node.nodeid)
+    return partial(specparity_examiner.candidate, ledger)
+
+
+@pytest.fixture
+def baseline(specparity_examiner: Examiner, run: object, ledger: Ledger) -> Callable[[Settings, Scenario], Inquiry]:
+    """Like `run`, for a run to compare with: it is shared between cases and counts as no evidence."""
+    return partial(specparity_examiner.baseline, ledger)
+
+
+@pytest.fixture
+def workloads(specparity_examiner: Examiner, settings: Settings) -> Workloads:
+    subject = specparity_examiner.subject
+    return Workloads(subject.prompts, subject.adapter.describe(), subject.decode, settings.drafter)
+
+
+@pytest.fixture
+def specparity_no_engine(pytestconfig: pytest.Config) -> None:
+    """For a case that tests a part of specparity itself, which must not pass for another engine."""
+    if pytestconfig.stash[OPTIONS].from_outside:
+        raise Unsupported("the engine that is judged takes no part in this case")
+
+
+@pytest.fixture
+def oracle_golden(specparity_no_engine: None, specparity_examiner: Examiner) -> Callable[[str], dict[str, Any]]:
+    """What the oracle says today about the golden of that name."""
+    from specparity.harness.checks.goldens import writing
+
+    return partial(writing.oracle_golden, specparity_examiner.subject)
+
+
+@pytest.fixture
+def stored_golden(snapshot: SnapshotAssertion) -> Callable[[str], SnapshotAssertion]:
+    from specparity.harness.checks.goldens.writing import stored
+
+    return partial(stored, snapshot)
+
+
+@pytest.fixture
+def assert_attention(specparity_no_engine: None, ledger: Ledger) -> Callable[..., None]:
+    def check(*problem: Any) -> None:
+        from specparity.harness.drivers.reference import attention
+
+        attention.assert_attention(ledger, *problem)
+
+    return check
+
+
+@pytest.fixture
+def require(ledger: Ledger) -> Callable[..., None]:
+    """`require(*evidence)` names what must have happened by the end of the case."""
+    return lambda *evidence: ledger.required.extend(evidence)
+
+
+@pytest.fixture
+def needs(specparity_examiner: Examiner, ledger: Ledger) -> Callable[..., None]:
+    """`needs(*features)` makes the case `unsupported` on an engine that lacks one."""
+
+    def check(*features: Feature) -> None:
+        check_offered(specparity_examiner.subject.adapter.describe(), features)
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def specparity_cpu_examiner(specparity_examiner: Examiner) -> Callable[[Path | None, Path | None], Examiner]:
+    """It follows the run's own examiner, which has planted the faults in this process."""
+    from specparity.harness.judging.by_oracle import ReferenceSubject
+    from specparity.harness.judging.case_runner import Examiner
+
+    @lru_cache(1)
+    def examiner(model: Path | None, draft: Path | None) -> Examiner:
+        options = replace(specparity_examiner.options, device="cpu", dtype="float64", backend=None, attention=None)
+        options = replace(options, model=str(model) if model else None, draft=str(draft) if draft else None)
+        subject = ReferenceSubject(replace(options, faults=()))
+        subject.adapter.faults = options.faults
+        return Examiner(subject, options)
+
+    return examiner
+
+
+@pytest.fixture
+def serve(
+    specparity_cpu_examiner: Callable[[Path | None, Path | None], Examiner], ledger: Ledger
+) -> Callable[..., Inquiry]:
+    """`serve(scenario, model, draft, **settings)` is `run` on these folders.
+
+    The host decides what is loaded and accepted, so it computes on the CPU in float64 whatever the run's device.
+    """
+
+    def run(scenario: Scenario, model: Path | None = None, draft: Path | None = None, **settings: Any) -> Inquiry:
+        examiner = specparity_cpu_examiner(model, draft)
+        with closing(examiner.subject.adapter):
+            return examiner.candidate(ledger, replace(examiner.subject.settings, **settings), scenario)
+
+    return run
+
+
+@pytest.fixture
+def edited(tmp_path: Path) -> Callable[..., Path]:
+    """`edited(name, tensors, **config)` is a changed copy of a bundled checkpoint."""
+    from specparity.harness.drivers.reference.edited import edited_copy
+
+    return partial(edited_copy, tmp_path)
+
+
+@pytest.fixture
+def refused(specparity_cpu_examiner: object, ledger: Ledger) -> Callable[[str], AbstractContextManager[None]]:
+    """`with refused(cause)` wants its block to be refused in one line that holds these words."""
+    ledger.required.append(Evidence.REFUSALS)
+
+    @contextmanager
+    def block(cause: str) -> Iterator[None]:
+        required = list(ledger.required)
+        try:
+            yield
+        except InputError as error:
+            ledger.required = required  # a run that never started owes no evidence
+            if cause not in str(error) or "\n" in str(error):
+                claim = "a refusal does not name its cause in one line"
+                raise Failure(Finding(Phase.ACCOUNTING, claim, expected=cause, actual=str(error))) from None
+            ledger.evidence[Evidence.REFUSALS] += 1
+        else:
+            raise Failure(Finding(Phase.ACCOUNTING, "impossible input was accepted", expected=cause))
+
+    return block
+
+
+@pytest.fixture
+def specparity_replayed(specparity_examiner: Examiner, ledger: Ledger) -> Callable[[Path], Inquiry]:
+    from specparity.harness.judging.trial import compare_with_bare, load_trial
+
+    def play(path: Path) -> Inquiry:
+        trial, usual = load_trial(path), specparity_examiner.subject.settings
+        settings = replace(trial.settings, device=usual.device, dtype=usual.dtype, attention=usual.attention)
+        if "backend" not in settable_axes(specparity_examiner.options):
+            settings = replace(settings, backend=usual.backend)
+        if settings.num_ranks > 1 and settings.device != "cpu":
+            settings = replace(settings, graphs=False)
+        run = specparity_examiner.candidate(ledger, settings, trial.scenario)
+        compare_with_bare(run, specparity_examiner.judged)
+        return run
+
+    return play
+
+
+@pytest.fixture
+def replayed(specparity_replayed: Callable[[Path], Inquiry]) -> Callable[[Path], Inquiry]:
+    """`replayed(path)` is `run` on a replay file, with the run's device and precision."""
+    return specparity_replayed
+
+
+@pytest.fixture
+def engine_option(request: pytest.FixtureRequest, specparity_examiner: Examiner) -> tuple[str, str]:
+    """One of the engine's own generation options, as its name and a JSON value. Each gets a case."""
+    info = specparity_examiner.subject.adapter.describe()
+    if request.param not in info.options:
+        raise Unsupported(f"{info.name} {info.version} does not offer {request.param} for this model")
+    return request.param, info.options[request.param]
+
+
+@pytest.fixture
+def scored_outputs(specparity_examiner: Examiner, ledger: Ledger) -> Recorded:
+    """Outputs that the reference has scored: the recording's, or else the baseline's in the controls."""
+    from specparity.harness.judging.by_baseline import OutsideSubject
+    from specparity.harness.judging.regression import Recorded
+
+    assert isinstance(specparity_examiner.subject, OutsideSubject)
+    return Recorded(specparity_examiner.subject, ledger)
+
+
+@pytest.fixture
+def recording(scored_outputs: Recorded) -> Recorded:
+    """The same, for a case that exists only with `--recording`."""
+    return scored_outputs
+
+
+@pytest.fixture
+def whole_run(specparity_examiner: Examiner, ledger: Ledger) -> WholeRun:
+    """The greedy tokens of all the case's runs together."""
+    from specparity.harness.judging.regression import WholeRun
+
+    return WholeRun(specparity_examiner.subject, ledger)

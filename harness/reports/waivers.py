@@ -1,0 +1,79 @@
+"""Known failures, each with a reason, a link and an optional expiry."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from specparity.engine.errors import InputError, insist
+from specparity.harness.core.files import read_toml, strings
+from specparity.harness.core.verdicts import Verdict
+from specparity.harness.reports.records import BROKEN, Case
+from specparity.harness.selection.selectors import Catalogue
+
+SCHEMA = 1
+_KEYS = ("cases", "reason", "link", "expires", "claim")
+
+
+@dataclass(frozen=True)
+class Waiver:
+    cases: tuple[str, ...]
+    """Selectors."""
+    reason: str
+    link: str
+    expires: date | None = None
+    """The last day on which it holds."""
+    claim: str = ""
+    """Only a failure whose reason contains this is waived, so that a second bug is not hidden."""
+
+    def __str__(self) -> str:
+        return f"{self.reason} ({self.link}" + (f", until {self.expires})" if self.expires else ")")
+
+
+def _expiry(value: object, place: str) -> date | None:
+    try:
+        return None if value is None else date.fromisoformat(str(value).strip()[:10])
+    except ValueError:
+        raise InputError(f"{place}: expires = {value!r} is not a date such as 2027-01-31") from None
+
+
+def _waiver(entry: dict[str, Any], place: str) -> Waiver:
+    for key in entry:
+        insist(key in _KEYS, f"{place}: {key!r} is not one of {', '.join(_KEYS)}")
+    for key in ("reason", "link"):
+        insist(isinstance(entry.get(key), str) and entry[key].strip(), f"{place} needs a {key}")
+    insist(isinstance(entry.get("claim", ""), str), f"{place}: claim must be a string")
+    cases = strings(entry.get("cases"), f"{place}: cases")
+    expires = _expiry(entry.get("expires"), place)
+    return Waiver(cases, entry["reason"].strip(), entry["link"].strip(), expires, entry.get("claim", ""))
+
+
+def read_waivers(path: Path) -> tuple[Waiver, ...]:
+    table = read_toml(path)
+    schema, entries = table.pop("schema", SCHEMA), table.pop("waiver", [])
+    insist(schema == SCHEMA, f"{path} has schema {schema!r}, and this release reads {SCHEMA}")
+    tables = isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)
+    insist(tables and not table, f"{path}: each waiver must stand under its own [[waiver]] line")
+    return tuple(_waiver(entry, f"{path}, waiver {number}") for number, entry in enumerate(entries, 1))
+
+
+def waivers_by_case(waivers: Sequence[Waiver], ids: Sequence[str]) -> dict[str, list[Waiver]]:
+    """A waiver may name cases of another selection, such as the full one, so one that matches none is no error."""
+    catalogue = Catalogue(ids)
+    found: dict[str, list[Waiver]] = {}
+    for waiver in waivers:
+        for id in {id for selector in waiver.cases for id in catalogue.select([selector]).ids}:
+            found.setdefault(id, []).append(waiver)
+    return found
+
+
+def waive(case: Case, waivers: Sequence[Waiver], today: date) -> Case:
+    if case.verdict not in BROKEN:
+        return replace(case, waiver=str(waivers[0])) if waivers else case
+    fitting = [waiver for waiver in waivers if waiver.claim in (case.reason or "")]
+    for waiver in fitting:
+        if waiver.expires is None or today <= waiver.expires:
+            return replace(case, verdict=Verdict.WAIVED, waiver=str(waiver))
+    expired = "".join(f"\nits waiver has expired: {waiver}" for waiver in fitting)
+    return replace(case, detail=(case.detail or "") + expired)
