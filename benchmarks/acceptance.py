@@ -17,7 +17,7 @@ from specparity.engine.settings import DEVICES
 from specparity.harness.commands.acceptance.counting import ENGINE
 from specparity.harness.core.verdicts import Status
 from specparity.harness.oracle.architecture import Shapes, read_decoder
-from specparity.harness.oracle.config import Config
+from specparity.harness.oracle.config import CheckpointConfig
 
 PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 80, 128, 256
 LIMIT_SECONDS = 300
@@ -37,11 +37,11 @@ def random(shapes: Shapes, device: str) -> dict[str, Tensor]:
     return tensors
 
 
-def write_config(folder: Path, sizes: dict[str, int]) -> Config:
+def write_config(folder: Path, sizes: dict[str, int]) -> CheckpointConfig:
     folder.mkdir()
     values = {"model_type": "llama", "max_position_embeddings": 8192, "rope_theta": 500000.0, **sizes}
     (folder / "config.json").write_text(json.dumps(values))
-    return Config.read(folder / "config.json")
+    return CheckpointConfig.read(folder / "config.json")
 
 
 def write_target(folder: Path, sizes: dict[str, int], device: str) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from specparity.engine.settings import OWN_DRAFTER, PARALLEL_DRAFTERS, TARGETS, TREE_DRAFTERS
 from specparity.harness.checks.asserts.same import token_logits
-from specparity.harness.checks.judged_run import Inquiry
+from specparity.harness.checks.judged_run import JudgedRun
 from specparity.harness.checks.model.drafts import expected_trees
 from specparity.harness.core.options import Options
 from specparity.harness.judging.by_oracle import ReferenceSubject
@@ -17,19 +17,19 @@ from specparity.harness.workloads import Workloads
 DRAFTERS = (*TREE_DRAFTERS, *PARALLEL_DRAFTERS, OWN_DRAFTER)
 
 
-def errors(run: Inquiry) -> Iterator[tuple[float, float, float]]:
+def errors(run: JudgedRun) -> Iterator[tuple[float, float, float]]:
     """For each request, its worst error in a logit, in a cached value, and between the scores of two draft nodes."""
     assert run.oracle and run.drafter
     for story in run.stories.values():
-        (stay,) = story.stays
-        assert stay.released
-        routing = run.forced(stay)
+        (admission,) = story.admissions
+        assert admission.released
+        routing = run.forced(admission)
         reading = run.oracle.read(story.tokens[:-1], story.adapter, routing)
         logits = np.abs(reading.logits[len(story.request.prompt) - 1 :] - token_logits(story)).max()
         caches = {"target": reading.kv, "draft": run.drafter.kv(story.tokens, story.adapter, routing)}
-        kv = max(np.abs(caches[name] - held).max() for name, held in stay.released.kv.items())
+        kv = max(np.abs(caches[name] - held).max() for name, held in admission.released.kv.items())
         drafts = [0.0]
-        for event, tree in expected_trees(run, story, stay):
+        for event, tree in expected_trees(run, story, admission):
             scores = dict(zip(tree.paths, tree.scores, strict=True))
             pairs = zip(event.tree.paths, event.tree.scores, strict=True)
             drafts.append(np.ptp([score - scores[path] for path, score in pairs if path in scores]))
@@ -41,13 +41,13 @@ def main(device: str = "cpu", *dtypes: str) -> None:
     for backend in ("triton", "fused") if device == "cuda" else ("torch",):
         for dtype in dtypes or ("float32", "float16", "bfloat16"):
             subject = ReferenceSubject(Options(device=device, dtype=dtype, backend=backend))
-            make = Workloads(subject.prompts, subject.adapter.describe(), subject.decode, "eagle")
+            make = Workloads(subject.prompts, subject.driver.describe(), subject.decode, "eagle")
             worst = []
             for target, drafter in zip((*TARGETS, "moe", "hybrid", "dense"), DRAFTERS, strict=True):
                 topk = 1 if drafter in PARALLEL_DRAFTERS else 4
                 settings = replace(subject.settings, target=target, drafter=drafter, topk=topk)
-                runs = (subject.adapter.run(settings, make[name]) for name in ("long", "concurrent", "toggle"))
-                worst.append(np.max([one for run in runs for one in errors(Inquiry(subject, run))], 0))
+                runs = (subject.driver.run(settings, make[name]) for name in ("long", "concurrent", "toggle"))
+                worst.append(np.max([one for run in runs for one in errors(JudgedRun(subject, run))], 0))
             row = (*np.max(worst, 0)[:2], *(one[2] for one in worst))
             print(f"| {dtype} | {backend} |", " | ".join(f"{error:.2g}" for error in row), "|", flush=True)
 

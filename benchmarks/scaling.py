@@ -11,7 +11,7 @@ from specparity.engine.requests import Request
 from specparity.engine.scenario import Scenario
 from specparity.harness.core.options import Options
 from specparity.harness.judging.by_oracle import ReferenceSubject
-from specparity.harness.judging.case_runner import Examiner
+from specparity.harness.judging.case_runner import CaseRunner
 from specparity.harness.prompts.tiny import random_prompt
 
 REQUESTS, CONTEXT, NEW_TOKENS = 8, 80, 40
@@ -43,16 +43,16 @@ def usage() -> tuple[float, float, float]:
 def measure(requests: int, context: int) -> tuple[float, float, float]:
     """What the engine, the oracle and the checks add to `usage`."""
     torch.set_num_threads(1)
-    examiner = Examiner(ReferenceSubject(Options()))
-    settings = replace(examiner.subject.settings, topk=4, page_size=4)
-    examiner.judged(settings, Scenario.together(Request("warm", (5,), 4)))
+    runner = CaseRunner(ReferenceSubject(Options()))
+    settings = replace(runner.subject.settings, topk=4, page_size=4)
+    runner.judged(settings, Scenario.together(Request("warm", (5,), 4)))
     user, system, megabytes = usage()
-    examiner.judged(settings, scenario(requests, context, 0))
+    runner.judged(settings, scenario(requests, context, 0))
     grown = usage()[2] - megabytes
     # A short run is repeated on other prompts, so that every size is timed for about as long.
     runs = 10 if (requests, context) == SIZES["usual"] else 1
     for number in range(1, runs):
-        examiner.judged(settings, scenario(requests, context, number))
+        runner.judged(settings, scenario(requests, context, number))
     return (usage()[0] - user) / runs, (usage()[1] - system) / runs, grown
 
 

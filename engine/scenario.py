@@ -51,12 +51,12 @@ class UnloadAdapter:
     name: str
 
 
-Event = Submit | Wait | Abort | Evict | LoadAdapter | UnloadAdapter
+ScenarioEvent = Submit | Wait | Abort | Evict | LoadAdapter | UnloadAdapter
 
 
 @dataclass(frozen=True)
 class Scenario:
-    events: tuple[Event, ...]
+    events: tuple[ScenarioEvent, ...]
 
     def __post_init__(self) -> None:
         ids = Counter(request.id for request, _ in self.submissions())

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from rigs.kit import DEFAULT_FOLDER, TARGET, Kit, write_config
 from specparity.engine.requests import Request
-from specparity.harness.baseline.noise import Noise, Take, measure_noise
-from specparity.harness.baseline.scorer import BaselineReference
+from specparity.harness.baseline.noise import Noise, ScoredOutput, measure_noise
+from specparity.harness.baseline.scorer import BaselineScorer
 from specparity.harness.clients.calls import Call
 from specparity.harness.core.options import Options
 from specparity.harness.drivers.served.config import load_config
-from specparity.harness.drivers.served.pool import Stage
+from specparity.harness.drivers.served.pool import ServerPool
 from specparity.harness.prompts import builtin
 
 TEXTS = (*builtin.SHORT[:4], *builtin.LONG[:4])
@@ -22,13 +22,15 @@ DTYPES = ("float32", "float16", "bfloat16")
 
 
 def measure(options: Options) -> Noise:
-    stage = Stage(load_config(options), baseline_optional=True)
+    stage = ServerPool(load_config(options), baseline_optional=True)
     with closing(stage):
         engine = stage.candidate()
-        reference = BaselineReference(lambda: engine)
+        reference = BaselineScorer(lambda: engine)
         calls = [Call(Request("floor", engine.encode(text), NEW_TOKENS)) for text in TEXTS]
         outputs = [(call, reference.generate(call).tokens) for call in calls]
-        takes = [Take(call.request, tokens, tuple(reference.rows(call, tokens)), None) for call, tokens in outputs]
+        takes = [
+            ScoredOutput(call.request, tokens, tuple(reference.rows(call, tokens)), None) for call, tokens in outputs
+        ]
         return measure_noise(engine, takes)
 
 

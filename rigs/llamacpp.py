@@ -8,7 +8,7 @@ import numpy as np
 
 from rigs.gguf_files import Weights
 from rigs.kit import DRAFTER, TARGET, Kit
-from rigs.trial import GREEN, Runner, Trial, expect, expect_failure, expect_pass
+from rigs.trial import GREEN, RigRun, Runner, expect, expect_failure, expect_pass
 
 NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 4"
 NEVER_DRAFTS = "--spec-type ngram-simple --spec-ngram-simple-size-n 200 --spec-ngram-simple-size-m 200"
@@ -135,24 +135,24 @@ def lower_acceptance(runner: Runner) -> None:
     expect(failed == ["test_acceptance_holds"], f"the acceptance alone must fail, not {failed}")
 
 
-def trials() -> Iterator[Trial]:
-    yield Trial("llamacpp-brief", brief, short=True)
+def trials() -> Iterator[RigRun]:
+    yield RigRun("llamacpp-brief", brief, short=True)
     for precision in ("f32", "q8_0"):
         for drafter in ("ngram", "draft"):
-            yield Trial(f"llamacpp-{precision}-{drafter}", partial(correct, precision=precision, drafter=drafter))
-    yield Trial("llamacpp-penalties", penalties)
-    yield Trial("llamacpp-lora", lora)
-    yield Trial("llamacpp-in-turn", in_turn)
-    yield Trial("llamacpp-openai", through_openai)
-    yield Trial("llamacpp-under-load", under_load)
-    yield Trial("wrong-twin", finetuned_twin, short=True)
-    yield Trial("wrong-weights", wrong_weights)
-    yield Trial("wrong-kv-8bit", partial(wrong_flags, precision="f32", flags="-ctk q8_0 -ctv q8_0"))
-    yield Trial("wrong-rope-base", partial(wrong_flags, precision="f32", flags="--rope-freq-base 95000"))
-    yield Trial("wrong-kv-4bit", partial(wrong_flags, precision="q8_0", flags="-ctk q4_0 -ctv q4_0"))
-    yield Trial("wrong-rope-scale", partial(wrong_flags, precision="q8_0", flags="--rope-freq-scale 0.8"))
-    yield Trial("different-models", different_models)
-    yield Trial("never-drafts", never_drafts)
+            yield RigRun(f"llamacpp-{precision}-{drafter}", partial(correct, precision=precision, drafter=drafter))
+    yield RigRun("llamacpp-penalties", penalties)
+    yield RigRun("llamacpp-lora", lora)
+    yield RigRun("llamacpp-in-turn", in_turn)
+    yield RigRun("llamacpp-openai", through_openai)
+    yield RigRun("llamacpp-under-load", under_load)
+    yield RigRun("wrong-twin", finetuned_twin, short=True)
+    yield RigRun("wrong-weights", wrong_weights)
+    yield RigRun("wrong-kv-8bit", partial(wrong_flags, precision="f32", flags="-ctk q8_0 -ctv q8_0"))
+    yield RigRun("wrong-rope-base", partial(wrong_flags, precision="f32", flags="--rope-freq-base 95000"))
+    yield RigRun("wrong-kv-4bit", partial(wrong_flags, precision="q8_0", flags="-ctk q4_0 -ctv q4_0"))
+    yield RigRun("wrong-rope-scale", partial(wrong_flags, precision="q8_0", flags="--rope-freq-scale 0.8"))
+    yield RigRun("different-models", different_models)
+    yield RigRun("never-drafts", never_drafts)
     for precision in ("f32", "q8_0"):
-        yield Trial(f"recording-harmless-{precision}", partial(harmless_changes, precision=precision))
-    yield Trial("recording-lower-acceptance", lower_acceptance)
+        yield RigRun(f"recording-harmless-{precision}", partial(harmless_changes, precision=precision))
+    yield RigRun("recording-lower-acceptance", lower_acceptance)

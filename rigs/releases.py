@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from rigs.kit import DRAFTER, TARGET
-from rigs.trial import BROKEN, GREEN, Outcome, Runner, Trial, expect
+from rigs.trial import BROKEN, GREEN, Outcome, RigRun, Runner, expect
 
 LOOKUP = {"prompt_lookup_num_tokens": 4}
 ASSISTANT = {"assistant_model": DRAFTER}
@@ -51,5 +51,5 @@ def caught(runner: Runner, bug: Bug) -> None:
         expect(red & _judge(runner, bug, bug.right).having(GREEN), f"{bug.case} must be green in {bug.right}")
 
 
-def trials() -> Iterator[Trial]:
-    return (Trial(f"transformers-{bug.name}", partial(caught, bug=bug), bug.short) for bug in BUGS)
+def trials() -> Iterator[RigRun]:
+    return (RigRun(f"transformers-{bug.name}", partial(caught, bug=bug), bug.short) for bug in BUGS)

@@ -81,7 +81,7 @@ class Runner:
 
 
 @dataclass(frozen=True)
-class Trial:
+class RigRun:
     name: str
     check: Callable[[Runner], None]
     short: bool = False

@@ -28,7 +28,7 @@ def test_replay_equals_eager(run, baseline, require, settings, workloads, batch_
     replayed = run(graphs, workloads.scenario(requests[:batch_size]))
     assert_same_speculation(replayed, baseline(settings.as_bare(), workloads.scenario(requests)))
     require(*padded_replays(settings))
-    if not (replayed.drafter or replayed.run.acceptance_settings) and Feature.ACCEPTANCE in workloads.info.features:
+    if not (replayed.drafter or replayed.played.acceptance_settings) and Feature.ACCEPTANCE in workloads.info.features:
         require(Evidence.COMPARED_DRAFTS)
 
 

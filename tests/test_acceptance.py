@@ -13,13 +13,13 @@ from test_oracle_targets import FAMILIES, random_model
 from specparity.engine.requests import Acceptance, Request
 from specparity.engine.scenario import Scenario
 from specparity.engine.settings import DRAFTERS, TARGETS, Settings, TreeShape
-from specparity.harness.baseline.noise import Noise, Take
+from specparity.harness.baseline.noise import Noise, ScoredOutput
 from specparity.harness.baseline.recording import Recording, write_recording
 from specparity.harness.cli import main
 from specparity.harness.clients.client import Client
 from specparity.harness.commands.acceptance import capacity, counting
 from specparity.harness.core.checkpoints import MODELS
-from specparity.harness.drivers.reference.driver import ReferenceAdapter
+from specparity.harness.drivers.reference.driver import ReferenceDriver
 from specparity.harness.drivers.reference.edited import edited_copy
 from specparity.harness.oracle import Oracle, accepted_path
 from specparity.harness.oracle import target as oracle_target
@@ -284,7 +284,7 @@ def test_an_engine_may_stop_drafting_at_the_limit(acceptance, tmp_path):
 class Server(Client):
     """The reference engine, which says that it grows trees, and shows as much of its acceptance as `shows` leaves."""
 
-    adapter = ReferenceAdapter()
+    adapter = ReferenceDriver()
     runs = Settings(topk=4)
     shows = staticmethod(lambda acceptance: acceptance)
 
@@ -320,7 +320,7 @@ def test_a_server_and_its_recording_are_judged(acceptance, prompts, tmp_path, mo
     def noted(server, call):
         output = generate(server, call)
         rows = (((0, 0.0),),) * len(output.tokens)
-        takes.append(Take(call.request, output.tokens, rows, output.acceptance, cold_rows=rows))
+        takes.append(ScoredOutput(call.request, output.tokens, rows, output.acceptance, cold_rows=rows))
         return output
 
     monkeypatch.setattr(Server, "generate", noted)

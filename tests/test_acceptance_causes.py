@@ -14,7 +14,7 @@ from specparity.engine.settings import Settings
 from specparity.harness.cli import main
 from specparity.harness.clients.client import Client
 from specparity.harness.core.checkpoints import MODELS
-from specparity.harness.drivers.reference.driver import ReferenceAdapter
+from specparity.harness.drivers.reference.driver import ReferenceDriver
 from specparity.harness.oracle import drafter_kind
 from specparity.harness.prompts import FolderTokenizer
 
@@ -29,13 +29,13 @@ class Engine(Client):
     name, head = "", None
 
     def describe(self):
-        return replace(ReferenceAdapter().describe(), name=self.name, precision="float64")
+        return replace(ReferenceDriver().describe(), name=self.name, precision="float64")
 
     def tokenizer(self):
         return FolderTokenizer(MODELS / "dense")
 
     def generate(self, call):
-        adapter, settings = ReferenceAdapter(MODELS / "dense", self.head), Settings(drafter=drafter_kind(self.head))
+        adapter, settings = ReferenceDriver(MODELS / "dense", self.head), Settings(drafter=drafter_kind(self.head))
         return adapter.run(settings, Scenario.together(call.request)).outputs[call.request.id]
 
 

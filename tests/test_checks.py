@@ -26,7 +26,7 @@ from specparity.harness.core.options import Options
 from specparity.harness.core.verdicts import EngineError, Failure, NotExercised
 from specparity.harness.faults.definition import wrapped
 from specparity.harness.judging.by_oracle import ReferenceSubject
-from specparity.harness.judging.case_runner import Examiner
+from specparity.harness.judging.case_runner import CaseRunner
 from specparity.harness.prompts.tiny import random_prompt
 
 PROMPT = random_prompt(0, 14)
@@ -34,14 +34,14 @@ PROMPT = random_prompt(0, 14)
 
 @pytest.fixture(scope="module")
 def play():
-    examiner = Examiner(ReferenceSubject(Options()))
+    runner = CaseRunner(ReferenceSubject(Options()))
 
     def judged(*events, **settings):
         scenario = Scenario(tuple(Submit(one) if isinstance(one, Request) else one for one in events))
-        return examiner.judged(replace(examiner.subject.settings, **settings), scenario)
+        return runner.judged(replace(runner.subject.settings, **settings), scenario)
 
     yield judged
-    examiner.subject.close()
+    runner.subject.close()
 
 
 @pytest.mark.parametrize(
@@ -175,7 +175,7 @@ def test_a_wrongly_accepted_draft_is_not_drawn_as_expected(play):
 
 def test_a_wrong_cached_value_names_its_layer():
     subject = ReferenceSubject(Options())
-    run = subject.adapter.run(subject.settings, Scenario.together(Request("r", PROMPT, 2)))
+    run = subject.driver.run(subject.settings, Scenario.together(Request("r", PROMPT, 2)))
     next(run.trace.of(Released)).kv["target"][2:, 1, 5] += 1
     with pytest.raises(Failure, match=r"(?s)position 5.*in V of attention layer 2"):
         judge(subject, run)

@@ -18,7 +18,7 @@ from specparity.engine.requests import Output, Request, Sampling
 from specparity.engine.scenario import Scenario
 from specparity.harness.clients import llamacpp
 from specparity.harness.clients.calls import Call
-from specparity.harness.clients.checked import Guard
+from specparity.harness.clients.checked import CheckedClient
 from specparity.harness.clients.client import Client, Connection
 from specparity.harness.clients.llamacpp import LlamaCppClient
 from specparity.harness.clients.openai import OpenAIClient
@@ -55,7 +55,7 @@ class Served(ClientTests):
     def engine(cls, tmp_path_factory):
         with serving(dialect=cls.dialect, loras=2 * ("lora" in cls.features)) as server:
             client = cls.kind(Connection(url=server.url, model=toy_tokenizer(tmp_path_factory.mktemp("toy"))))
-            yield Guard(client, "float32")
+            yield CheckedClient(client, "float32")
             client.close()
 
     def test_the_features_are_found(self, engine):
@@ -106,7 +106,7 @@ class TestOpenAIWithChatsOnly(Served):
 
 def test_a_server_that_shows_no_hits_is_still_started_cold(tmp_path):
     with serving(dialect="ids", shows_hits=False) as server:
-        engine = Guard(OpenAIClient(Connection(url=server.url, model=toy_tokenizer(tmp_path))))
+        engine = CheckedClient(OpenAIClient(Connection(url=server.url, model=toy_tokenizer(tmp_path))))
         outputs = [engine.generate(Call(Request("r", (97, 98), 2))) for _ in range(2)]
     assert len({body.get("cache_salt") for _, body in server.toy.bodies[-2:]}) == 2
     assert Feature.PREFIX_CACHE not in engine.info.features and outputs[1].cached_tokens is None
@@ -151,7 +151,7 @@ def test_the_ready_made_test_catches_a_wrong_client(spoil, test):
         def generate(self, call):
             return spoil(call, super().generate(call))
 
-    engine = Guard(Wrong(Connection()))
+    engine = CheckedClient(Wrong(Connection()))
     call = Call(Request("r", engine.encode("one two three one two"), 8))
     method = next(getattr(ClientTests(), name) for name in dir(ClientTests) if test in name)
     arguments = {"engine": engine, "call": call, "greedy": engine.generate(call)}
@@ -164,7 +164,7 @@ def test_numpy_tokens_are_tokens():
         def generate(self, call):
             return Output(np.array([5, 9]), "length")
 
-    assert json.dumps(Guard(Arrays(Connection())).generate(Call(Request("r", (1,), 2))).tokens) == "[5, 9]"
+    assert json.dumps(CheckedClient(Arrays(Connection())).generate(Call(Request("r", (1,), 2))).tokens) == "[5, 9]"
 
 
 class Careless(ToyClient):
@@ -191,7 +191,7 @@ def test_an_own_adapters_exception_shows_its_line_and_no_key(monkeypatch, method
     options = Options(engine="test_clients:Careless", candidate_args=json.dumps({"method": method}))
     message = r"RuntimeError: \$SPECPARITY_API_KEY \(test_clients.py, line \d+\)"
     with pytest.raises(EngineError, match=message), closing(open_subject(options)) as subject:
-        subject.adapter.run(subject.settings, Scenario.together(Request("r", (1,), 2)))
+        subject.driver.run(subject.settings, Scenario.together(Request("r", (1,), 2)))
 
 
 def test_llama_cpp_rows_end_where_the_server_leaves_one_out():
@@ -238,8 +238,8 @@ class TestTransformers:
     def sides(cls):
         args = {"assistant_model": str(TINY / "dense"), "num_assistant_tokens": 3}
         client = TransformersClient(Connection(model=str(TINY / "dense"), args=args, adapters=(str(TINY / "lora_a"),)))
-        candidate = Guard(client)
-        yield Guard(client.without_speculation(), info=candidate.info), candidate
+        candidate = CheckedClient(client)
+        yield CheckedClient(client.without_speculation(), info=candidate.info), candidate
         client.close()
 
     CALL = Call(Request("r", tuple(range(40, 60)), 12, ignore_eos=True))

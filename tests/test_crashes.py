@@ -10,7 +10,7 @@ from specparity.engine.requests import Request
 from specparity.engine.scenario import Scenario
 from specparity.engine.settings import Settings
 from specparity.harness.core.verdicts import Crash, Phase
-from specparity.harness.drivers.reference.driver import PHASES, ReferenceAdapter
+from specparity.harness.drivers.reference.driver import PHASES, ReferenceDriver
 from specparity.harness.faults.definition import wrapped
 
 
@@ -30,7 +30,7 @@ def test_a_crash_names_its_step_phase_and_function(call, settings, phase, step, 
         return call(*[None] * len(args))
 
     with wrapped({call: spoil}), pytest.raises(Crash) as raised:
-        ReferenceAdapter().run(Settings(**settings), Scenario.together(Request("r", (5, 6, 7), 8)))
+        ReferenceDriver().run(Settings(**settings), Scenario.together(Request("r", (5, 6, 7), 8)))
     crash = pickle.loads(pickle.dumps(raised.value))
     assert (crash.finding.phase, crash.finding.step) == (phase, step)
     assert crash.finding.claim == f"the engine crashed with AttributeError in {function}"

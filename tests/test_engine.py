@@ -10,7 +10,7 @@ from specparity.engine.model.checkpoint import Checkpoint
 from specparity.engine.trace import Launched, Settled
 from specparity.harness import Automaton, Request, Sampling, Scenario, Settings
 from specparity.harness.core.checkpoints import MODELS, locate
-from specparity.harness.drivers.reference.driver import ReferenceAdapter
+from specparity.harness.drivers.reference.driver import ReferenceDriver
 from specparity.harness.prompts import FolderTokenizer
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 64}
@@ -42,9 +42,7 @@ def test_tokens_equal_transformers(tmp_path, family):
     model.save_pretrained(tmp_path)
     prompt = tuple(range(5, 17))
     settings = Settings(drafter="draft_model", topk=2, dtype="float32")
-    output = (
-        ReferenceAdapter(tmp_path, tmp_path).run(settings, Scenario.together(Request("r", prompt, 16))).outputs["r"]
-    )
+    output = ReferenceDriver(tmp_path, tmp_path).run(settings, Scenario.together(Request("r", prompt, 16))).outputs["r"]
     assert output.tokens == generated(tmp_path, prompt, 16)
     assert len(set(output.tokens)) > 2 and output.acceptance.accepted
 
@@ -56,13 +54,13 @@ def test_real_checkpoints_give_transformers_tokens():
         FolderTokenizer(target).encode(text) for text in ("The river ran past the mill and", "def mean(values):")
     ]
     scenario = Scenario.together(*(Request(str(n), prompt, 16) for n, prompt in enumerate(prompts)))
-    run = ReferenceAdapter(target, draft).run(Settings(drafter="draft_model", topk=4, dtype="float32"), scenario)
+    run = ReferenceDriver(target, draft).run(Settings(drafter="draft_model", topk=4, dtype="float32"), scenario)
     assert [output.tokens for output in run.outputs.values()] == [generated(target, prompt, 16) for prompt in prompts]
 
 
 @pytest.mark.parametrize(("overlap", "order"), [(False, "L1 S1 L2 S2 L3 S3"), (True, "L1 L2 S1 L3 S2 L4")])
 def test_overlap_launches_before_it_settles(overlap, order):
-    trace = ReferenceAdapter().run(Settings(overlap=overlap), Scenario.together(Request("r", (5, 6), 20))).trace
+    trace = ReferenceDriver().run(Settings(overlap=overlap), Scenario.together(Request("r", (5, 6), 20))).trace
     events = [
         f"{type(event).__name__[0]}{event.step}" for event in trace.events if isinstance(event, Launched | Settled)
     ]
@@ -76,7 +74,7 @@ def test_without_a_trace_the_output_is_the_same():
     while engine.busy:
         engine.step()
     assert engine.recorder.trace is None
-    assert engine.output("r") == ReferenceAdapter().run(settings, Scenario.together(request)).outputs["r"]
+    assert engine.output("r") == ReferenceDriver().run(settings, Scenario.together(request)).outputs["r"]
 
 
 def test_a_launch_reads_nothing_on_the_host(monkeypatch):
@@ -87,7 +85,7 @@ def test_a_launch_reads_nothing_on_the_host(monkeypatch):
     monkeypatch.setattr(Engine, "launch", guarded)
     sampling = Sampling(1.0, top_k=9, repetition_penalty=1.2, seed=0)
     request = Request("r", (5, 6), 8, sampling=sampling, logprobs=2, constraint=Automaton((((7, 0), (8, 0)),)))
-    run = ReferenceAdapter().run(Settings(target="hybrid", topk=4, overlap=True), Scenario.together(request))
+    run = ReferenceDriver().run(Settings(target="hybrid", topk=4, overlap=True), Scenario.together(request))
     assert len(run.outputs["r"].tokens) == 8
 
 
@@ -100,5 +98,5 @@ def test_a_grammar_library_fills_the_protocol():
             return dict.fromkeys(range(10, 20), "high") if state == "low" else dict.fromkeys(range(200, 210), "low")
 
     request = Request("r", (5, 6), 12, constraint=Automaton.of(Alternating()))
-    tokens = ReferenceAdapter().run(Settings(topk=4), Scenario.together(request)).outputs["r"].tokens
+    tokens = ReferenceDriver().run(Settings(topk=4), Scenario.together(request)).outputs["r"].tokens
     assert [token // 10 for token in tokens] == [1, 20] * 6

@@ -17,9 +17,9 @@ from specparity.harness.commands.explore.settings import least_pool
 from specparity.harness.core.options import Options
 from specparity.harness.core.verdicts import Crash, Finding, Phase
 from specparity.harness.drivers.reference.driver import fitted
-from specparity.harness.drivers.reference.ranks import RanksAdapter
+from specparity.harness.drivers.reference.ranks import RanksDriver
 from specparity.harness.judging.by_oracle import ReferenceSubject
-from specparity.harness.judging.case_runner import Examiner
+from specparity.harness.judging.case_runner import CaseRunner
 from specparity.harness.judging.trial import Trial, load_trial, save_trial
 from specparity.harness.oracle import Oracle
 
@@ -72,7 +72,7 @@ def test_a_history_is_read_from_the_run_and_steers_what_follows(quick_oracle):
     subject = ReferenceSubject(Options())
     steering, requests = Steering(subject, 0), (Request(f"r{n}", (5, 9, n), 16, ignore_eos=True) for n in range(3))
     trial = Trial(Settings(max_total_tokens=32, chunk_size=2, prefix_cache=False), Scenario.together(*requests))
-    reached = steering.note(trial, trial.examine(Examiner(subject).judged))
+    reached = steering.note(trial, trial.examine(CaseRunner(subject).judged))
     assert ("read its output again in chunks", "a head that reads hidden states", "chunks") in reached
     assert not any(history.startswith("hit") for history, *_ in reached)
     again = [one.settings for one in (steering.next_trial() for _ in range(20)) if one.scenario == trial.scenario]
@@ -109,7 +109,7 @@ def test_crashes_in_two_places_are_two_causes(project, monkeypatch):
         raise Crash(place, Finding(Phase.VERIFY, f"the engine crashed with IndexError in {place}")) from IndexError()
 
     places = cycle(("here", "there"))
-    monkeypatch.setattr(RanksAdapter, "run", crashes)
+    monkeypatch.setattr(RanksDriver, "run", crashes)
     result = project.cli("explore", f"--minutes={FOREVER}", "--scenarios=4", "--shrink=0", "--keep-going", "--out=out")
     assert result.status == 1 and result.out.count("failed in 2 scenarios: verify: the engine crashed") == 2
     assert len(list(Path("out").iterdir())) == 2

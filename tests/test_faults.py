@@ -14,7 +14,7 @@ from specparity.harness import Request, Scenario, Settings
 from specparity.harness.checks.judge import judge
 from specparity.harness.core.options import Options
 from specparity.harness.core.verdicts import EngineError, Failure
-from specparity.harness.drivers.reference.driver import ReferenceAdapter
+from specparity.harness.drivers.reference.driver import ReferenceDriver
 from specparity.harness.faults.definition import BrokenWrapper, Fault, wrapped
 from specparity.harness.faults.planting import catalogue, planted
 from specparity.harness.judging.by_oracle import ReferenceSubject
@@ -39,7 +39,7 @@ def subject():
 
 @pytest.fixture(scope="module")
 def play():
-    adapter = ReferenceAdapter()
+    adapter = ReferenceDriver()
 
     def run(settings, scenario, *faults):
         with planted(faults):

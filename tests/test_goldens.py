@@ -10,7 +10,7 @@ from specparity.harness import assert_matches_golden
 from specparity.harness.checks.goldens import store
 from specparity.harness.core.options import Options
 from specparity.harness.judging.by_oracle import ReferenceSubject
-from specparity.harness.judging.case_runner import Examiner
+from specparity.harness.judging.case_runner import CaseRunner
 from specparity.harness.reports.provenance import provenance
 from specparity.harness.workloads import Workloads
 
@@ -20,8 +20,8 @@ DRAFTS = "eagle 3 steps, topk 4, 8 nodes"
 @pytest.fixture(scope="module")
 def run():
     subject = ReferenceSubject(Options())
-    workloads = Workloads(subject.prompts, subject.adapter.describe(), subject.decode, "eagle")
-    return Examiner(subject).judged(replace(subject.settings, topk=4), workloads["fork"])
+    workloads = Workloads(subject.prompts, subject.driver.describe(), subject.decode, "eagle")
+    return CaseRunner(subject).judged(replace(subject.settings, topk=4), workloads["fork"])
 
 
 @pytest.fixture

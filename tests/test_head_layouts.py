@@ -33,7 +33,7 @@ from specparity.harness.core.features import Feature
 from specparity.harness.core.options import Options
 from specparity.harness.core.verdicts import Ledger
 from specparity.harness.judging.by_oracle import ReferenceSubject
-from specparity.harness.judging.case_runner import Examiner
+from specparity.harness.judging.case_runner import CaseRunner
 from specparity.harness.oracle import Oracle, drafter_kind
 from specparity.harness.oracle.architecture import refuse_unreadable
 
@@ -97,9 +97,9 @@ def serve(draft, **settings):
     options = Options(model=str(MODELS / "dense"), draft=str(draft), dtype="float64")
     scenario = Scenario.together(*(Request(str(size), TOKENS[:size], 8, ignore_eos=True) for size in (3, 14)))
     with closing(ReferenceSubject(options)) as subject:
-        trees = Feature.TREES in subject.adapter.describe().features
+        trees = Feature.TREES in subject.driver.describe().features
         settings = replace(subject.settings, topk=2 if trees else 1, **settings)
-        Examiner(subject, options).candidate(Ledger(), settings, scenario)
+        CaseRunner(subject, options).candidate(Ledger(), settings, scenario)
 
 
 HEADS = {

@@ -24,7 +24,8 @@ from specparity.harness.core.options import Options
 from specparity.harness.core.tolerance import Tolerance, precision_named
 from specparity.harness.core.verdicts import Deferred, EngineError, NotExercised, Unsupported
 from specparity.harness.drivers.served.config import load_config
-from specparity.harness.judging.open import open_subject, settable_axes
+from specparity.harness.judging.open import open_subject
+from specparity.harness.plugin.cells import settable_axes
 
 TOY = f"'{sys.executable}' '{Path(__file__).with_name('toy_server.py')}' {{port}}"
 LOOP = Request("r", tuple(b"abcdefg abcdefg abcdefg ab"), 12)
@@ -69,13 +70,13 @@ def alive(pid):
 
 
 def regrets(subject, request, tokens):
-    scores = subject.reference(subject.settings).score(request, tokens, None)
+    scores = subject.scorer(subject.settings).score(request, tokens, None)
     chosen = np.where(scores.ids == np.array(tokens)[:, None], scores.logprobs, -np.inf).max(axis=1)
     return scores.logprobs[:, 0] - chosen
 
 
 def output(subject, scenario=ONE, **settings):
-    return subject.adapter.run(replace(subject.settings, **settings), scenario).outputs["r"]
+    return subject.driver.run(replace(subject.settings, **settings), scenario).outputs["r"]
 
 
 @pytest.mark.parametrize("both", [{}, {"dialect": "logprobs"}])
@@ -83,7 +84,7 @@ def test_every_token_is_scored_after_a_first_difference(pair, both):
     subject, _, _ = pair(both)
     request = replace(LOOP, prompt=subject.prompts.short[0])
     tokens = list(output(subject, Scenario.together(request)).tokens)
-    tokens[3] = int(subject.reference(subject.settings).score(request, tuple(tokens), None).ids[3, 1])
+    tokens[3] = int(subject.scorer(subject.settings).score(request, tuple(tokens), None).ids[3, 1])
     rest = output(subject, Scenario.together(replace(request, prompt=(*request.prompt, *tokens[:4])))).tokens
     found = regrets(subject, request, (*tokens[:4], *rest[:4], rest[5]))
     assert list(found > 0) == [False] * 3 + [True] + [False] * 4 + [rest[5] != rest[4]]
@@ -102,7 +103,7 @@ def test_each_run_starts_cold_and_warms_up_within(pair):
     subject, _, _ = pair()
     twice = Scenario.in_turn(replace(LOOP, id="first"), LOOP)
     for _ in range(2):
-        outputs = subject.adapter.run(subject.settings, twice).outputs
+        outputs = subject.driver.run(subject.settings, twice).outputs
         assert [each.cached_tokens for each in outputs.values()] == [0, len(LOOP.prompt) - 1]
     assert output(subject, twice, prefix_cache=False).cached_tokens == 0
 
@@ -145,7 +146,7 @@ def test_names_that_the_user_gave_are_no_sign_of_different_models(tmp_path, monk
             open_subject(Options(**sides))
         named = configured(tmp_path, "baseline.model = 'toy'\ncandidate.model = 'toy-spec'", **sides)
         with closing(open_subject(named)) as subject:
-            assert subject.adapter.describe().model == "toy-spec"
+            assert subject.driver.describe().model == "toy-spec"
 
 
 def test_token_ids_are_not_given_to_a_server_that_takes_text(pair, tmp_path):
@@ -294,7 +295,7 @@ def test_in_turn_one_server_is_up_and_a_deferred_case_keeps_its_runs(tmp_path):
 
         def case():
             subject.begin_case("case")
-            runs = [subject.adapter.run(subject.settings, ONE) for _ in range(2)]
+            runs = [subject.driver.run(subject.settings, ONE) for _ in range(2)]
             assert runs[0] is not runs[1]
             return regrets(subject, LOOP, runs[0].outputs["r"].tokens)
 

@@ -16,11 +16,11 @@ from specparity.harness.checks.policy.ranks import collectives_agree, hosts_agre
 from specparity.harness.core.checkpoints import locate
 from specparity.harness.core.options import Options
 from specparity.harness.core.verdicts import EngineError, Failure, Unsupported
-from specparity.harness.drivers.reference.driver import ReferenceAdapter
-from specparity.harness.drivers.reference.ranks import RanksAdapter, dealt
+from specparity.harness.drivers.reference.driver import ReferenceDriver
+from specparity.harness.drivers.reference.ranks import RanksDriver, dealt
 from specparity.harness.faults.planting import planted
 from specparity.harness.judging.by_oracle import ReferenceSubject
-from specparity.harness.judging.case_runner import Examiner
+from specparity.harness.judging.case_runner import CaseRunner
 
 BRIEF = Scenario.together(Request("r", (5, 6, 7, 8), 10, ignore_eos=True))
 
@@ -35,9 +35,9 @@ def subject():
 @pytest.fixture
 def judged(subject, monkeypatch):
     def run(settings, scenario, *faults):
-        monkeypatch.setattr(subject.adapter, "faults", faults)
+        monkeypatch.setattr(subject.driver, "faults", faults)
         with planted(faults):
-            return Examiner(subject).judged(settings, scenario)
+            return CaseRunner(subject).judged(settings, scenario)
 
     return run
 
@@ -55,7 +55,7 @@ def judged(subject, monkeypatch):
     ],
 )
 def test_a_split_is_refused_by_name_before_any_rank_starts(fields, cause):
-    adapter = RanksAdapter()
+    adapter = RanksDriver()
     with pytest.raises(InputError, match=cause):
         adapter.run(Settings(**fields), BRIEF)
     assert adapter.pool is None
@@ -63,12 +63,12 @@ def test_a_split_is_refused_by_name_before_any_rank_starts(fields, cause):
 
 def test_a_users_model_that_does_not_split_is_unsupported():
     with pytest.raises(Unsupported, match="tp=3"):
-        RanksAdapter(locate("dense")).run(Settings(tp=3, drafter=None), BRIEF)
+        RanksDriver(locate("dense")).run(Settings(tp=3, drafter=None), BRIEF)
 
 
 def test_one_process_does_not_pass_for_two_ranks():
     with pytest.raises(InputError, match="need 2 ranks"):
-        ReferenceAdapter().run(Settings(tp=2), BRIEF)
+        ReferenceDriver().run(Settings(tp=2), BRIEF)
 
 
 def test_bad_input_to_one_replica_is_bad_input(judged):
@@ -135,5 +135,5 @@ def test_replaying_before_sealing_breaks_two_ranks_and_only_the_audit_of_one(jud
     with pytest.raises(Failure, match="replayed before capture was sealed"):
         judged(graphs, scenario, fault)
     with planted([fault]):
-        alone = subject.adapter.run(graphs, scenario)
+        alone = subject.driver.run(graphs, scenario)
     assert judged(Settings(tp=2), scenario, fault).outputs["r"].tokens == alone.outputs["r"].tokens

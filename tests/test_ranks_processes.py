@@ -15,7 +15,7 @@ from specparity.engine.requests import Request
 from specparity.engine.scenario import Scenario
 from specparity.engine.settings import Settings
 from specparity.harness.core.verdicts import EngineError
-from specparity.harness.drivers.reference.ranks import RanksAdapter
+from specparity.harness.drivers.reference.ranks import RanksDriver
 from specparity.kernels.torch_backend import TORCH
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -60,7 +60,7 @@ def with_kernel(name):
 
 @pytest.fixture
 def adapter():
-    adapter = RanksAdapter()
+    adapter = RanksDriver()
     yield adapter
     adapter.close()
 

@@ -14,7 +14,7 @@ from specparity.harness.clients.web import Web
 from specparity.harness.core.checkpoints import MODELS
 from specparity.harness.core.options import Options
 from specparity.harness.core.verdicts import Unsupported
-from specparity.harness.drivers.reference.driver import ReferenceAdapter
+from specparity.harness.drivers.reference.driver import ReferenceDriver
 from specparity.harness.drivers.served.command import Command
 from specparity.harness.drivers.served.config import load_config
 from specparity.harness.faults.planting import planted
@@ -37,7 +37,7 @@ class Hosted(Client):
         self.given = dict(zip(("num_steps", "topk", "num_draft_tokens"), map(int, numbers), strict=True))
         self.given = {"drafter": None} if drafter == "none" else self.given | {"drafter": drafter}
         self.given |= self.connection.args.get("overrides", {})
-        self.engine, self.requests = ReferenceAdapter(), 0
+        self.engine, self.requests = ReferenceDriver(), 0
         return self.engine.describe()
 
     def tokenizer(self):

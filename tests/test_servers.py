@@ -23,7 +23,7 @@ from toy_server import Server, Toy, serving
 from specparity.engine.errors import InputError
 from specparity.harness import Call, Connection, Feature, Request, Sampling
 from specparity.harness.clients import web
-from specparity.harness.clients.checked import Guard
+from specparity.harness.clients.checked import CheckedClient
 from specparity.harness.clients.llamacpp import LlamaCppClient
 from specparity.harness.clients.openai import OpenAIClient
 from specparity.harness.core.options import Options
@@ -149,7 +149,7 @@ def test_a_key_in_the_arguments_stays_out_of_a_servers_log(tmp_path):
     text = launcher(tmp_path, "print('got', 'made-up' + '-secret', flush=True)")
     options = configured(tmp_path, text, candidate_args='{"api_key": "made-up-secret"}')
     with closing(open_subject(options)) as subject:
-        log = subject.stage.logs / "candidate.log"
+        log = subject.pool.logs / "candidate.log"
     assert "got ***" in log.read_text()
 
 
@@ -167,7 +167,7 @@ def test_only_a_refusal_by_design_is_unsupported(tmp_path, reason, error):
     text = launcher(tmp_path, f"if sys.argv[-1] == 'trees': raise ValueError({reason!r})")
     options = configured(tmp_path, f"{text}flags.topk = {{1 = '', 4 = 'trees'}}", engine="test_servers:Choosy")
     with closing(open_subject(options)) as subject:
-        subject.stage.close()
+        subject.pool.close()
         for _ in range(2):
             with pytest.raises(error, match=f"ValueError: {reason}"):
                 output(subject, topk=4)
@@ -251,27 +251,27 @@ class TestDroppedFields:
     )
     def test_a_field_that_a_users_client_never_reads_is_named(self, changes, name):
         with pytest.raises(Unsupported, match=f"does not send the request's {name}$"):
-            Guard(ToyClient(Connection())).generate(Call(LOOP).asking(**changes))
+            CheckedClient(ToyClient(Connection())).generate(Call(LOOP).asking(**changes))
 
     def test_a_feature_that_it_lists_and_drops_is_not_exercised(self):
         client = ToyClient(Connection())
-        guard = Guard(client, info=replace(client.describe(), features=frozenset({Feature.PENALTIES})))
+        guard = CheckedClient(client, info=replace(client.describe(), features=frozenset({Feature.PENALTIES})))
         with pytest.raises(NotExercised, match="frequency_penalty"):
             guard.generate(Call(LOOP).asking(sampling=Sampling(frequency_penalty=1.0)))
 
     def test_so_is_an_adapter(self):
         with pytest.raises(Unsupported, match="request's adapter"):
-            Guard(ToyClient(Connection())).generate(Call(LOOP, "lora"))
+            CheckedClient(ToyClient(Connection())).generate(Call(LOOP, "lora"))
 
     @pytest.mark.parametrize(("kind", "dialect"), [(LlamaCppClient, "llamacpp"), (OpenAIClient, "text")])
     def test_a_field_that_is_added_later_cannot_be_forgotten(self, serve, kind, dialect):
-        engine = Guard(kind(Connection(url=serve(dialect=dialect))))
+        engine = CheckedClient(kind(Connection(url=serve(dialect=dialect))))
         with pytest.raises(Unsupported, match="request's min_p"):
             engine.generate(Call(Request("r", engine.encode("ab ab"), 2, sampling=LaterSampling(min_p=0.1))))
 
     def test_a_field_without_effect_may_go_unread(self):
         call = Call(replace(LOOP, ignore_eos=True, conversation="c", sampling=Sampling(seed=1, top_k=4)), cache="key")
-        engine = Guard(ToyClient(Connection()))
+        engine = CheckedClient(ToyClient(Connection()))
         tokens = engine.generate(call).tokens
         engine.info = replace(engine.info, eos_tokens=tokens[-1:])
         with pytest.raises(Unsupported, match="request's ignore_eos"):
@@ -286,7 +286,7 @@ class TestDroppedFields:
                 taken.append(take(call.request))
                 return super().generate(call)
 
-        assert Guard(Forwarding(Connection())).generate(Call(request)).tokens
+        assert CheckedClient(Forwarding(Connection())).generate(Call(request)).tokens
         assert (pickle.loads(taken[0]) == request) if take is pickle.dumps else taken == [take(request)]
 
 
@@ -312,7 +312,7 @@ class TestTensorRT:
 
     @pytest.fixture
     def baseline(self, serve, tmp_path):
-        return Guard(OpenAIClient(Connection("baseline", serve(**self.BOTH), toy_tokenizer(tmp_path))))
+        return CheckedClient(OpenAIClient(Connection("baseline", serve(**self.BOTH), toy_tokenizer(tmp_path))))
 
     def test_a_token_that_shares_its_text_is_not_judged_by_it(self, baseline):
         assert ord("!") not in dict(baseline.score(Call(LOOP), b"!", [0])[0])

@@ -2,7 +2,7 @@
 
 from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config
 
-from specparity.harness.clients.transformers.worker import Worker
+from specparity.harness.clients.transformers.worker import LoadedModel
 from specparity.harness.core.checkpoints import MODELS
 
 
@@ -13,7 +13,7 @@ def test_sampling_does_not_spoil_a_drafter_of_another_vocabulary(tmp_path):
     drafter.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     tokenizer.save_pretrained(tmp_path)
     drafter.save_pretrained(tmp_path)
-    worker = Worker()
+    worker = LoadedModel()
     worker.load(target, str(tmp_path), [], "float32", "cpu")
 
     def generate(**keywords):
@@ -30,7 +30,7 @@ def test_a_multimodal_target_takes_an_assistant(monkeypatch):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "image_size": 16, "patch_size": 8}
     layers = {"num_hidden_layers": 1}
     config = Gemma3Config(text_config=text | layers, vision_config=vision | layers, mm_tokens_per_image=4)
-    monkeypatch.setattr(Worker, "_model", lambda worker, name: AutoModelForCausalLM.from_config(config))
-    worker = Worker()
+    monkeypatch.setattr(LoadedModel, "_model", lambda worker, name: AutoModelForCausalLM.from_config(config))
+    worker = LoadedModel()
     worker.load(str(MODELS / "dense"), "assistant", [], "float32", "cpu")
     assert (worker.describe()["two_tokenizers"], worker.describe()["context"]) == (False, 99)

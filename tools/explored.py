@@ -7,7 +7,7 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from specparity.harness.checks.judged_run import Inquiry
+from specparity.harness.checks.judged_run import JudgedRun
 from specparity.harness.commands.explore import behaviours, session
 from specparity.harness.commands.explore.behaviours import Combination
 from specparity.harness.commands.explore.explorer import Steering
@@ -15,7 +15,7 @@ from specparity.harness.core.case_id import BUNDLED_SUITES
 from specparity.harness.core.evidence import Evidence, evidence_implied
 from specparity.harness.core.options import Options
 from specparity.harness.drivers.reference.as_server import INSIDE_ONLY
-from specparity.harness.judging.case_runner import Examiner
+from specparity.harness.judging.case_runner import CaseRunner
 from specparity.harness.judging.trial import Trial, load_trial, save_trial
 
 FOLDER = BUNDLED_SUITES / "explored"
@@ -23,12 +23,12 @@ ENOUGH_DRAFTS = 4
 """So many accepted ones leave some in any precision."""
 
 
-def exercises_its_settings(trial: Trial, run: Inquiry) -> bool:
+def exercises_its_settings(trial: Trial, run: JudgedRun) -> bool:
     drafts = trial.settings.drafter is None or run.evidence[Evidence.ACCEPTED_DRAFTS] >= ENOUGH_DRAFTS
     return drafts and all(run.evidence[name] > 1 for name in evidence_implied(trial.settings))
 
 
-def cost(trial: Trial, run: Inquiry) -> float:
+def cost(trial: Trial, run: JudgedRun) -> float:
     """In steps, not seconds, so that the choice repeats."""
     assert run.trace is not None
     settings, steps = trial.settings, max(event.step for event in run.trace.events)
@@ -49,7 +49,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=FOLDER)
     args = parser.parse_args()
     with session.opened(Options()) as subject:
-        steering, play = Steering(subject, args.seed), Examiner(subject).judged
+        steering, play = Steering(subject, args.seed), CaseRunner(subject).judged
         # The trace steers, and the scenarios do only what a server's API can, so that they run at every level.
         steering.info = replace(steering.info, features=steering.info.features - INSIDE_ONLY)
         kept = [load_trial(path) for path in sorted(args.folder.glob("*.json"))]

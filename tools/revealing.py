@@ -13,7 +13,7 @@ from specparity.engine.scenario import Scenario
 from specparity.engine.settings import Settings
 from specparity.harness.core.hardware import use_one_thread
 from specparity.harness.core.verdicts import EngineError, Phase
-from specparity.harness.drivers.reference.as_server import OutsideView
+from specparity.harness.drivers.reference.as_server import AsServerDriver
 from specparity.harness.faults.definition import Fault
 from specparity.harness.faults.planting import catalogue, planted
 from specparity.harness.prompts.tiny import random_prompt
@@ -27,7 +27,7 @@ BUSY = replace(TREE, graphs=True, graph_sizes=(8,), max_num_seqs=7, overlap=True
 
 def outputs(settings: Settings, prompts: list[tuple[int, int]], fault: str | None = None) -> list[Output]:
     requests = [Request(str(one), random_prompt(*one), NEW_TOKENS, ignore_eos=True) for one in prompts]
-    with closing(OutsideView()) as engine, planted([fault] if fault else []):
+    with closing(AsServerDriver()) as engine, planted([fault] if fault else []):
         return list(engine.run(settings, Scenario.together(*requests)).outputs.values())
 
 

@@ -9,7 +9,7 @@ from statistics import fmean
 from specparity.engine.requests import Acceptance, Request, Tokens
 from specparity.harness.baseline.scorer import score_changes
 from specparity.harness.clients.calls import Call, Row, fresh_cache, rows_along
-from specparity.harness.clients.checked import Guard
+from specparity.harness.clients.checked import CheckedClient
 from specparity.harness.clients.threads import results, started
 from specparity.harness.core.tolerance import FLOORS, Tolerance, floor_between_kernels
 from specparity.harness.core.verdicts import NotExercised, Unsupported
@@ -26,7 +26,7 @@ MOST_MEAN = 1.5
 
 
 @dataclass(frozen=True)
-class Take:
+class ScoredOutput:
     """One greedy request, made alone, with the reference's scores along its output."""
 
     request: Request
@@ -87,30 +87,34 @@ def noise_between(*controls: Iterable[tuple[Row, Row]]) -> Noise:
     return noise
 
 
-def measure_noise(guard: Guard, takes: Sequence[Take]) -> Noise:
-    in_pieces = [pair for take in takes for pair in _in_pieces(guard, take)]
-    return noise_between(in_pieces, _at_once(guard, takes) if guard.client.concurrent else ())
+def measure_noise(checked: CheckedClient, scored_outputs: Sequence[ScoredOutput]) -> Noise:
+    in_pieces = [pair for scored in scored_outputs for pair in _in_pieces(checked, scored)]
+    return noise_between(in_pieces, _at_once(checked, scored_outputs) if checked.client.concurrent else ())
 
 
-def _at_once(guard: Guard, takes: Sequence[Take]) -> Iterator[tuple[Row, Row]]:
-    def again(take: Take) -> list[Row]:
+def _at_once(checked: CheckedClient, scored_outputs: Sequence[ScoredOutput]) -> Iterator[tuple[Row, Row]]:
+    def again(scored: ScoredOutput) -> list[Row]:
         with suppress(Unsupported):
-            return rows_along(guard.generate(take.call.asking(logprobs=min(guard.client.depth, 20))), take.tokens)
+            return rows_along(
+                checked.generate(scored.call.asking(logprobs=min(checked.client.depth, 20))), scored.tokens
+            )
         return []
 
-    for take, rows in zip(takes, results([started(partial(again, take)) for take in takes]), strict=True):
-        yield from zip(take.rows, rows, strict=False)
+    for scored, rows in zip(
+        scored_outputs, results([started(partial(again, scored)) for scored in scored_outputs]), strict=True
+    ):
+        yield from zip(scored.rows, rows, strict=False)
 
 
-def _in_pieces(guard: Guard, take: Take) -> list[tuple[Row, Row]]:
+def _in_pieces(checked: CheckedClient, scored: ScoredOutput) -> list[tuple[Row, Row]]:
     """Feed the prompt and the output back in small pieces. Without a prefix cache, each is one long prompt."""
-    prompt = take.request.prompt
-    lead = prompt[1:] if guard.client.real_tokens else ()
-    call = replace(take.call.asking(prompt=prompt[: len(prompt) - len(lead)]), cache=fresh_cache())
+    prompt = scored.request.prompt
+    lead = prompt[1:] if checked.client.real_tokens else ()
+    call = replace(scored.call.asking(prompt=prompt[: len(prompt) - len(lead)]), cache=fresh_cache())
     inside_prompt = range(0, len(lead), max(2 * PIECE, len(lead) // 8))
-    every = PIECE if guard.client.concurrent else 1
-    positions = [*inside_prompt, *range(len(lead), len(lead) + len(take.tokens), every)]
+    every = PIECE if checked.client.concurrent else 1
+    positions = [*inside_prompt, *range(len(lead), len(lead) + len(scored.tokens), every)]
     with suppress(Unsupported):  # an output that cannot be fed back measures nothing, and the floor holds all the same
-        rows = guard.score(call, lead + take.tokens, positions)
-        return list(zip(take.rows[::every], rows[len(inside_prompt) :], strict=True))
+        rows = checked.score(call, lead + scored.tokens, positions)
+        return list(zip(scored.rows[::every], rows[len(inside_prompt) :], strict=True))
     return []

@@ -8,7 +8,7 @@ from typing import Any
 
 from specparity.engine.errors import InputError, insist
 from specparity.engine.requests import Acceptance, Request, Tokens
-from specparity.harness.baseline.noise import Noise, Take
+from specparity.harness.baseline.noise import Noise, ScoredOutput
 from specparity.harness.clients.calls import Row
 from specparity.harness.core.features import EngineInfo
 from specparity.harness.core.files import read_text, write_whole
@@ -25,7 +25,7 @@ class Recording:
     info: EngineInfo
     prompts: Prompts
     noise: Noise
-    takes: tuple[Take, ...]
+    scored_outputs: tuple[ScoredOutput, ...]
 
 
 def write_recording(recording: Recording, path: Path) -> None:
@@ -39,8 +39,8 @@ def write_recording(recording: Recording, path: Path) -> None:
         "prompts": asdict(recording.prompts),
     }
     lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in head.items()]
-    takes = ",\n".join(json.dumps(_stored(take), separators=(",", ":")) for take in recording.takes)
-    write_whole(path, "{" + ",\n".join([*lines, f'"takes": [\n{takes}\n]']) + "}\n")
+    rows = ",\n".join(json.dumps(_stored(scored), separators=(",", ":")) for scored in recording.scored_outputs)
+    write_whole(path, "{" + ",\n".join([*lines, f'"takes": [\n{rows}\n]']) + "}\n")
 
 
 def read_recording(path: Path) -> Recording:
@@ -58,7 +58,7 @@ def read_recording(path: Path) -> Recording:
             EngineInfo(name, version, model, frozenset(), precision, identity=identity),
             Prompts(short, long, repetitive, odd, max(_count(prompts["new_tokens"]), 1)),
             Noise(worst, mean, worst_logprob, _count(stored["noise"]["positions"])),
-            tuple(_take(number, take) for number, take in enumerate(_some(stored["takes"]))),
+            tuple(_scored(number, scored) for number, scored in enumerate(_some(stored["takes"]))),
         )
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
@@ -66,17 +66,17 @@ def read_recording(path: Path) -> Recording:
         raise InputError(f"{path}: the recording is damaged: {type(error).__name__}: {error}") from error
 
 
-def _stored(take: Take) -> dict[str, object]:
-    request = take.request
+def _stored(scored: ScoredOutput) -> dict[str, object]:
+    request = scored.request
     return {
         "prompt": request.prompt,
         "max_new_tokens": request.max_new_tokens,
-        "tokens": take.tokens,
-        "accepted": take.accepted,
-        "accepted_per_step": take.acceptance and take.acceptance.per_step,
-        "histogram": take.acceptance and take.acceptance.histogram,
-        "top_logprobs": list(map(_rounded, take.rows)),
-        "cold_top_logprobs": list(map(_rounded, take.cold_rows)),
+        "tokens": scored.tokens,
+        "accepted": scored.accepted,
+        "accepted_per_step": scored.acceptance and scored.acceptance.per_step,
+        "histogram": scored.acceptance and scored.acceptance.histogram,
+        "top_logprobs": list(map(_rounded, scored.rows)),
+        "cold_top_logprobs": list(map(_rounded, scored.cold_rows)),
     }
 
 
@@ -84,7 +84,7 @@ def _rounded(row: Row) -> Row:
     return tuple((token, round(score, 5)) for token, score in row if math.isfinite(score))
 
 
-def _take(number: int, stored: dict[str, Any]) -> Take:
+def _scored(number: int, stored: dict[str, Any]) -> ScoredOutput:
     request = Request(f"recorded-{number}", _ids(stored["prompt"]), _count(stored["max_new_tokens"]))
     tokens, accepted = _ids(stored["tokens"]), stored["accepted"]
     rows, cold_rows = (tuple(map(_row, stored[key])) for key in ("top_logprobs", "cold_top_logprobs"))
@@ -93,7 +93,7 @@ def _take(number: int, stored: dict[str, Any]) -> Take:
     finer = (stored.get(key) for key in ("accepted_per_step", "histogram"))
     per_step, histogram = (None if counts is None else tuple(map(_count, counts)) for counts in finer)
     acceptance = None if accepted is None else Acceptance(_count(accepted), None, per_step, histogram)
-    return Take(request, tokens, rows, acceptance, cold_rows)
+    return ScoredOutput(request, tokens, rows, acceptance, cold_rows)
 
 
 def _row(values: Any) -> Row:

@@ -9,7 +9,7 @@ import numpy as np
 
 from specparity.engine.requests import Output, Request, Tokens
 from specparity.harness.clients.calls import Call, Row, fresh_cache, only_choice, rows_along
-from specparity.harness.clients.checked import Guard
+from specparity.harness.clients.checked import CheckedClient
 from specparity.harness.core.features import Feature
 from specparity.harness.core.protocol import Scores
 from specparity.harness.core.verdicts import NotExercised, Unsupported
@@ -17,13 +17,13 @@ from specparity.harness.core.verdicts import NotExercised, Unsupported
 _UNSTEADY = "the baseline is too noisy to judge"
 
 
-class BaselineReference:
-    def __init__(self, baseline: Callable[[], Guard]) -> None:
+class BaselineScorer:
+    def __init__(self, baseline: Callable[[], CheckedClient]) -> None:
         self._baseline = baseline
-        guard = baseline()
-        self._logprobs = Feature.LOGPROBS in guard.info.features
-        self._depth = guard.client.depth
-        self._banned = frozenset(guard.info.eos_tokens if guard.client.bans_eos else ())
+        checked = baseline()
+        self._logprobs = Feature.LOGPROBS in checked.info.features
+        self._depth = checked.client.depth
+        self._banned = frozenset(checked.info.eos_tokens if checked.client.bans_eos else ())
         self._rows: dict[tuple[Hashable, Tokens], Row] = {}
         self._cold_rows: dict[tuple[Hashable, Tokens], Row] = {}
         self._outputs: dict[Call, Output] = {}

@@ -2,7 +2,7 @@
 
 import math
 
-from specparity.harness.checks.judged_run import Inquiry
+from specparity.harness.checks.judged_run import JudgedRun
 from specparity.harness.checks.model import caches, drafts, graphs, passes
 from specparity.harness.checks.numbers import first_difference
 from specparity.harness.checks.outputs import endings, logprobs, tokens
@@ -57,75 +57,71 @@ def _order(finding: Finding) -> tuple[float, int]:
     return _step(finding), list(Phase).index(finding.phase)
 
 
-def _refuse_nonsense(subject: Subject, run: Run) -> None:
-    vocab_size = subject.adapter.describe().vocab_size or math.inf
-    for request in run.scenario.requests:
-        if request.id not in run.outputs:
+def _refuse_nonsense(subject: Subject, played: Run) -> None:
+    vocab_size = subject.driver.describe().vocab_size or math.inf
+    for request in played.scenario.requests:
+        if request.id not in played.outputs:
             raise EngineError(f"request {request.id} got no answer")
-        if stray := [token for token in run.outputs[request.id].tokens if not 0 <= token < vocab_size]:
+        if stray := [token for token in played.outputs[request.id].tokens if not 0 <= token < vocab_size]:
             raise EngineError(f"request {request.id} got token {stray[0]}, which is outside the vocabulary")
 
 
-def _earliest(inquiry: Inquiry) -> Finding | None:
+def _earliest(run: JudgedRun) -> Finding | None:
     """Within a step the trace's finding goes first: a wrong output is only the symptom of what it shows."""
-    for replica in each_replica(inquiry) if inquiry.trace and inquiry.oracle else ():
+    for replica in each_replica(run) if run.trace and run.oracle else ():
         count_meetings(replica)
         for check in ON_THE_TRACE:
             replica.findings += list(check(replica))
-    symptoms = [finding for check in ON_THE_OUTPUTS for finding in check(inquiry)]
-    return min((*sorted(inquiry.findings, key=_order), *sorted(symptoms, key=_order)), key=_step, default=None)
+    symptoms = [finding for check in ON_THE_OUTPUTS for finding in check(run)]
+    return min((*sorted(run.findings, key=_order), *sorted(symptoms, key=_order)), key=_step, default=None)
 
 
-def _refuse_to_guess_routing(inquiry: Inquiry, finding: Finding) -> None:
+def _refuse_to_guess_routing(run: JudgedRun, finding: Finding) -> None:
     """After a near-tie in a router, either choice is right, and only a trace says which one the engine took."""
-    if inquiry.trace or inquiry.oracle is None or inquiry.tolerance.exact:
+    if run.trace or run.oracle is None or run.tolerance.exact:
         return
-    for story in inquiry.stories.values():
+    for story in run.stories.values():
         if finding.request in (None, story.request.id):
-            margins = inquiry.oracle.read(story.tokens, story.adapter).routing_margin[: finding.position]
-            if (margins < inquiry.tolerance.logprob).any():
+            margins = run.oracle.read(story.tokens, story.adapter).routing_margin[: finding.position]
+            if (margins < run.tolerance.logprob).any():
                 raise Unsupported("a near-tie in the model's routing can explain the difference; it takes a trace")
 
 
-def _count_outputs(inquiry: Inquiry) -> None:
-    for story in inquiry.stories.values():
-        inquiry.evidence[Evidence.CACHE_HITS] += bool(story.output.cached_tokens)
+def _count_outputs(run: JudgedRun) -> None:
+    for story in run.stories.values():
+        run.evidence[Evidence.CACHE_HITS] += bool(story.output.cached_tokens)
         if acceptance := story.output.acceptance:
-            inquiry.evidence[Evidence.ACCEPTED_DRAFTS] += acceptance.accepted
+            run.evidence[Evidence.ACCEPTED_DRAFTS] += acceptance.accepted
             deep = (steps for drafts, steps in (acceptance.steps_by_count or {}).items() if drafts >= _DEEP)
-            inquiry.evidence[Evidence.DEEP_RUNS] += sum(deep)
-            inquiry.evidence[Evidence.REJECTED_DRAFTS] += (
-                acceptance.drafted or acceptance.accepted
-            ) - acceptance.accepted
-            inquiry.evidence[Evidence.SAMPLED_DRAFTS_ACCEPTED] += acceptance.accepted * (
-                not story.request.sampling.greedy
-            )
+            run.evidence[Evidence.DEEP_RUNS] += sum(deep)
+            run.evidence[Evidence.REJECTED_DRAFTS] += (acceptance.drafted or acceptance.accepted) - acceptance.accepted
+            run.evidence[Evidence.SAMPLED_DRAFTS_ACCEPTED] += acceptance.accepted * (not story.request.sampling.greedy)
 
 
-def _count_adapter_effects(inquiry: Inquiry) -> None:
+def _count_adapter_effects(run: JudgedRun) -> None:
     """Evidence that the adapters matter: a prompt whose output differs from the base model's in the same run."""
-    base = {story.request.prompt: story.output.tokens for story in inquiry.stories.values() if not story.adapter}
-    for story in inquiry.stories.values():
+    base = {story.request.prompt: story.output.tokens for story in run.stories.values() if not story.adapter}
+    for story in run.stories.values():
         if story.adapter and (plain := base.get(story.request.prompt)):
             changed = first_difference(plain, story.output.tokens) < min(len(plain), len(story.output.tokens))
-            inquiry.evidence[Evidence.ADAPTER_CHANGED_OUTPUT] += changed
+            run.evidence[Evidence.ADAPTER_CHANGED_OUTPUT] += changed
 
 
-def judge(subject: Subject, run: Run, patient: bool = False) -> Inquiry:
+def judge(subject: Subject, played: Run, patient: bool = False) -> JudgedRun:
     """Raises `Failure` with the earliest finding: by step, then by phase within the step.
 
-    If `patient`, a finding about the counts alone is left in the inquiry's `wrong_counts`.
+    If `patient`, a finding about the counts alone is left in the run's `wrong_counts`.
     """
-    _refuse_nonsense(subject, run)
-    inquiry = Inquiry(subject, run)
-    of_counts = (finding for check in ON_THE_COUNTS for finding in check(inquiry))
-    earliest = _earliest(inquiry)
+    _refuse_nonsense(subject, played)
+    run = JudgedRun(subject, played)
+    of_counts = (finding for check in ON_THE_COUNTS for finding in check(run))
+    earliest = _earliest(run)
     if finding := earliest or next(of_counts, None):
-        _refuse_to_guess_routing(inquiry, finding)
+        _refuse_to_guess_routing(run, finding)
         if earliest or not patient:
             raise Failure(finding)
-        inquiry.wrong_counts = finding
-    _count_outputs(inquiry)
-    inquiry.evidence.update(run.signs)
-    _count_adapter_effects(inquiry)
-    return inquiry
+        run.wrong_counts = finding
+    _count_outputs(run)
+    run.evidence.update(played.counters)
+    _count_adapter_effects(run)
+    return run

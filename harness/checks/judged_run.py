@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Choice:
+class GreedyChoice:
     """One greedy token."""
 
     regret: float
@@ -33,7 +33,7 @@ class Choice:
 
 
 @dataclass
-class Stay:
+class Admission:
     """What a request did between one admission and the release that followed."""
 
     admitted: Admitted
@@ -43,14 +43,14 @@ class Stay:
 
 
 @dataclass
-class Story:
+class RequestStory:
     """One request from start to end."""
 
     request: Request
     adapter: str | None
     """The source of its LoRA adapter."""
     output: Output
-    stays: list[Stay] = field(default_factory=list)
+    admissions: list[Admission] = field(default_factory=list)
     decode: Callable[[Tokens], str] | None = None
     """Set where a finding should show text."""
     first_step_drafts: bool = False
@@ -62,7 +62,7 @@ class Story:
 
     @property
     def decodes(self) -> list[Decoded]:
-        return [event for stay in self.stays for event in stay.decodes]
+        return [event for admission in self.admissions for event in admission.decodes]
 
     @property
     def plain_greedy(self) -> bool:
@@ -89,10 +89,10 @@ class Story:
 
     def step_of(self, position: int) -> int | None:
         """The step that gave the token at this position."""
-        for stay in self.stays:
-            if stay.prefills and stay.prefills[-1].end == position:
-                return stay.prefills[-1].step
-            for event in stay.decodes:
+        for admission in self.admissions:
+            if admission.prefills and admission.prefills[-1].end == position:
+                return admission.prefills[-1].step
+            for event in admission.decodes:
                 if event.root < position <= event.root + len(event.tokens):
                     return event.step
         return None
@@ -110,68 +110,74 @@ class Story:
         return self.finding(phase, claim, self.step_of(position), position=position, **details)
 
 
-def _tell(stories: dict[str, Story], trace: Trace) -> None:
+def _tell(stories: dict[str, RequestStory], trace: Trace) -> None:
     for event in trace.events:
         match event:
             case Admitted():
-                stories[event.request].stays.append(Stay(event))
+                stories[event.request].admissions.append(Admission(event))
             case Prefilled():
-                stories[event.request].stays[-1].prefills.append(event)
+                stories[event.request].admissions[-1].prefills.append(event)
             case Decoded():
-                stories[event.request].stays[-1].decodes.append(event)
+                stories[event.request].admissions[-1].decodes.append(event)
             case Released():
-                stories[event.request].stays[-1].released = event
+                stories[event.request].admissions[-1].released = event
 
 
-class Inquiry:
-    def __init__(self, subject: Subject, run: Run) -> None:
-        self.subject, self.run, self.settings, self.trace = subject, run, run.settings, run.trace
-        self.outputs = run.outputs
-        self.info, self.tolerance = subject.adapter.describe(), subject.tolerance(run.settings)
-        self.reference = subject.reference(run.settings)
-        self.oracle: Oracle | None = subject.oracle(run.settings) if isinstance(subject, HasOracle) else None
+class JudgedRun:
+    def __init__(self, subject: Subject, played: Run) -> None:
+        self.subject, self.played, self.settings, self.trace = subject, played, played.settings, played.trace
+        self.outputs = played.outputs
+        self.info, self.tolerance = subject.driver.describe(), subject.tolerance(played.settings)
+        self.scorer = subject.scorer(played.settings)
+        self.oracle: Oracle | None = subject.oracle(played.settings) if isinstance(subject, HasOracle) else None
         self.drafter: DraftOracle | None = (
-            subject.draft_oracle(run.settings) if isinstance(subject, HasOracle) else None
+            subject.draft_oracle(played.settings) if isinstance(subject, HasOracle) else None
         )
-        decode = None if run.trace else subject.decode
+        decode = None if played.trace else subject.decode
         self.stories = {
-            request.id: Story(request, adapter, run.outputs[request.id], [], decode, self.info.drafts_in_first_pass)
-            for request, adapter in run.scenario.submissions()
+            request.id: RequestStory(
+                request, adapter, played.outputs[request.id], [], decode, self.info.drafts_in_first_pass
+            )
+            for request, adapter in played.scenario.submissions()
         }
-        if run.trace:
-            _tell(self.stories, run.trace)
+        if played.trace:
+            _tell(self.stories, played.trace)
         self.evidence: Counter[str] = Counter()
         self.findings: list[Finding] = []
         """What the checks on the trace have found so far."""
         self.wrong_counts: Finding | None = None
         self.within_noise = False
-        self.choices: dict[Hashable, Choice] = {}
+        self.choices: dict[Hashable, GreedyChoice] = {}
         """Under noise, the greedy tokens by all that came before them."""
         self.ledger = Ledger()
         """That of the case which made the run, where later comparisons count their evidence."""
         self._scores: dict[str, Scores] = {}
 
-    def forced(self, stay: Stay) -> tuple[Tokens, ...] | None:
+    def forced(self, admission: Admission) -> tuple[Tokens, ...] | None:
         """Noise can flip a routing choice, so there the oracle follows the engine's and judges them apart."""
-        return None if self.tolerance.exact or stay.released is None else stay.released.routing
+        return None if self.tolerance.exact or admission.released is None else admission.released.routing
 
-    def reading(self, story: Story, stay: Stay) -> Reading:
+    def reading(self, story: RequestStory, admission: Admission) -> Reading:
         """The oracle's pass over all that the target read of the story."""
         assert self.oracle is not None
-        return self.oracle.read(story.tokens[: story.prefill_end(len(story.tokens))], story.adapter, self.forced(stay))
+        return self.oracle.read(
+            story.tokens[: story.prefill_end(len(story.tokens))], story.adapter, self.forced(admission)
+        )
 
-    def scores(self, story: Story) -> Scores:
+    def scores(self, story: RequestStory) -> Scores:
         """The reference's view of each of the story's output tokens."""
         if story.request.id not in self._scores:
             self._scores[story.request.id] = self._score(story)
         return self._scores[story.request.id]
 
-    def _score(self, story: Story) -> Scores:
+    def _score(self, story: RequestStory) -> Scores:
         request, tokens = story.request, story.output.tokens
-        if self.oracle is None or not any(map(self.forced, story.stays)):
-            return self.reference.score(request, tokens, story.adapter)
-        whole = [self.oracle.score(request, tokens, story.adapter, self.forced(stay)) for stay in story.stays]
-        starts = [stay.admitted.known - len(request.prompt) for stay in story.stays]
+        if self.oracle is None or not any(map(self.forced, story.admissions)):
+            return self.scorer.score(request, tokens, story.adapter)
+        whole = [
+            self.oracle.score(request, tokens, story.adapter, self.forced(admission)) for admission in story.admissions
+        ]
+        starts = [admission.admitted.known - len(request.prompt) for admission in story.admissions]
         parts = [slice(start, end) for start, end in zip(starts, [*starts[1:], None], strict=True)]
         return Scores(
             *(

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from specparity.engine.requests import Tokens
 from specparity.engine.settings import Settings
-from specparity.harness.core.protocol import Adapter, Reference
+from specparity.harness.core.protocol import Driver, Scorer
 from specparity.harness.core.tolerance import Tolerance
 from specparity.harness.prompts.records import Prompts
 
@@ -18,7 +18,7 @@ UNSTATED = "not stated by the engine"
 
 class Subject(Protocol):
     @property
-    def adapter(self) -> Adapter: ...
+    def driver(self) -> Driver: ...
 
     @property
     def settings(self) -> Settings:
@@ -27,7 +27,7 @@ class Subject(Protocol):
     @property
     def prompts(self) -> Prompts: ...
 
-    def reference(self, settings: Settings) -> Reference: ...
+    def scorer(self, settings: Settings) -> Scorer: ...
 
     def tolerance(self, settings: Settings) -> Tolerance: ...
 

@@ -55,7 +55,7 @@ def close(client: Client) -> None:
         thread.end()
 
 
-class Guard:
+class CheckedClient:
     def __init__(self, client: Client, precision: str | None = None, info: EngineInfo | None = None) -> None:
         self.client = client
         self.role = client.connection.role

@@ -12,7 +12,7 @@ from specparity.harness.core.verdicts import Unsupported
 from specparity.harness.prompts import Tokenizer
 
 
-class Stepwise(Client):
+class OneTokenClient(Client):
     """Asks for one token at a time. That token comes from the pass over the prompt, where nothing is drafted."""
 
     def __init__(self, inner: Client, *, by_equality: bool = False) -> None:

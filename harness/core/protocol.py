@@ -26,7 +26,7 @@ class Run:
     trace: Trace | None = None
     replicas: tuple[Run, ...] = ()
     """On several ranks, each replica's part of the run. `trace` then holds their traces one after another."""
-    signs: Mapping[str, int] = field(default_factory=dict)
+    counters: Mapping[str, int] = field(default_factory=dict)
     """Evidence that the engine gave about the run as a whole. A kind that it does not count has no entry."""
     asked: Settings | None = None
     """What the run was asked for, where a server states other settings."""
@@ -36,7 +36,7 @@ class Run:
     """The engine's own settings that make it accept other drafts than its drafter and shape imply."""
 
 
-class Adapter(Protocol):
+class Driver(Protocol):
     def describe(self) -> EngineInfo: ...
 
     def run(self, settings: Settings, scenario: Scenario) -> Run:
@@ -62,6 +62,6 @@ class Scores:
     """[n, k]: what a baseline returns for the same ids, where the request's penalties may have a part in that."""
 
 
-class Reference(Protocol):
+class Scorer(Protocol):
     def score(self, request: Request, tokens: Tokens, adapter: str | None) -> Scores:
         """Teacher-force `tokens` after the request's prompt. `adapter` is the source of its LoRA adapter."""

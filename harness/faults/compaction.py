@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from specparity.harness.core.verdicts import Phase
-from specparity.harness.faults.definition import Basis, Call, Wrappers, fault
+from specparity.harness.faults.definition import Basis, EngineCall, Wrappers, fault
 from specparity.harness.faults.triggers import under_overlap
 
 if TYPE_CHECKING:
@@ -57,12 +57,12 @@ def kv_move_stride() -> Wrappers:
     """The KV move reads as many entries for a request as the tree has nodes, from a table only a path wide."""
     nodes = 0
 
-    def compact(call: Call, worker: Worker, batch: Batch, per_node: PerToken, accepted: Accepted) -> Any:
+    def compact(call: EngineCall, worker: Worker, batch: Batch, per_node: PerToken, accepted: Accepted) -> Any:
         nonlocal nodes
         nodes = per_node.hidden.shape[1]
         return call(worker, batch, per_node, accepted)
 
-    def move_kv(call: Call, target: Target, batch: Batch, accepted: Accepted) -> Any:
+    def move_kv(call: EngineCall, target: Target, batch: Batch, accepted: Accepted) -> Any:
         return call(target, batch, _strided(accepted, nodes))
 
     return {"worker:Worker.compact": compact, "target:Target.move_kv": move_kv}
@@ -83,7 +83,7 @@ def bonus_token_stride() -> Wrappers:
 def routing_not_compacted() -> Wrappers:
     """Experts and an indexer's choices are returned for the first nodes of a tree, not for the accepted ones."""
 
-    def compact(call: Call, per_node: Tensor, accepted: Accepted) -> Any:
+    def compact(call: EngineCall, per_node: Tensor, accepted: Accepted) -> Any:
         is_routing = not per_node.is_floating_point()
         return call(per_node, _leading(accepted) if is_routing else accepted)
 
@@ -106,7 +106,7 @@ def overlap_bonus_token_stride() -> Wrappers:
 def draft_keeps_rejected_sibling() -> Wrappers:
     """The drafter's cache continues from a tree's first nodes, so a rejected sibling displaces an accepted node."""
 
-    def compact(call: Call, worker: Worker, batch: Batch, nodes: PerToken, accepted: Accepted) -> Any:
+    def compact(call: EngineCall, worker: Worker, batch: Batch, nodes: PerToken, accepted: Accepted) -> Any:
         from specparity.engine.ranking import take
 
         return call(worker, batch, nodes, accepted)._replace(features=take(nodes.features, _leading(accepted).path))

@@ -11,8 +11,8 @@ from typing import Any
 from specparity.engine.errors import InputError
 from specparity.harness.core.verdicts import EngineError, Phase
 
-Call = Callable[..., Any]
-Wrappers = Mapping[str, Call]
+EngineCall = Callable[..., Any]
+Wrappers = Mapping[str, EngineCall]
 """By `module:name` below `specparity.engine`. A wrapper is given the original, and then the call's arguments."""
 
 
@@ -62,7 +62,7 @@ class BrokenWrapper(EngineError):
     """A wrapper's own code raised. That says nothing about the suites."""
 
 
-def _around(target: str, original: Call, wrapper: Call) -> Call:
+def _around(target: str, original: EngineCall, wrapper: EngineCall) -> EngineCall:
     def call(*args: Any, **keywords: Any) -> Any:
         return original(*args, **keywords)
 
@@ -96,10 +96,10 @@ def wrapped(wrappers: Wrappers) -> Iterator[None]:
         yield
 
 
-def inside(wrappers: Wrappers, when: Callable[..., object] = lambda *args: True) -> Call:
+def inside(wrappers: Wrappers, when: Callable[..., object] = lambda *args: True) -> EngineCall:
     """A wrapper under which `wrappers` hold for the length of its call, `when` that call's arguments say so."""
 
-    def wrapper(call: Call, *args: Any) -> Any:
+    def wrapper(call: EngineCall, *args: Any) -> Any:
         with wrapped(wrappers if when(*args) else {}):
             return call(*args)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from specparity.harness.core.verdicts import Phase
-from specparity.harness.faults.definition import Basis, Call, Wrappers, fault, inside, wrapped
+from specparity.harness.faults.definition import Basis, EngineCall, Wrappers, fault, inside, wrapped
 from specparity.harness.faults.triggers import overlapped_ngram, reads_hidden_states, settings_of
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 def lanes_keep_their_history() -> Wrappers:
     """After a level is ranked, each lane still attends to what it wrote itself, not to its new node's ancestors."""
 
-    def follow(call: Call, lanes: Lanes, parents: Tensor) -> Any:
+    def follow(call: EngineCall, lanes: Lanes, parents: Tensor) -> Any:
         followed = call(lanes, parents)
         return followed._replace(history=lanes.history.expand_as(followed.history))
 
@@ -37,11 +37,11 @@ def chunk_ends_with_prediction() -> Wrappers:
     """At the end of a chunk that is not the last, the drafter reads the target's prediction for the prompt's token."""
     predictions: list[Tensor] = []
 
-    def choose(call: Call, *args: Any) -> Any:
+    def choose(call: EngineCall, *args: Any) -> Any:
         predictions[:] = [call(*args)]
         return predictions[0]
 
-    def draft_chunks(call: Call, worker: Worker, batch: Batch, span: Span, features: Tensor, last: Tensor) -> Any:
+    def draft_chunks(call: EngineCall, worker: Worker, batch: Batch, span: Span, features: Tensor, last: Tensor) -> Any:
         tokens = batch.tokens.scatter(1, (batch.lengths + last + 1)[:, None], predictions[0])
         return call(worker, batch._replace(tokens=tokens), span, features, last)
 
@@ -53,7 +53,7 @@ def chunk_ends_with_prediction() -> Wrappers:
 def no_slots_for_drafts() -> Wrappers:
     """Draft steps have pages only for what the target has read, and past that block they write to the scratch page."""
 
-    def draft(call: Call, worker: Worker, batch: Batch, lora: bool) -> Any:
+    def draft(call: EngineCall, worker: Worker, batch: Batch, lora: bool) -> Any:
         if reads_hidden_states(worker):
             size, positions = settings_of(worker).page_size, worker.runtime.arange(batch.draft_slots.shape[1])
             reserved = positions // size <= (batch.lengths[:, None] - 1) // size
@@ -67,7 +67,7 @@ def no_slots_for_drafts() -> Wrappers:
 def draft_rotary_table_short() -> Wrappers:
     """A draft head's rotary table ends at its own checkpoint's position limit, which is below the target's."""
 
-    def rotary(call: Call, checkpoint: Checkpoint, runtime: Runtime, head_dim: int, positions: int) -> Any:
+    def rotary(call: EngineCall, checkpoint: Checkpoint, runtime: Runtime, head_dim: int, positions: int) -> Any:
         return call(checkpoint, runtime, head_dim, min(positions, checkpoint.size("max_position_embeddings")))
 
     return {"drafters.head:Rotary": rotary}
@@ -77,7 +77,7 @@ def draft_rotary_table_short() -> Wrappers:
 def draft_ids_not_mapped() -> Wrappers:
     """The ids of a reduced draft vocabulary are read as the target's, without their offsets."""
 
-    def stored(call: Call, checkpoint: Checkpoint, name: str, *shape: int) -> Any:
+    def stored(call: EngineCall, checkpoint: Checkpoint, name: str, *shape: int) -> Any:
         tensor = call(checkpoint, name, *shape)
         return tensor * 0 if name == "d2t" else tensor
 
@@ -88,7 +88,7 @@ def draft_ids_not_mapped() -> Wrappers:
 def draft_positions_one_high() -> Wrappers:
     """Each pass of EAGLE's draft loop is rotated for the next position, while prefill and draft-extend are right."""
 
-    def tree_rows(call: Call, *args: Any) -> Any:
+    def tree_rows(call: EngineCall, *args: Any) -> Any:
         rows = call(*args)
         return replace(rows, positions=rows.positions + 1)
 
@@ -100,7 +100,7 @@ def draft_positions_one_high() -> Wrappers:
 def draft_takes_target_rotary_layout() -> Wrappers:
     """The drafter rotates in the target's pairs, not in those that it was trained with."""
 
-    def load_drafter(call: Call, name: str, context: DraftContext) -> Any:
+    def load_drafter(call: EngineCall, name: str, context: DraftContext) -> Any:
         interleaved = any(getattr(layer.mixer, "interleaved", False) for layer in context.target.layers)
         with wrapped({"model.layers:is_interleaved": lambda *_: interleaved}):
             return call(name, context)
@@ -112,7 +112,7 @@ def draft_takes_target_rotary_layout() -> Wrappers:
 def draft_rotary_base_ignored() -> Wrappers:
     """A draft head rotates with the default base, whatever its own config says."""
 
-    def setting(call: Call, checkpoint: Checkpoint, name: str, *default: Any) -> Any:
+    def setting(call: EngineCall, checkpoint: Checkpoint, name: str, *default: Any) -> Any:
         return default[0] if name == "rope_theta" else call(checkpoint, name, *default)
 
     return {"drafters.head:Rotary": inside({"model.checkpoint:Checkpoint.setting": setting})}
@@ -122,8 +122,8 @@ def draft_rotary_base_ignored() -> Wrappers:
 def ngram_corpus_one_step_behind() -> Wrappers:
     """With overlap, the newest tokens are looked up in a corpus that lacks those of the step in flight."""
 
-    def decode(call: Call, worker: Worker, sequences: list[Sequence], *rest: Any) -> Any:
-        def draft(call: Call, worker: Worker, batch: Batch, lora: bool) -> Any:
+    def decode(call: EngineCall, worker: Worker, sequences: list[Sequence], *rest: Any) -> Any:
+        def draft(call: EngineCall, worker: Worker, batch: Batch, lora: bool) -> Any:
             from specparity.engine.drafters.ngram import LONGEST_MATCH
 
             tree, runtime = call(worker, batch, lora), worker.runtime

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from specparity.harness.core.verdicts import Phase
-from specparity.harness.faults.definition import Basis, Call, Wrappers, fault
+from specparity.harness.faults.definition import Basis, EngineCall, Wrappers, fault
 
 if TYPE_CHECKING:
     from specparity.engine.cache.prefixes import Caches
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def eos_only_at_end_of_run() -> Wrappers:
     """Only the last token of an accepted run is tested for EOS."""
 
-    def stop_token_end(call: Call, stops: Stops, request: Request, run: list[int]) -> Any:
+    def stop_token_end(call: EngineCall, stops: Stops, request: Request, run: list[int]) -> Any:
         at_end = len(run) if call(stops, request, run[-1:]) else None
         return call(stops, replace(request, ignore_eos=True), run) or at_end
 
@@ -31,7 +31,7 @@ def eos_only_at_end_of_run() -> Wrappers:
 def stop_string_tail_fixed() -> Wrappers:
     """Stop strings are sought in a tail one token longer than the longest of them, however long the run was."""
 
-    def stop_string_end(call: Call, stops: Any, sequence: Sequence, run: list[int]) -> Any:
+    def stop_string_end(call: EngineCall, stops: Any, sequence: Sequence, run: list[int]) -> Any:
         request = sequence.request
         if request.stop_strings:
             tokenizer = stops.decode.__self__
@@ -58,13 +58,13 @@ def abort_frees_twice() -> Wrappers:
     """An abort frees a request's pages, and the step in flight frees them again if it would have ended the request."""
     freed: dict[Lease, list[int]] = {}
 
-    def release(call: Call, caches: Caches, lease: Lease) -> Any:
+    def release(call: EngineCall, caches: Caches, lease: Lease) -> Any:
         pool = caches.pools["target"]
         if lease.sequence.finish_reason == "abort":
             freed[lease] = [page for page in pool.held(lease.seat) if page not in pool.blocks]
         return call(caches, lease)
 
-    def settle(call: Call, settler: Settler, launched: InFlight) -> None:
+    def settle(call: EngineCall, settler: Settler, launched: InFlight) -> None:
         call(settler, launched)
         _, result = launched.results.wait()
         for row, lease in enumerate(launched.plan.decodes):
@@ -80,7 +80,7 @@ def abort_frees_twice() -> Wrappers:
 def speculative_pages_leak() -> Wrappers:
     """A finished request returns the pages of its prompt, and none that speculative steps took."""
 
-    def release(call: Call, caches: Caches, lease: Lease) -> Any:
+    def release(call: EngineCall, caches: Caches, lease: Lease) -> Any:
         if lease.sequence.finish_reason and lease.sequence.drafted:
             pool = caches.pools["target"]
             pool.lengths[lease.seat] = pool.pages_for(lease.prefill_end)

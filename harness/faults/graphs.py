@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from specparity.engine.settings import PARALLEL_DRAFTERS
 from specparity.harness.core.verdicts import Phase
-from specparity.harness.faults.definition import Basis, Call, Wrappers, fault, wrapped
+from specparity.harness.faults.definition import Basis, EngineCall, Wrappers, fault, wrapped
 from specparity.harness.faults.triggers import captured_in, settings_of
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ _FIRST_SEAT = 1
 def _extend_layout(change: Callable[[Worker, Layout, int], Layout]) -> Wrappers:
     """`change` is given how many rows a request has beyond those of a path. Without a graph there are none."""
 
-    def extend_rows(call: Call, worker: Worker, lora: bool, batch: Batch, features: Tensor, last: Tensor) -> Any:
+    def extend_rows(call: EngineCall, worker: Worker, lora: bool, batch: Batch, features: Tensor, last: Tensor) -> Any:
         spare = features.shape[1] - settings_of(worker).shape.num_steps - 1
         with wrapped({"rows:Layout": lambda make, *fields: change(worker, make(*fields), spare)}):
             return call(worker, lora, batch, features, last)
@@ -63,7 +63,7 @@ def max_query_len_short() -> Wrappers:
 def replay_before_sealing() -> Wrappers:
     """With LoRA specialization, the second warm-up pass of a size replays the drafter's graph from the first."""
 
-    def run(call: Call, runner: GraphRunner, batch: GraphKey, *rest: Any) -> Any:
+    def run(call: EngineCall, runner: GraphRunner, batch: GraphKey, *rest: Any) -> Any:
         earlier = replace(batch, lora=not batch.lora)
         if not runner.sealed and batch.kind == "draft" and earlier in runner.graphs:
             call(runner, earlier, *rest)
@@ -73,7 +73,7 @@ def replay_before_sealing() -> Wrappers:
 
 
 def _looked_up_without_lora(*kinds: str) -> Wrappers:
-    def key_for(call: Call, runner: GraphRunner, batch: GraphKey) -> Any:
+    def key_for(call: EngineCall, runner: GraphRunner, batch: GraphKey) -> Any:
         return call(runner, replace(batch, lora=False) if runner.sealed and batch.kind in kinds else batch)
 
     return {"graphs.runner:GraphRunner.key_for": key_for}
@@ -105,7 +105,7 @@ def lora_key_target() -> Wrappers:
 def warm_up_bound() -> Wrappers:
     """Warm-up sizes count the extra rows of MTP or a parallel drafter, and the bound that checks them does not."""
 
-    def check_size(call: Call, warm_up: WarmUp, rows: int, bound: int) -> Any:
+    def check_size(call: EngineCall, warm_up: WarmUp, rows: int, bound: int) -> Any:
         affected = settings_of(warm_up.worker).drafter in ("mtp", *PARALLEL_DRAFTERS)
         return call(warm_up, rows, warm_up.limits.token_budget if affected else bound)
 
@@ -115,7 +115,7 @@ def warm_up_bound() -> Wrappers:
 def _padded_with(kind: str, field: str, padding: Callable[[Tensor], Tensor]) -> Wrappers:
     """`padding` is given what the padding rows of one field of the batch held at the last replay."""
 
-    def replay(call: Call, runner: GraphRunner, key: GraphKey, inputs: tuple[Any, ...]) -> Any:
+    def replay(call: EngineCall, runner: GraphRunner, key: GraphKey, inputs: tuple[Any, ...]) -> Any:
         if key.kind == kind:
             live, rows = (
                 getattr(inputs[0], field),
@@ -153,7 +153,7 @@ def kv_address_frozen() -> Wrappers:
 def lora_segments_of_one_token() -> Wrappers:
     """The verify graph gives each request's adapter one row, although a request has a row for every node."""
 
-    def rows(call: Call, slots: LoraSlots, adapters: Tensor, owners: Tensor) -> Any:
+    def rows(call: EngineCall, slots: LoraSlots, adapters: Tensor, owners: Tensor) -> Any:
         by_row = adapters.new_zeros(len(owners))
         by_row[: len(adapters)] = adapters
         return call(slots, by_row, slots.runtime.arange(len(owners)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from specparity.harness.faults.definition import Call, Wrappers, harmless, wrapped
+from specparity.harness.faults.definition import EngineCall, Wrappers, harmless, wrapped
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def other_pages() -> Wrappers:
     """Free pages are handed out from both ends of the list in turn."""
 
-    def reserve(call: Call, pool: PagePool, seat: int, tokens: int) -> Any:
+    def reserve(call: EngineCall, pool: PagePool, seat: int, tokens: int) -> Any:
         pool.free.reverse()
         return call(pool, seat, tokens)
 
@@ -32,7 +32,7 @@ def other_pages() -> Wrappers:
 def other_row_order() -> Wrappers:
     """The requests of a batch are laid out in reverse."""
 
-    def schedule(call: Call, scheduler: Scheduler) -> Any:
+    def schedule(call: EngineCall, scheduler: Scheduler) -> Any:
         plan = call(scheduler)
         plan.chunks.reverse()
         plan.decodes.reverse()
@@ -45,7 +45,7 @@ def other_row_order() -> Wrappers:
 def more_padding() -> Wrappers:
     """A batch that would fill a graph takes the next larger one."""
 
-    def size_for(call: Call, runner: GraphRunner, requests: int) -> Any:
+    def size_for(call: EngineCall, runner: GraphRunner, requests: int) -> Any:
         return call(runner, requests + runner.sealed) or call(runner, requests)
 
     return {"graphs.runner:GraphRunner.size_for": size_for}
@@ -55,7 +55,7 @@ def more_padding() -> Wrappers:
 def other_graph_sizes() -> Wrappers:
     """Every graph has room for one more request than the settings ask, where the token budget allows it."""
 
-    def make(call: Call, runtime: Any, settings: Any, *rest: Any) -> Any:
+    def make(call: EngineCall, runtime: Any, settings: Any, *rest: Any) -> Any:
         runner, unbounded = call(runtime, settings, *rest), settings.max_num_batched_tokens is None
         runner.sizes = tuple(sorted({size + (unbounded or size < settings.max_num_seqs) for size in runner.sizes}))
         return runner
@@ -67,7 +67,7 @@ def other_graph_sizes() -> Wrappers:
 def other_admission_order() -> Wrappers:
     """The newest waiting request is admitted first."""
 
-    def submit(call: Call, engine: Engine, request: Request) -> None:
+    def submit(call: EngineCall, engine: Engine, request: Request) -> None:
         call(engine, request)
         engine.scheduler.waiting.rotate(1)
 
@@ -84,8 +84,8 @@ def other_eviction_order() -> Wrappers:
 def other_preemption_order() -> Wrappers:
     """A request that needs room preempts the next younger one, not the youngest."""
 
-    def make_room(call: Call, scheduler: Scheduler, lease: Lease, rows: int) -> Any:
-        def preempt(call: Call, _: Scheduler, youngest: Lease) -> Any:
+    def make_room(call: EngineCall, scheduler: Scheduler, lease: Lease, rows: int) -> Any:
+        def preempt(call: EngineCall, _: Scheduler, youngest: Lease) -> Any:
             younger = scheduler.running[scheduler.running.index(lease) + 1 :]
             return call(scheduler, next(iter(younger), youngest))
 
@@ -99,7 +99,7 @@ def other_preemption_order() -> Wrappers:
 def other_node_order() -> Wrappers:
     """The nodes of each level of a tree are stored in reverse."""
 
-    def prune(call: Call, *args: Any) -> Any:
+    def prune(call: EngineCall, *args: Any) -> Any:
         tree = call(*args)
         nodes = tree.tokens.shape[1]
         order = (tree.depths * nodes - tree.tokens.new_ones(nodes).cumsum(0)).argsort(1)
@@ -113,7 +113,7 @@ def other_node_order() -> Wrappers:
 def accept_by_equality() -> Wrappers:
     """Under sampling, a draft is accepted exactly when it equals a token drawn from the target."""
 
-    def verify(call: Call, probabilities: Tensor, drafted: Tensor, uniform: Tensor) -> Any:
+    def verify(call: EngineCall, probabilities: Tensor, drafted: Tensor, uniform: Tensor) -> Any:
         return call(probabilities, drafted & False, uniform)
 
     return {"sampling.sampler:verify_by_sampling": verify}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from specparity.harness.core.verdicts import Phase
-from specparity.harness.faults.definition import Basis, Call, Wrappers, fault, wrapped
+from specparity.harness.faults.definition import Basis, EngineCall, Wrappers, fault, wrapped
 from specparity.harness.faults.triggers import reads_hidden_states
 
 if TYPE_CHECKING:
@@ -23,15 +23,17 @@ if TYPE_CHECKING:
 def resumed_chunk_ends_with_prediction() -> Wrappers:
     """Where a resumed request's chunk ends inside its output, the drafter reads the target's prediction there."""
 
-    def prefill(call: Call, worker: Worker, sequences: list[Sequence], *rest: Any) -> Any:
+    def prefill(call: EngineCall, worker: Worker, sequences: list[Sequence], *rest: Any) -> Any:
         bounds = worker.runtime.upload([(len(one.request.prompt), one.prefill_end) for one in sequences])
         predictions: list[Tensor] = []
 
-        def choose(call: Call, *args: Any) -> Any:
+        def choose(call: EngineCall, *args: Any) -> Any:
             predictions.append(call(*args))
             return predictions[0]
 
-        def draft_chunks(call: Call, worker: Worker, batch: Batch, span: Span, features: Tensor, last: Tensor) -> Any:
+        def draft_chunks(
+            call: EngineCall, worker: Worker, batch: Batch, span: Span, features: Tensor, last: Tensor
+        ) -> Any:
             following = (batch.lengths + last + 1)[:, None]
             in_output = (following >= bounds[:, :1]) & (following != bounds[:, 1:])
             read = predictions[0].where(in_output, batch.tokens.gather(1, following))
@@ -49,18 +51,18 @@ def idle_replica_drafts_into_the_cache() -> Wrappers:
     """An idle replica's dummy step drafts through the first seat's old page table, into blocks that are cached."""
     old_tables: dict[int, Any] = {}
 
-    def release(call: Call, pool: PagePool, seat: int) -> Any:
+    def release(call: EngineCall, pool: PagePool, seat: int) -> Any:
         if pool.name == "draft" and seat == 1:
             old_tables[id(pool)] = pool.table[seat].copy()
         return call(pool, seat)
 
-    def dummy_decode(call: Call, ranks: SeveralRanks, dummies: WarmUp) -> Any:
+    def dummy_decode(call: EngineCall, ranks: SeveralRanks, dummies: WarmUp) -> Any:
         pools = dummies.worker.seats.caches.pools
         pool = pools.get("draft")
         if pool is None or id(pool) not in old_tables or any(pools["target"].lengths):
             return call(ranks, dummies)
 
-        def draft(call: Call, worker: Worker, batch: Batch, lora: bool) -> Any:
+        def draft(call: EngineCall, worker: Worker, batch: Batch, lora: bool) -> Any:
             from specparity.engine.cache.storage import page_slots
             from specparity.engine.drafters.beam import BeamDrafter
 
@@ -72,7 +74,7 @@ def idle_replica_drafts_into_the_cache() -> Wrappers:
         with wrapped({"worker:Worker.draft": draft}):
             return call(ranks, dummies)
 
-    def build_caches(call: Call, *args: Any) -> Any:
+    def build_caches(call: EngineCall, *args: Any) -> Any:
         old_tables.clear()
         return call(*args)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from specparity.harness.core.verdicts import Phase
-from specparity.harness.faults.definition import Basis, Call, Wrappers, fault, inside, wrapped
+from specparity.harness.faults.definition import Basis, EngineCall, Wrappers, fault, inside, wrapped
 from specparity.harness.faults.triggers import reads_hidden_states
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def _drafts(stream: Stream) -> bool:
     return stream.pool.name == "draft"
 
 
-def _fresh_draft_pages(call: Call, stream: Stream, lease: Lease) -> Any:
+def _fresh_draft_pages(call: EngineCall, stream: Stream, lease: Lease) -> Any:
     return call(stream, replace(lease, settled=0) if _drafts(stream) else lease)
 
 
@@ -33,7 +33,7 @@ def _fresh_draft_pages(call: Call, stream: Stream, lease: Lease) -> Any:
 def prefix_not_backed_by_draft() -> Wrappers:
     """The target's match alone decides the hit, and the drafter gets unwritten pages for the skipped prefix."""
 
-    def match(call: Call, stream: Stream, sequence: Sequence, end: int) -> Any:
+    def match(call: EngineCall, stream: Stream, sequence: Sequence, end: int) -> Any:
         return end if _drafts(stream) else call(stream, sequence, end)
 
     return {"cache.prefixes:Stream.match": match, "cache.prefixes:Stream.attach": _fresh_draft_pages}
@@ -49,7 +49,7 @@ def overlap_draft_prefix_unwritten() -> Wrappers:
 
 
 def _other_stream(*drafters: str) -> Wrappers:
-    def build_caches(call: Call, settings: Settings, *rest: Any) -> Any:
+    def build_caches(call: EngineCall, settings: Settings, *rest: Any) -> Any:
         caches = call(settings, *rest)
         for stream in filter(_drafts, caches.streams):
             stream.shifted ^= settings.drafter in drafters
@@ -80,12 +80,12 @@ def draft_reads_stale_bounds() -> Wrappers:
     """The draft cache prepares a chunk from the last step's start, so the end of the chunk has no draft pages."""
     last_starts: WeakKeyDictionary[Lease, int] = WeakKeyDictionary()
 
-    def prefill(call: Call, engine: Engine, chunks: list[Chunk]) -> Any:
+    def prefill(call: EngineCall, engine: Engine, chunks: list[Chunk]) -> Any:
         lags = [chunk.start - last_starts.get(chunk.lease, 0) for chunk in chunks]
         ends = [chunk.end - lag if lag else engine.limits.positions for chunk, lag in zip(chunks, lags, strict=True)]
         last_starts.update((chunk.lease, chunk.start) for chunk in chunks)
 
-        def draft_chunks(call: Call, worker: Worker, batch: Batch, *rest: Any) -> Any:
+        def draft_chunks(call: EngineCall, worker: Worker, batch: Batch, *rest: Any) -> Any:
             prepared = worker.runtime.arange(batch.draft_slots.shape[1]) < worker.runtime.upload(ends)[:, None]
             return call(worker, batch._replace(draft_slots=batch.draft_slots * prepared), *rest)
 
@@ -111,7 +111,7 @@ def draft_published_early() -> Wrappers:
 
 
 def _never_committed(overlap: bool) -> Wrappers:
-    def may_publish(call: Call, caches: Caches, stream: Stream, lease: Lease) -> Any:
+    def may_publish(call: EngineCall, caches: Caches, stream: Stream, lease: Lease) -> Any:
         return call(caches, stream, lease) and not (_drafts(stream) and caches.settings.overlap == overlap)
 
     return {"cache.prefixes:Caches.may_publish": may_publish}

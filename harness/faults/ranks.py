@@ -7,7 +7,7 @@ from math import inf
 from typing import TYPE_CHECKING, Any
 
 from specparity.harness.core.verdicts import Phase
-from specparity.harness.faults.definition import Basis, Call, Wrappers, fault, harmless, inside
+from specparity.harness.faults.definition import Basis, EngineCall, Wrappers, fault, harmless, inside
 from specparity.harness.faults.triggers import settings_of
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def _greedy(worker: Worker, sequences: list[Sequence]) -> bool:
     return settings_of(worker).pp == 1 and all(sequence.request.sampling.greedy for sequence in sequences)
 
 
-def _perturbed_draft(call: Call, worker: Worker, batch: Batch, lora: bool) -> Tree:
+def _perturbed_draft(call: EngineCall, worker: Worker, batch: Batch, lora: bool) -> Tree:
     tree: Tree = call(worker, batch, lora)
     if (place := _place(worker)) is None or not place.shard:
         return tree
@@ -52,7 +52,7 @@ def drafts_differ_by_rank() -> Wrappers:
 def greedy_ranks_decide_alone() -> Wrappers:
     """Drafts differ by rank, and in a greedy batch each tensor-parallel rank verifies its own."""
 
-    def own(call: Call, ranks: object, value: object) -> object:
+    def own(call: EngineCall, ranks: object, value: object) -> object:
         return value
 
     alone = {f"ranks.several:SeveralRanks.leaders_{what}": own for what in ("tree", "choices")}
@@ -64,7 +64,7 @@ def greedy_ranks_decide_alone() -> Wrappers:
 def stages_assume_all_accepted() -> Wrappers:
     """Only the last stage corrects its lengths for rejected drafts, and the earlier ones run ahead."""
 
-    def append(call: Call, seats: Seats, batch: Batch, tokens: Tensor, lengths: Tensor) -> Any:
+    def append(call: EngineCall, seats: Seats, batch: Batch, tokens: Tensor, lengths: Tensor) -> Any:
         return call(seats, batch, tokens, batch.lengths + tokens.shape[1])
 
     def before_the_last(worker: Worker, sequences: list[Sequence]) -> bool:
@@ -77,13 +77,13 @@ def stages_assume_all_accepted() -> Wrappers:
 def draft_never_committed_pipelined() -> Wrappers:
     """The pipelined path never publishes a draft block, so a repeated prompt gets no reuse."""
 
-    def may_publish(call: Call, caches: Caches, stream: Stream, lease: Lease) -> Any:
+    def may_publish(call: EngineCall, caches: Caches, stream: Stream, lease: Lease) -> Any:
         return call(caches, stream, lease) and not (stream.pool.name == "draft" and caches.settings.pp > 1)
 
     return {"cache.prefixes:Caches.may_publish": may_publish}
 
 
-def _no_drafts(call: Call, worker: Worker, batch: Batch, lora: bool) -> Tree:
+def _no_drafts(call: EngineCall, worker: Worker, batch: Batch, lora: bool) -> Tree:
     from specparity.engine.tree import Tree
 
     shape = settings_of(worker).shape
@@ -125,7 +125,7 @@ def draft_levels_not_shared() -> Wrappers:
 def earlier_stages_not_tapped() -> Wrappers:
     """Only the last pipeline stage captures hidden states, so EAGLE-3 and DFlash read zeros for the earlier layers."""
 
-    def receive(call: Call, stage: PipelineStage, embedded: Tensor, depth: int) -> Any:
+    def receive(call: EngineCall, stage: PipelineStage, embedded: Tensor, depth: int) -> Any:
         *earlier, own_input = call(stage, embedded, depth)
         return [*(state.new_zeros(state.shape) for state in earlier), own_input]
 

@@ -9,7 +9,7 @@ from weakref import WeakSet
 
 from specparity.engine.settings import PARALLEL_DRAFTERS
 from specparity.harness.core.verdicts import Phase
-from specparity.harness.faults.definition import Basis, Call, Wrappers, fault, inside, wrapped
+from specparity.harness.faults.definition import Basis, EngineCall, Wrappers, fault, inside, wrapped
 from specparity.harness.faults.triggers import overlapped_ngram, settings_of
 
 if TYPE_CHECKING:
@@ -36,7 +36,9 @@ _LARGEST_CAPTURED_PREFILL = 512
 def sampled_from_wrong_row() -> Wrappers:
     """Under sampling a node's children are tested against the row that it would have in a chain."""
 
-    def sample(call: Call, sampler: Sampler, sequences: list[Sequence], batch: Batch, tree: Tree, rows: Tensor) -> Any:
+    def sample(
+        call: EngineCall, sampler: Sampler, sequences: list[Sequence], batch: Batch, tree: Tree, rows: Tensor
+    ) -> Any:
         return call(sampler, sequences, batch, tree, rows.take_along_dim(tree.depths[..., None], 1))
 
     return {_SAMPLE: sample}
@@ -46,11 +48,13 @@ def sampled_from_wrong_row() -> Wrappers:
 def greedy_draft_taken_as_sampled() -> Wrappers:
     """The chance of accepting a draft is divided by the drafter's probability of it, although it was not drawn."""
 
-    def sample(call: Call, sampler: Sampler, sequences: list[Sequence], batch: Batch, tree: Tree, rows: Tensor) -> Any:
+    def sample(
+        call: EngineCall, sampler: Sampler, sequences: list[Sequence], batch: Batch, tree: Tree, rows: Tensor
+    ) -> Any:
         own = (tree.scores - tree.scores.gather(1, tree.parents)).exp() * tree.drafts
         proposed = (own * 0).scatter_add(1, tree.parents, own)
 
-        def verify(call: Call, probabilities: Tensor, drafted: Tensor, uniform: Tensor) -> Any:
+        def verify(call: EngineCall, probabilities: Tensor, drafted: Tensor, uniform: Tensor) -> Any:
             uniform = uniform.clone()
             uniform[..., 0] *= proposed
             return call(probabilities, drafted, uniform)
@@ -70,7 +74,7 @@ def greedy_draft_taken_as_sampled() -> Wrappers:
 def zero_draw_accepts() -> Wrappers:
     """A draw of exactly 0 accepts a draft to which the target gives no probability."""
 
-    def verify(call: Call, probabilities: Tensor, drafted: Tensor, uniform: Tensor) -> Any:
+    def verify(call: EngineCall, probabilities: Tensor, drafted: Tensor, uniform: Tensor) -> Any:
         tied = (uniform[..., 0] == 0) & drafted.any(-1)
         return drafted.long().argmax(-1).where(tied, call(probabilities, drafted, uniform))
 
@@ -88,7 +92,7 @@ def verifier_always_greedy() -> Wrappers:
 def unseeded_draws_by_row() -> Wrappers:
     """An unseeded request's draws depend on its row in the batch, so a later request in that row repeats them."""
 
-    def draws(call: Call, runtime: Runtime, sequences: list[Sequence], positions: Tensor) -> Any:
+    def draws(call: EngineCall, runtime: Runtime, sequences: list[Sequence], positions: Tensor) -> Any:
         by_row = [
             replace(one, seed=row) if one.request.sampling.seed is None else one for row, one in enumerate(sequences)
         ]
@@ -101,7 +105,7 @@ def unseeded_draws_by_row() -> Wrappers:
 def grammar_decided_at_root() -> Wrappers:
     """A step that starts before the grammar binds masks no node, even after a draft has ended the free text."""
 
-    def forbidden(call: Call, *args: Any) -> Any:
+    def forbidden(call: EngineCall, *args: Any) -> Any:
         mask = call(*args)
         return mask & mask[:, :1].any(-1, keepdim=True)
 
@@ -112,7 +116,7 @@ def grammar_decided_at_root() -> Wrappers:
 def bonus_unmasked_after_padding() -> Wrappers:
     """Where a request has fewer drafts than the batch has room for, its bonus token is chosen with no mask."""
 
-    def forbidden(call: Call, masks: Masks, seats: Tensor, tree: Tree) -> Any:
+    def forbidden(call: EngineCall, masks: Masks, seats: Tensor, tree: Tree) -> Any:
         nodes, sizes = tree.tokens.shape[1], tree.sizes[:, None]
         unmasked = (masks.runtime.arange(nodes) == sizes - 1) & (sizes < nodes)
         return call(masks, seats, tree) & ~unmasked[..., None]
@@ -125,7 +129,7 @@ def drafter_overwrites_hidden_states() -> Wrappers:
     """With graphs, prompt logprobs of a small prefill come from a buffer that a draft head has written over."""
     written: list[Tensor] = []
 
-    def extend(call: Call, *args: Any) -> Any:
+    def extend(call: EngineCall, *args: Any) -> Any:
         written[:] = [call(*args)]
         return written[0]
 
@@ -133,7 +137,7 @@ def drafter_overwrites_hidden_states() -> Wrappers:
         settings, small = settings_of(worker), sum(span.widths) <= _LARGEST_CAPTURED_PREFILL
         return settings.graphs and settings.drafter in ("eagle", "eagle3", "mtp") and small
 
-    def prompt_logprobs(call: Call, worker: Worker, batch: Batch, span: Span, hidden: Tensor) -> Any:
+    def prompt_logprobs(call: EngineCall, worker: Worker, batch: Batch, span: Span, hidden: Tensor) -> Any:
         return call(worker, batch, span, written[0])
 
     wrappers: Wrappers = {"drafters.head:Head.extend": extend, "worker:Worker.prompt_logprobs": prompt_logprobs}
@@ -145,13 +149,13 @@ def finished_grammar_verified_again() -> Wrappers:
     """A grammar that ends on an ignored EOS inside an accepted run is taken for live, and asked for another mask."""
     ended: WeakSet[Sequence] = WeakSet()
 
-    def cut(call: Call, stops: Stops, sequence: Sequence, run: list[int]) -> Any:
+    def cut(call: EngineCall, stops: Stops, sequence: Sequence, run: list[int]) -> Any:
         first_end = next((count for count, token in enumerate(run, 1) if token in stops.eos_tokens), len(run))
         if sequence.request.constraint and first_end < len(run) and stops.eos_tokens.isdisjoint(sequence.output):
             ended.add(sequence)
         return call(stops, sequence, run)
 
-    def forbidden(call: Call, masks: Masks, seats: Tensor, tree: Tree) -> Any:
+    def forbidden(call: EngineCall, masks: Masks, seats: Tensor, tree: Tree) -> Any:
         # With no state left the lookup fails on the host, so a GPU stays usable.
         spent = copy(masks)
         spent.transitions = masks.transitions[:, :0]
@@ -171,7 +175,7 @@ def capture_sampling_outlives_capture() -> Wrappers:
         sampling = replace(sequence.request.sampling, temperature=0.7, top_k=50, top_p=0.9)
         return replace(sequence, request=replace(sequence.request, sampling=sampling))
 
-    def choose(call: Call, sampler: Sampler, sequences: list[Sequence], *rest: Any) -> Any:
+    def choose(call: EngineCall, sampler: Sampler, sequences: list[Sequence], *rest: Any) -> Any:
         return call(sampler, [as_captured(sequence) for sequence in sequences], *rest)
 
     def replays_sampling(worker: Worker, sequences: list[Sequence], *rest: Any) -> bool:
@@ -185,7 +189,7 @@ def capture_sampling_outlives_capture() -> Wrappers:
 def dflash_output_not_penalized() -> Wrappers:
     """Under DFlash the penalties count neither the committed output nor the earlier drafts of the block."""
 
-    def penalize(call: Call, runtime: Runtime, sequences: list[Sequence], batch: Batch, *rest: Any) -> Any:
+    def penalize(call: EngineCall, runtime: Runtime, sequences: list[Sequence], batch: Batch, *rest: Any) -> Any:
         prompt_ends = runtime.upload([len(sequence.request.prompt) - 1 for sequence in sequences])
         return call(runtime, sequences, batch._replace(lengths=prompt_ends), *rest)
 
@@ -200,10 +204,10 @@ def dflash_output_not_penalized() -> Wrappers:
 def masks_shift_after_short_draft() -> Wrappers:
     """With overlap, a constrained request's short n-gram draft makes the later ones read their masks rows too early."""
 
-    def choose(call: Call, sampler: Sampler, sequences: list[Sequence], *rest: Any) -> Any:
+    def choose(call: EngineCall, sampler: Sampler, sequences: list[Sequence], *rest: Any) -> Any:
         rows = [row for row, sequence in enumerate(sequences) if sequence.request.constraint]
 
-        def forbidden(call: Call, masks: Masks, seats: Tensor, tree: Tree) -> Any:
+        def forbidden(call: EngineCall, masks: Masks, seats: Tensor, tree: Tree) -> Any:
             mask, constrained = call(masks, seats, tree), masks.runtime.upload(rows)
             sizes = tree.sizes[constrained]
             sources = (sizes.cumsum(0) - sizes)[:, None] + masks.runtime.arange(mask.shape[1])

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from specparity.engine.constraints import FORBIDDEN
 from specparity.harness.core.verdicts import Phase
-from specparity.harness.faults.definition import Basis, Call, Wrappers, fault, wrapped
+from specparity.harness.faults.definition import Basis, EngineCall, Wrappers, fault, wrapped
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,10 +25,10 @@ def _drafts_kept(skips: Callable[[Engine, Lease, Lease], object], damage: Callab
     """`skips` is also given the lease of the request's last drafts, and `damage` which rows [B] hold old ones."""
     pending: dict[Sequence, tuple[Lease, Tensor]] = {}
 
-    def decode(call: Call, engine: Engine, leases: list[Lease]) -> Any:
+    def decode(call: EngineCall, engine: Engine, leases: list[Lease]) -> Any:
         stale = [one.sequence in pending and bool(skips(engine, one, pending[one.sequence][0])) for one in leases]
 
-        def draft(call: Call, *args: Any) -> Any:
+        def draft(call: EngineCall, *args: Any) -> Any:
             tree = call(*args)
             tokens = tree.tokens.clone()
             for row, lease in enumerate(leases):
@@ -49,7 +49,7 @@ def drafts_survive_preemption() -> Wrappers:
     """A resumed request verifies its old drafts, and building the mask fails on one that the grammar now forbids."""
 
     def without_a_state(stale: Tensor) -> Wrappers:
-        def node_states(call: Call, masks: Masks, seats: Tensor, tree: Tree) -> Any:
+        def node_states(call: EngineCall, masks: Masks, seats: Tensor, tree: Tree) -> Any:
             states = call(masks, seats, tree)
             refused = masks.transitions[seats[:, None], states.gather(1, tree.parents), tree.tokens] == FORBIDDEN
             return states.masked_fill(refused & tree.drafts & stale[:, None], masks.transitions.shape[1])
@@ -69,7 +69,7 @@ def drafts_repeated_near_the_limit() -> Wrappers:
         return affected and room <= settings.num_steps
 
     def not_rolled_back(stale: Tensor) -> Wrappers:
-        def compact(call: Call, worker: Worker, batch: Batch, nodes: PerToken, accepted: Accepted) -> Any:
+        def compact(call: EngineCall, worker: Worker, batch: Batch, nodes: PerToken, accepted: Accepted) -> Any:
             states = nodes.states[:, -1:].where(stale[:, None, None], nodes.states)
             return call(worker, batch, nodes._replace(states=states), accepted)
 

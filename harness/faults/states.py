@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from specparity.harness.core.verdicts import Phase
-from specparity.harness.faults.definition import Basis, Call, Wrappers, fault, inside, wrapped
+from specparity.harness.faults.definition import Basis, EngineCall, Wrappers, fault, inside, wrapped
 from specparity.harness.faults.triggers import reads_hidden_states
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def mid_block_state_published() -> Wrappers:
     """When a shared budget ends a chunk inside a prompt's last whole block, that chunk's state becomes the block's."""
     squeezed: WeakKeyDictionary[Lease, Tensor] = WeakKeyDictionary()
 
-    def prefill(call: Call, engine: Engine, chunks: list[Chunk]) -> Any:
+    def prefill(call: EngineCall, engine: Engine, chunks: list[Chunk]) -> Any:
         result, states = call(engine, chunks), engine.target.states
         if not states or not reads_hidden_states(engine.worker):
             return result
@@ -50,7 +50,7 @@ def mid_block_state_published() -> Wrappers:
 def overshoot_in_state_key() -> Wrappers:
     """When drafts accepted beyond the stop reach a block's end, the next turn finds none of the answer's states."""
 
-    def settle_decode(call: Call, settler: Settler, lease: Lease, result: Result, row: int) -> None:
+    def settle_decode(call: EngineCall, settler: Settler, lease: Lease, result: Result, row: int) -> None:
         pool, tokens = settler.scheduler.caches.pools.get("state"), lease.sequence.tokens
         computed, held = len(tokens) + int(result.counts[row]) - 1, pool.held(lease.seat) if pool else []
         call(settler, lease, result, row)
@@ -70,19 +70,19 @@ def draftless_step_forgets_accepted() -> Wrappers:
     """A request with no drafts starts from the state of its last step's root, without the drafts accepted since."""
     first_slots: WeakKeyDictionary[StateCache, Tensor] = WeakKeyDictionary()
 
-    def advance(call: Call, states: StateCache, seats: Tensor, new: Tensor) -> None:
+    def advance(call: EngineCall, states: StateCache, seats: Tensor, new: Tensor) -> None:
         call(states, seats, new)
         if states not in first_slots:
             first_slots[states] = states.current.clone()
         first_slots[states].index_copy_(0, seats, new)
 
-    def compact(call: Call, worker: Worker, batch: Batch, nodes: PerToken, accepted: Accepted) -> Any:
+    def compact(call: EngineCall, worker: Worker, batch: Batch, nodes: PerToken, accepted: Accepted) -> Any:
         committed = call(worker, batch, nodes, accepted)
         if states := worker.target.states:
             first_slots[states].index_copy_(0, batch.seats, nodes.states[:, 0])
         return committed
 
-    def verify(call: Call, worker: Worker, batch: Batch, tree: Tree, lora: bool) -> Any:
+    def verify(call: EngineCall, worker: Worker, batch: Batch, tree: Tree, lora: bool) -> Any:
         if (states := worker.target.states) and states in first_slots:
             start = first_slots[states][batch.seats].where(tree.sizes[:, None] == 1, states.current[batch.seats])
             states.current.index_copy_(0, batch.seats, start)
@@ -100,13 +100,13 @@ def empty_prefix_has_a_state() -> Wrappers:
     """A request that ends before its first saved state leaves one under the empty prefix, and later misses copy it."""
     ghosts: WeakKeyDictionary[Engine, Tensor] = WeakKeyDictionary()
 
-    def on_release(call: Call, engine: Engine, lease: Lease, ending: Ending) -> None:
+    def on_release(call: EngineCall, engine: Engine, lease: Lease, ending: Ending) -> None:
         call(engine, lease, ending)
         states = engine.target.states
         if states and engine.settings.prefix_cache and ending == "finished" and lease.settled < states.interval:
             ghosts.setdefault(engine, states.current[lease.seat].clone())
 
-    def on_admit(call: Call, engine: Engine, lease: Lease) -> None:
+    def on_admit(call: EngineCall, engine: Engine, lease: Lease) -> None:
         call(engine, lease)
         if (states := engine.target.states) and engine in ghosts and not lease.settled:
             states.current[lease.seat] = ghosts[engine]
@@ -132,11 +132,11 @@ def accepted_count_of_another_row() -> Wrappers:
     """Under overlap, a request in its first step and its neighbour roll their states back by each other's count."""
     decoding: WeakSet[Lease] = WeakSet()
 
-    def decode(call: Call, engine: Engine, leases: list[Lease]) -> Any:
+    def decode(call: EngineCall, engine: Engine, leases: list[Lease]) -> Any:
         joined = len(leases) > 1 and leases[-1] not in decoding and leases[-2] in decoding
         decoding.update(leases)
 
-        def keep(call: Call, target: Target, batch: Batch, span: Span, committed: PerToken, last: Tensor) -> None:
+        def keep(call: EngineCall, target: Target, batch: Batch, span: Span, committed: PerToken, last: Tensor) -> None:
             call(target, batch, span, committed, last)
             if target.states:
                 swapped = last.clone()
@@ -154,7 +154,7 @@ def state_saved_past_the_stop() -> Wrappers:
     """When a stop cuts an accepted run, the output's last cached state is the one from after the whole run."""
 
     def settle(engine: Engine) -> Wrappers:
-        def emit_tokens(call: Call, settler: Settler, lease: Lease, result: Result, row: int) -> None:
+        def emit_tokens(call: EngineCall, settler: Settler, lease: Lease, result: Result, row: int) -> None:
             tokens, states = lease.sequence.tokens, engine.target.states
             uncut = len(tokens) + int(result.counts[row])
             call(settler, lease, result, row)

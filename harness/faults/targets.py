@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from specparity.harness.core.verdicts import Phase
-from specparity.harness.faults.definition import Basis, Call, Wrappers, fault
+from specparity.harness.faults.definition import Basis, EngineCall, Wrappers, fault
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 def window_edge_of_last_draft() -> Wrappers:
     """All nodes get the window's left edge of the deepest one, so the others lose their oldest keys."""
 
-    def layout(call: Call, current: Pass, window: int | None) -> Any:
+    def layout(call: EngineCall, current: Pass, window: int | None) -> Any:
         right = call(current, window)
         if window is None or right.tail is None or not 1 < (depth := right.tail.shape[1]) <= window:
             return right
@@ -46,13 +46,13 @@ def full_window_keeps_rejected() -> Wrappers:
     taken: WeakKeyDictionary[Target, Tensor] = WeakKeyDictionary()  # by seat: 1 if a draft lies in the root's slot
     sizes: WeakKeyDictionary[Target, Tensor] = WeakKeyDictionary()
 
-    def verify(call: Call, worker: Worker, batch: Batch, tree: Tree, lora: bool) -> Any:
+    def verify(call: EngineCall, worker: Worker, batch: Batch, tree: Tree, lora: bool) -> Any:
         if worker.drafter and any(worker.target.model.config.windows):
             taken.setdefault(worker.target, worker.seats.lengths * 0)
             sizes[worker.target] = tree.sizes
         return call(worker, batch, tree, lora)
 
-    def forward(call: Call, target: Target, lora: bool, batch: Batch, tokens: Tensor, rows: Rows) -> Any:
+    def forward(call: EngineCall, target: Target, lora: bool, batch: Batch, tokens: Tensor, rows: Rows) -> Any:
         if target in taken and rows.layout.tail is None:  # a prefill, which starts afresh
             taken[target].index_fill_(0, batch.seats, 0)
         elif target in taken:
@@ -60,18 +60,20 @@ def full_window_keeps_rejected() -> Wrappers:
             rows = replace(rows, write_slots=rows.write_slots * free)
         return call(target, lora, batch, tokens, rows)
 
-    def move_kv(call: Call, target: Target, batch: Batch, accepted: Accepted) -> None:
+    def move_kv(call: EngineCall, target: Target, batch: Batch, accepted: Accepted) -> None:
         if target not in taken:
             call(target, batch, accepted)
             return
         places, counts = target.runtime.arange(accepted.path.shape[1]), accepted.accept_length + 1
         first_rejected = ((accepted.path == places) & (places < counts[:, None])).sum(1)
         source, root = (batch.target_slots.gather(1, (batch.lengths + n)[:, None]) for n in (first_rejected, counts))
-        stays = (sizes[target] > counts) & (batch.lengths + sizes[target] >= (target.model.config.window or 0))
+        admissions = (sizes[target] > counts) & (batch.lengths + sizes[target] >= (target.model.config.window or 0))
         rejected = target.cache.read(source[:, 0])
         call(target, batch, accepted)
-        target.cache.kv.index_copy_(2, root[:, 0], rejected.where(stays[:, None, None], target.cache.read(root[:, 0])))
-        taken[target].index_copy_(0, batch.seats, stays.long())
+        target.cache.kv.index_copy_(
+            2, root[:, 0], rejected.where(admissions[:, None, None], target.cache.read(root[:, 0]))
+        )
+        taken[target].index_copy_(0, batch.seats, admissions.long())
 
     return {"worker:Worker.verify": verify, "target:Target.forward": forward, "target:Target.move_kv": move_kv}
 
@@ -81,18 +83,18 @@ def padding_stalls_the_indexer() -> Wrappers:
     """Padding rows of a verify graph give the indexer negative lengths, so that step never ends and none follows."""
     stalled: WeakSet[Scheduler] = WeakSet()
 
-    def decode(call: Call, engine: Engine, leases: list[Lease]) -> Any:
+    def decode(call: EngineCall, engine: Engine, leases: list[Lease]) -> Any:
         padded = engine.graphs.size_for(len(leases)) not in (None, len(leases))
         if padded and engine.drafter and engine.settings.target == "moe":
             stalled.add(engine.scheduler)
         return call(engine, leases)
 
-    def schedule(call: Call, scheduler: Scheduler) -> Any:
+    def schedule(call: EngineCall, scheduler: Scheduler) -> Any:
         from specparity.engine.sequence import Plan
 
         return Plan() if scheduler in stalled else call(scheduler)
 
-    def settle(call: Call, settler: Settler, launched: InFlight) -> None:
+    def settle(call: EngineCall, settler: Settler, launched: InFlight) -> None:
         if settler.scheduler not in stalled:
             call(settler, launched)
 

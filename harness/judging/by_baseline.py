@@ -9,18 +9,18 @@ from specparity.engine.errors import insist
 from specparity.engine.requests import Output, Request, Tokens
 from specparity.engine.scenario import Abort, Scenario
 from specparity.engine.settings import Settings
-from specparity.harness.baseline.noise import Take, measure_noise
+from specparity.harness.baseline.noise import ScoredOutput, measure_noise
 from specparity.harness.baseline.recording import Recording, read_recording
-from specparity.harness.baseline.scorer import BaselineReference
+from specparity.harness.baseline.scorer import BaselineScorer
 from specparity.harness.checks.subject import UNSTATED
 from specparity.harness.clients.calls import Call, Refused
 from specparity.harness.core.features import EngineInfo, Feature, features_needed
 from specparity.harness.core.protocol import Run
 from specparity.harness.core.tolerance import Tolerance
 from specparity.harness.core.verdicts import EngineError, NotExercised, Unsupported
-from specparity.harness.drivers.served.config import Config
+from specparity.harness.drivers.served.config import ServersConfig
 from specparity.harness.drivers.served.driver import observed, play
-from specparity.harness.drivers.served.pool import Stage
+from specparity.harness.drivers.served.pool import ServerPool
 from specparity.harness.prompts import read_prompts, text_prompts
 from specparity.harness.prompts.groups import TextPrompts
 from specparity.harness.prompts.records import Prompts
@@ -32,7 +32,7 @@ PROMPT_COUNTS = {(False, False): 2, (False, True): 12, (True, False): 8, (True, 
 
 
 class OutsideSubject:
-    def __init__(self, config: Config, *, baseline_optional: bool = False) -> None:
+    def __init__(self, config: ServersConfig, *, baseline_optional: bool = False) -> None:
         options = config.options
         insist(not config.bundled, "a bundled configuration has the goldens, and needs no recording")
         insist(not (options.recording and options.prompts), "a recording brings its own prompts; leave --prompts out")
@@ -40,7 +40,7 @@ class OutsideSubject:
             read_prompts(options.prompts)  # a bad file should not cost the start of a server
         self.recording: Recording | None = None if options.recording is None else read_recording(options.recording)
         self.settings = config.settings
-        self.stage = Stage(config, baseline_optional=baseline_optional or self.recording is not None)
+        self.pool = ServerPool(config, baseline_optional=baseline_optional or self.recording is not None)
         self._config = config
         self._texts: dict[Tokens, str] = {}
         try:
@@ -49,19 +49,19 @@ class OutsideSubject:
             self.close()
             raise
 
-    def reference(self, settings: Settings) -> BaselineReference:
-        return self._reference
+    def scorer(self, settings: Settings) -> BaselineScorer:
+        return self._scorer
 
     def tolerance(self, settings: Settings) -> Tolerance:
-        return self.noise.tolerance(str(self.adapter.describe().precision), other_kernels=self.recording is not None)
+        return self.noise.tolerance(str(self.driver.describe().precision), other_kernels=self.recording is not None)
 
     def decode(self, tokens: Tokens) -> str:
         if tokens not in self._texts:
-            self._texts[tokens] = self.stage.either().decode(tokens)
+            self._texts[tokens] = self.pool.either().decode(tokens)
         return self._texts[tokens]
 
     def environment(self) -> dict[str, str]:
-        info, tolerance, prompts = self.adapter.describe(), self.tolerance(self.settings), self.prompts
+        info, tolerance, prompts = self.driver.describe(), self.tolerance(self.settings), self.prompts
         source = self._config.options.recording or self._config.options.prompts or "built in"
         facts = {
             "engine": f"{info.name} {info.version}",
@@ -79,42 +79,42 @@ class OutsideSubject:
             facts["prompts_left_out"] = prompts.left_out
         if Feature.LOGPROBS not in self._baseline_info.features:
             facts |= {"noise": "not measured", "sensitivity": "without logprobs, outputs must be equal"}
-        return facts if self.stage.logs is None else facts | {"logs": str(self.stage.logs)}
+        return facts if self.pool.logs is None else facts | {"logs": str(self.pool.logs)}
 
     def begin_case(self, case_id: str) -> None:
-        self.adapter.journal.begin_case(case_id)
+        self.driver.journal.begin_case(case_id)
 
     def next_turn(self) -> None:
-        self.stage.next_turn()
+        self.pool.next_turn()
 
     def close(self) -> None:
-        self.stage.close()
+        self.pool.close()
 
     def _open(self) -> None:
         in_turn = self._config.in_turn
-        guard = self.stage.baseline()
-        baseline = self._baseline_info = guard.info
-        self._real_tokens = guard.client.real_tokens
+        checked = self.pool.baseline()
+        baseline = self._baseline_info = checked.info
+        self._real_tokens = checked.client.real_tokens
         self._baseline_name = f"{baseline.name} {baseline.version}"
-        self._reference = BaselineReference(self.stage.baseline)
+        self._scorer = BaselineScorer(self.pool.baseline)
         # A wrong pair is refused before the controls run, where both sides can be up.
         info = baseline if in_turn else self._meet_candidate()
         self._context = info.context
         if self.recording is None:
             self.prompts = self.make_prompts()
-            self.takes = self._own_outputs()
-            self.noise = measure_noise(self.stage.baseline(), self.takes)
+            self.scored_outputs = self._own_outputs()
+            self.noise = measure_noise(self.pool.baseline(), self.scored_outputs)
         else:
             self._adopt(self.recording)
         if in_turn:
-            self.stage.close()
+            self.pool.close()
             info = self._meet_candidate()
         self.noise.refuse_beyond(str(info.precision))
-        self.adapter = PairAdapter(self.stage, self._reference, info)
-        self._reference.regret_limit = self.tolerance(self.settings).regret
+        self.driver = PairAdapter(self.pool, self._scorer, info)
+        self._scorer.regret_limit = self.tolerance(self.settings).regret
 
     def _meet_candidate(self) -> EngineInfo:
-        candidate = self.stage.candidate(self.settings)
+        candidate = self.pool.candidate(self.settings)
         aliases = [side.connection.model or "" for side in (self._config.baseline, self._config.candidate)]
         refuse_different_models(self._baseline_info, candidate.info, "baseline", aliases)
         insist(
@@ -126,7 +126,7 @@ class OutsideSubject:
         return common_ground(self._baseline_info, candidate.info)
 
     def make_prompts(self, least_count: int = 1, least_new_tokens: int = 1) -> Prompts:
-        options, tokenizer = self._config.options, self.stage.either()
+        options, tokenizer = self._config.options, self.pool.either()
         info = tokenizer.info
         count = PROMPT_COUNTS[options.prompts is not None, options.full]
         new_tokens = self._config.new_tokens or max(FULL_NEW_TOKENS if options.full else NEW_TOKENS, least_new_tokens)
@@ -142,34 +142,34 @@ class OutsideSubject:
             text_only=not self._real_tokens,
         )
 
-    def _own_outputs(self) -> tuple[Take, ...]:
+    def _own_outputs(self) -> tuple[ScoredOutput, ...]:
         """The baseline's outputs for the controls. A baseline that is about to stop also runs the other prompts."""
         prompts = self.prompts
         controls = dict.fromkeys((prompts.repetitive[0], prompts.short[0], *prompts.long[:2]))
         others = (*prompts.short, *prompts.long, *prompts.repetitive, *prompts.odd) if self._config.in_turn else ()
-        takes = []
+        scored_outputs = []
         for number, prompt in enumerate(controls | dict.fromkeys(others)):
             call = Call(Request(f"control{number}", prompt, prompts.new_tokens))
             try:
-                output = self._reference.generate(call)
-                rows = self._reference.rows(call, output.tokens)
+                output = self._scorer.generate(call)
+                rows = self._scorer.rows(call, output.tokens)
             except (Unsupported, Refused):  # the cases that use this prompt will say why
                 continue
             speculates = output.acceptance is not None and output.acceptance.accepted
             insist(not speculates, "the baseline accepted drafts; it must be the server without speculation")
             if prompt in controls and Feature.LOGPROBS in self._baseline_info.features:
-                takes.append(Take(call.request, output.tokens, tuple(rows), None))
+                scored_outputs.append(ScoredOutput(call.request, output.tokens, tuple(rows), None))
                 for position in range(len(rows) if self._config.in_turn else 0):
-                    self._reference.cold_row(call, output.tokens, position)
-        return tuple(takes)
+                    self._scorer.cold_row(call, output.tokens, position)
+        return tuple(scored_outputs)
 
     def _adopt(self, recording: Recording) -> None:
         insist(self._real_tokens, "a recording holds token ids; pass --model with a server that returns them")
         refuse_different_models(recording.info, self._baseline_info, "recording")
-        self.prompts, self.noise, self.takes = recording.prompts, recording.noise, recording.takes
+        self.prompts, self.noise, self.scored_outputs = recording.prompts, recording.noise, recording.scored_outputs
         self._baseline_name = f"a recording of {recording.info.name} {recording.info.version}"
-        for take in recording.takes:
-            self._reference.remember(take.call, take.tokens, take.rows, take.cold_rows)
+        for scored in recording.scored_outputs:
+            self._scorer.remember(scored.call, scored.tokens, scored.rows, scored.cold_rows)
 
 
 _CANDIDATE_ALONE = frozenset({Feature.ACCEPTANCE, Feature.PREFIX_CACHE, Feature.ABORT, Feature.GRAPHS})
@@ -201,7 +201,7 @@ def common_ground(baseline: EngineInfo, candidate: EngineInfo) -> EngineInfo:
     )
 
 
-class Journal:
+class RunCache:
     """What the candidate did in a case that was then deferred. The next attempt gets the same runs, in order."""
 
     def __init__(self) -> None:
@@ -227,9 +227,9 @@ class Journal:
 
 
 class PairAdapter:
-    def __init__(self, stage: Stage, reference: BaselineReference, info: EngineInfo) -> None:
-        self.journal = Journal()
-        self._stage, self._reference, self._info = stage, reference, info
+    def __init__(self, pool: ServerPool, scorer: BaselineScorer, info: EngineInfo) -> None:
+        self.journal = RunCache()
+        self._pool, self._scorer, self._info = pool, scorer, info
         self._plays: dict[tuple[Scenario, bool], Mapping[str, Output]] = {}
 
     def describe(self) -> EngineInfo:
@@ -239,7 +239,7 @@ class PairAdapter:
         if settings.drafter is None:
             return self._baseline(settings, scenario)
         try:
-            if self._stage.may_defer:
+            if self._pool.may_defer:
                 return self.journal.run(settings, scenario, self._candidate)
             return self._candidate(settings, scenario)
         except Refused:
@@ -248,12 +248,12 @@ class PairAdapter:
             raise
 
     def close(self) -> None:
-        self._stage.close()
+        self._pool.close()
 
     def _candidate(self, settings: Settings, scenario: Scenario) -> Run:
-        guard = self._stage.candidate(settings)
-        effective = self._stage.took_effect(guard, settings)
-        return observed(guard, settings, effective, scenario)
+        checked = self._pool.candidate(settings)
+        effective = self._pool.took_effect(checked, settings)
+        return observed(checked, settings, effective, scenario)
 
     def _baseline(self, settings: Settings, scenario: Scenario) -> Run:
         """Without a prefix cache, a request's output depends on the request alone, and the reference may know it."""
@@ -261,7 +261,7 @@ class PairAdapter:
             if settings.prefix_cache or any(isinstance(event, Abort) for event in scenario.events):
                 return Run(settings, scenario, self._played(settings, scenario))
             calls = (Call(request, adapter) for request, adapter in scenario.submissions())
-            return Run(settings, scenario, {call.request.id: self._reference.generate(call) for call in calls})
+            return Run(settings, scenario, {call.request.id: self._scorer.generate(call) for call in calls})
         except Refused as error:
             reason = f"it is refused without speculation too: {str(error).splitlines()[0]}"
             options = (name for request in scenario.requests for name, _ in request.options)
@@ -271,5 +271,5 @@ class PairAdapter:
 
     def _played(self, settings: Settings, scenario: Scenario) -> Mapping[str, Output]:
         if (key := (scenario, settings.prefix_cache)) not in self._plays:
-            self._plays[key] = play(self._stage.baseline(), settings, scenario).outputs
+            self._plays[key] = play(self._pool.baseline(), settings, scenario).outputs
         return self._plays[key]

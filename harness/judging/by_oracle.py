@@ -11,7 +11,7 @@ from specparity.engine.requests import Tokens
 from specparity.engine.scenario import LoadAdapter, Scenario
 from specparity.engine.settings import OWN_DRAFTER, Settings
 from specparity.harness.checks.subject import UNSTATED
-from specparity.harness.clients.checked import Guard
+from specparity.harness.clients.checked import CheckedClient
 from specparity.harness.clients.registry import find_client
 from specparity.harness.core.checkpoints import MODELS, SERVED_ADAPTERS, SERVED_TARGET, locate_named
 from specparity.harness.core.features import EngineInfo, Feature, check_offered, features_needed
@@ -19,15 +19,15 @@ from specparity.harness.core.options import Options
 from specparity.harness.core.protocol import Run
 from specparity.harness.core.tolerance import Tolerance
 from specparity.harness.core.verdicts import Deferred, Unsupported
-from specparity.harness.drivers.reference.as_server import OutsideView
+from specparity.harness.drivers.reference.as_server import AsServerDriver
 from specparity.harness.drivers.reference.attention import claims_bit_identity
-from specparity.harness.drivers.reference.ranks import RanksAdapter
+from specparity.harness.drivers.reference.ranks import RanksDriver
 from specparity.harness.drivers.served.command import Words
-from specparity.harness.drivers.served.config import Config
+from specparity.harness.drivers.served.config import ServersConfig
 from specparity.harness.drivers.served.driver import observed, took_effect
-from specparity.harness.drivers.served.pool import Side, log_folder
+from specparity.harness.drivers.served.pool import Endpoint, log_folder
 from specparity.harness.faults.planting import planted
-from specparity.harness.judging.by_baseline import Journal
+from specparity.harness.judging.by_baseline import RunCache
 from specparity.harness.oracle import DraftOracle, Oracle
 from specparity.harness.oracle.architecture import refuse_unreadable
 from specparity.harness.oracle.heads import drafter_kind
@@ -70,8 +70,8 @@ class ReferenceSubject:
         )
         drafter = drafter_kind(draft) if draft else "ngram" if model else "eagle"
         self.settings = _base_settings(options, drafter)
-        kind = RanksAdapter if options.observe == "trace" else OutsideView
-        self.adapter = kind(model, draft, options.faults, options.timeout)
+        kind = RanksDriver if options.observe == "trace" else AsServerDriver
+        self.driver = kind(model, draft, options.faults, options.timeout)
         self._oracle: Callable[..., Oracle] = cache(Oracle)
         self._faults = ExitStack()
         self._faults.enter_context(planted(options.faults))
@@ -80,7 +80,7 @@ class ReferenceSubject:
     def prompts(self) -> Prompts:
         if self.bundled:
             return tiny_prompts()
-        info, scale = self.adapter.describe(), 4 if self.options.full else 1
+        info, scale = self.driver.describe(), 4 if self.options.full else 1
         return text_prompts(
             self._tokenizer,
             self.options.prompts,
@@ -95,16 +95,16 @@ class ReferenceSubject:
     def oracle(self, settings: Settings) -> Oracle:
         dtype = "float64" if self.bundled or settings.dtype == "float64" else "float32"
         return self._oracle(
-            self.adapter.target_folder(settings), dtype, MODELS, "cpu" if self.bundled else settings.device
+            self.driver.target_folder(settings), dtype, MODELS, "cpu" if self.bundled else settings.device
         )
 
     def draft_oracle(self, settings: Settings) -> DraftOracle | None:
         if settings.drafter is None:
             return None
         kind = "draft_model" if settings.drafter == OWN_DRAFTER else settings.drafter
-        return self.oracle(settings).drafter(kind, self.adapter.draft_folder(settings))
+        return self.oracle(settings).drafter(kind, self.driver.draft_folder(settings))
 
-    def reference(self, settings: Settings) -> Oracle:
+    def scorer(self, settings: Settings) -> Oracle:
         return self.oracle(settings)
 
     def tolerance(self, settings: Settings) -> Tolerance:
@@ -122,7 +122,7 @@ class ReferenceSubject:
 
     @cached_property
     def _tokenizer(self) -> FolderTokenizer:
-        return FolderTokenizer(self.adapter.target_folder(self.settings))
+        return FolderTokenizer(self.driver.target_folder(self.settings))
 
     def decode(self, tokens: Tokens) -> str:
         return self._tokenizer.decode(tokens)
@@ -140,7 +140,7 @@ class ReferenceSubject:
         return facts | {"model": self.options.model or "bundled", "draft": self.options.draft or settings.drafter or ""}
 
     def close(self) -> None:
-        self.adapter.close()
+        self.driver.close()
         self._faults.close()
 
 
@@ -151,13 +151,13 @@ _NEEDS_AXIS = {Feature.TREES: "topk", Feature.GRAPHS: "graphs", Feature.LORA: "m
 class BundledAdapter:
     """One server at a time. None is up before the cases have said which they need."""
 
-    def __init__(self, config: Config, models: EngineInfo) -> None:
+    def __init__(self, config: ServersConfig, models: EngineInfo) -> None:
         kind, command = find_client(config.engine), config.candidate.command
         insist(kind.features, f"the adapter for {config.engine} lists no `features`, which bundled = true needs")
         connection = replace(config.candidate.connection, model=str(MODELS / SERVED_TARGET))
-        self.journal, self.logs = Journal(), log_folder(config)
+        self.journal, self.logs = RunCache(), log_folder(config)
         self.version, self.starts = "", 0
-        self._side = Side(config, replace(config.candidate, connection=connection), kind, self.logs)
+        self._side = Endpoint(config, replace(config.candidate, connection=connection), kind, self.logs)
         self._usual, self._axes = config.settings, command.axes if command else frozenset()
         self._turn: Words | None = None if command else ()
         self._waiting: dict[Words, tuple[bool, bool, int]] = {}
@@ -192,18 +192,18 @@ class BundledAdapter:
         self._side.stop()
 
     def _play(self, settings: Settings, scenario: Scenario) -> Run:
-        guard = self._guard(settings)
-        self.version = guard.info.version
-        own = {name: getattr(guard.info, name) for name in _THE_SERVERS_OWN}
-        self._info = replace(self._info, hints={**guard.info.hints, **self._info.hints}, **own)
-        effective = guard.run(lambda: took_effect(guard.client, settings, self._usual, self._axes))
-        check_offered(guard.info, set(features_needed(settings, scenario)) - {Feature.GRAPHS})
-        return observed(guard, settings, effective, scenario)
+        checked = self._checked(settings)
+        self.version = checked.info.version
+        own = {name: getattr(checked.info, name) for name in _THE_SERVERS_OWN}
+        self._info = replace(self._info, hints={**checked.info.hints, **self._info.hints}, **own)
+        effective = checked.run(lambda: took_effect(checked.client, settings, self._usual, self._axes))
+        check_offered(checked.info, set(features_needed(settings, scenario)) - {Feature.GRAPHS})
+        return observed(checked, settings, effective, scenario)
 
-    def _guard(self, settings: Settings) -> Guard:
+    def _checked(self, settings: Settings) -> CheckedClient:
         words = self._side.command.render(settings) if self._side.command else ()
         if words == self._turn:
-            return self._side.guard(words)
+            return self._side.checked(words)
         extras = sum(getattr(settings, axis) != getattr(settings.as_bare(), axis) for axis in self._axes)
         rank = (settings.drafter is not None, settings.topk > 1, extras)
         self._waiting[words] = min(rank, self._waiting.get(words, rank))
@@ -213,15 +213,15 @@ class BundledAdapter:
 class BundledSubject:
     bundled = True
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ServersConfig) -> None:
         self._inside = ReferenceSubject(Options())
         self.settings, self.prompts = config.settings, self._inside.prompts
-        self.adapter = BundledAdapter(config, self._inside.adapter.describe())
+        self.driver = BundledAdapter(config, self._inside.driver.describe())
 
     def oracle(self, settings: Settings) -> Oracle:
         return self._inside.oracle(settings)
 
-    reference = oracle
+    scorer = oracle
 
     def draft_oracle(self, settings: Settings) -> DraftOracle | None:
         return self._inside.draft_oracle(settings)
@@ -234,17 +234,17 @@ class BundledSubject:
         return self._inside.decode(tokens)
 
     def environment(self) -> dict[str, str]:
-        adapter = self.adapter
-        facts = {"engine": f"{adapter.describe().name} {adapter.version}".strip(), "baseline": "the oracle"}
-        facts |= {"model": "bundled", "precision": self.settings.dtype, "device": adapter.describe().device or UNSTATED}
-        return facts | ({"server_starts": str(adapter.starts), "logs": str(adapter.logs)} if adapter.logs else {})
+        driver = self.driver
+        facts = {"engine": f"{driver.describe().name} {driver.version}".strip(), "baseline": "the oracle"}
+        facts |= {"model": "bundled", "precision": self.settings.dtype, "device": driver.describe().device or UNSTATED}
+        return facts | ({"server_starts": str(driver.starts), "logs": str(driver.logs)} if driver.logs else {})
 
     def begin_case(self, case_id: str) -> None:
-        self.adapter.journal.begin_case(case_id)
+        self.driver.journal.begin_case(case_id)
 
     def next_turn(self) -> None:
-        self.adapter.next_turn()
+        self.driver.next_turn()
 
     def close(self) -> None:
-        self.adapter.close()
+        self.driver.close()
         self._inside.close()

@@ -10,7 +10,7 @@ from specparity.engine.scenario import Scenario
 from specparity.engine.settings import Settings
 from specparity.harness.checks.asserts.same import assert_company_costs_nothing
 from specparity.harness.checks.judge import judge
-from specparity.harness.checks.judged_run import Inquiry
+from specparity.harness.checks.judged_run import JudgedRun
 from specparity.harness.checks.outputs.tokens import WRONG_TOKEN
 from specparity.harness.checks.subject import Subject
 from specparity.harness.core.evidence import (
@@ -32,26 +32,26 @@ from specparity.harness.judging.trial import Trial, compare_with_bare
 _BASELINES_KEPT = 24
 
 
-class Examiner:
+class CaseRunner:
     """One for each process. It computes a baseline once, however many cases compare with it."""
 
     def __init__(self, subject: Subject, options: Options | None = None) -> None:
         self.subject, self.options = subject, options or Options()
         self._baseline = lru_cache(_BASELINES_KEPT)(self.judged)
         self._alone: Callable[[Settings, Scenario], Output] = cache(
-            lambda settings, scenario: subject.adapter.run(settings, scenario).outputs["alone"]
+            lambda settings, scenario: subject.driver.run(settings, scenario).outputs["alone"]
         )
 
     @property
     def takes_speculation_on_trust(self) -> bool:
         """An engine that reports its acceptance is believed, whatever the user assumes."""
-        return self.options.assume_speculation and Feature.ACCEPTANCE not in self.subject.adapter.describe().features
+        return self.options.assume_speculation and Feature.ACCEPTANCE not in self.subject.driver.describe().features
 
-    def baseline(self, ledger: Ledger, settings: Settings, scenario: Scenario) -> Inquiry:
+    def baseline(self, ledger: Ledger, settings: Settings, scenario: Scenario) -> JudgedRun:
         try:
             run = self._baseline(settings, scenario, patient=ledger.patient and settings.drafter is not None)
         except Failure as failure:
-            has_oracle = Feature.ORACLE in self.subject.adapter.describe().features
+            has_oracle = Feature.ORACLE in self.subject.driver.describe().features
             own_reference = not (settings.drafter or has_oracle or self.options.recording)
             if own_reference and failure.finding.claim == WRONG_TOKEN:
                 raise NotExercised("the baseline is too noisy to judge: its tokens contradict its scores") from failure
@@ -63,7 +63,7 @@ class Examiner:
 
     def judged(
         self, settings: Settings, scenario: Scenario, ledger: Ledger | None = None, patient: bool = False
-    ) -> Inquiry:
+    ) -> JudgedRun:
         try:
             run = self._judged(settings, scenario, ledger, patient and not self.options.narrows)
             if self.options.narrows:
@@ -76,14 +76,14 @@ class Examiner:
 
     def _judged(
         self, settings: Settings, scenario: Scenario, ledger: Ledger | None = None, patient: bool = False
-    ) -> Inquiry:
-        check_offered(self.subject.adapter.describe(), features_needed(settings, scenario))
-        run = self.subject.adapter.run(settings, scenario)
+    ) -> JudgedRun:
+        check_offered(self.subject.driver.describe(), features_needed(settings, scenario))
+        run = self.subject.driver.run(settings, scenario)
         if ledger:
             _tally(ledger, run)
         return judge(self.subject, run, patient)
 
-    def candidate(self, ledger: Ledger, settings: Settings, scenario: Scenario) -> Inquiry:
+    def candidate(self, ledger: Ledger, settings: Settings, scenario: Scenario) -> JudgedRun:
         if settings.drafter:
             ledger.required.append(Evidence.ACCEPTED_DRAFTS)
         if self.takes_speculation_on_trust:
@@ -97,25 +97,25 @@ class Examiner:
             return run
         _note_what_is_unseen(ledger, run, evidence_implied(settings))
         ledger.choices |= run.choices
-        if own := ", ".join(f"{name}={value}" for name, value in run.run.acceptance_settings.items()):
+        if own := ", ".join(f"{name}={value}" for name, value in run.played.acceptance_settings.items()):
             ledger.stand_ins["acceptance"] = f"{NOT_JUDGED} {own}"
         elif settings.drafter and run.drafter is None:
             assert_company_costs_nothing(run, self._alone)
         return run
 
 
-def _note_what_is_unseen(ledger: Ledger, run: Inquiry, implied: list[Evidence]) -> None:
+def _note_what_is_unseen(ledger: Ledger, run: JudgedRun, implied: list[Evidence]) -> None:
     """A setting must be seen at work where the server has a counter for it. Elsewhere the report says so."""
-    signs, hint = run.run.signs, run.info.hints.get(Feature.GRAPHS)
-    ledger.evidence.update(dict.fromkeys(signs, 0))
+    counters, hint = run.played.counters, run.info.hints.get(Feature.GRAPHS)
+    ledger.evidence.update(dict.fromkeys(counters, 0))
     ledger.uncounted = {
         name: f"{run.info.name} does not count them"
         + (f"; it needs {hint}" if hint and name is Evidence.GRAPHED_STEPS else "")
         for name in COUNTED_BY_SERVERS
-        if name not in signs
+        if name not in counters
     }
     for name in implied:
-        if all(one in signs for one in FROM_OUTSIDE[name]):
+        if all(one in counters for one in FROM_OUTSIDE[name]):
             ledger.required.append(name)
         else:
             ledger.stand_ins[name] = NOT_SEEN

@@ -9,7 +9,7 @@ from typing import Any
 
 from specparity.engine.errors import InputError
 from specparity.engine.requests import Request, Sampling
-from specparity.engine.scenario import Abort, Event, Evict, LoadAdapter, Scenario, Submit, UnloadAdapter, Wait
+from specparity.engine.scenario import Abort, Evict, LoadAdapter, Scenario, ScenarioEvent, Submit, UnloadAdapter, Wait
 from specparity.engine.settings import Settings
 from specparity.harness.core.options import Options
 from specparity.harness.core.text import counted
@@ -83,7 +83,7 @@ def explain(trial: Trial, error: Exception, play: Play, options: Options) -> Non
         error.add_note(f"replay the narrowed failure: {replay_command(path, options)}")
 
 
-Step = Callable[[Trial], Trial]
+Simplification = Callable[[Trial], Trial]
 """It raises `InputError` where the result would be invalid."""
 
 _OFF = Settings(prefix_cache=False, drafter=None)
@@ -114,13 +114,13 @@ def _set(trial: Trial, **values: Any) -> Trial:
 
 
 def _edit(trial: Trial, edit: Callable[[Request], Request], only: str | None = None) -> Trial:
-    def edited(event: Event) -> Event:
+    def edited(event: ScenarioEvent) -> ScenarioEvent:
         return Submit(edit(event.request)) if isinstance(event, Submit) and only in (None, event.request.id) else event
 
     return replace(trial, scenario=Scenario(tuple(map(edited, trial.scenario.events))))
 
 
-def _drop(trial: Trial, dropped: Callable[[Event], bool]) -> Trial:
+def _drop(trial: Trial, dropped: Callable[[ScenarioEvent], bool]) -> Trial:
     return replace(trial, scenario=Scenario(tuple(event for event in trial.scenario.events if not dropped(event))))
 
 
@@ -137,11 +137,11 @@ def _drop_requests(trial: Trial, ids: list[str]) -> Trial:
     return _drop(trial, lambda event: event in aborts or (isinstance(event, Submit) and event.request.id in ids))
 
 
-def _drop_event(trial: Trial, event: Event) -> Trial:
+def _drop_event(trial: Trial, event: ScenarioEvent) -> Trial:
     return _drop(trial, lambda other: other is event)
 
 
-def features_off(trial: Trial) -> Iterator[Step]:
+def features_off(trial: Trial) -> Iterator[Simplification]:
     """Graphs and warm-up go first, because every later run is quicker without them."""
     for name in dict.fromkeys(("graphs", "warmup", *_AXES)):
         yield partial(_set, **{name: getattr(_OFF, name)})
@@ -154,7 +154,7 @@ def features_off(trial: Trial) -> Iterator[Step]:
     yield from (partial(_edit, edit=edit) for edit in _WITHOUT.values())
 
 
-def events_dropped(trial: Trial) -> Iterator[Step]:
+def events_dropped(trial: Trial) -> Iterator[Simplification]:
     """Half of the requests at a time, then a quarter, down to one, and then each other event."""
     ids = [request.id for request in reversed(trial.scenario.requests)]
     for size in (len(ids) >> n for n in range(1, len(ids).bit_length())):
@@ -171,7 +171,7 @@ def _shorter_prompt(request: Request, share: float) -> Request:
     return replace(request, prompt=request.prompt[: max(1, int(len(request.prompt) * share))])
 
 
-def requests_shortened(trial: Trial) -> Iterator[Step]:
+def requests_shortened(trial: Trial) -> Iterator[Simplification]:
     """All requests together first, which keeps the prefixes that they share."""
     shorter = [partial(cut, share=share) for cut in (_shorter_output, _shorter_prompt) for share in (0.25, 0.5, 0.8)]
     edits: list[Callable[[Request], Request]] = [*shorter, *_WITHOUT.values(), partial(replace, adapter=None)]
@@ -202,6 +202,6 @@ def needs(trial: Trial) -> str:
     return f"needs {', '.join(parts)} and {last}" if parts else f"needs only {last}"
 
 
-def _arrive_apart(events: tuple[Event, ...]) -> bool:
+def _arrive_apart(events: tuple[ScenarioEvent, ...]) -> bool:
     arrivals = [index for index, event in enumerate(events) if isinstance(event, Submit)]
     return any(isinstance(event, Wait) for event in events[arrivals[0] : arrivals[-1]])

@@ -15,16 +15,16 @@ from typing import Any
 
 from specparity.engine.errors import InputError, insist
 from specparity.engine.requests import Request
-from specparity.engine.scenario import Abort, Event, Evict, LoadAdapter, Scenario, Submit, UnloadAdapter, Wait
+from specparity.engine.scenario import Abort, Evict, LoadAdapter, Scenario, ScenarioEvent, Submit, UnloadAdapter, Wait
 from specparity.engine.settings import Settings
 from specparity.harness.checks.asserts.same import assert_same_speculation
-from specparity.harness.checks.judged_run import Inquiry
+from specparity.harness.checks.judged_run import JudgedRun
 from specparity.harness.core.files import read_text, write_whole
 from specparity.harness.core.options import OF_ITS_MODELS, OF_THE_ENGINE, Options, as_public_flags
 from specparity.harness.core.records import from_json, known, to_json
 from specparity.harness.core.verdicts import NotExercised
 
-Play = Callable[[Settings, Scenario], Inquiry]
+Play = Callable[[Settings, Scenario], JudgedRun]
 """Runs a scenario and holds it to every check."""
 
 
@@ -33,17 +33,17 @@ class Trial:
     settings: Settings
     scenario: Scenario
 
-    def examine(self, play: Play) -> Inquiry:
+    def examine(self, play: Play) -> JudgedRun:
         run = play(self.settings, self.scenario)
         compare_with_bare(run, play)
         return run
 
 
-def compare_with_bare(run: Inquiry, play: Play) -> None:
+def compare_with_bare(run: JudgedRun, play: Play) -> None:
     """The oracle fixes neither a seeded sample nor the last bit of a logit. A run with no serving feature does."""
     seeded = any(story.repeatable and not story.request.sampling.greedy for story in run.stories.values())
     if run.tolerance.between_settings == 0 or (seeded and run.tolerance.exact):
-        bare = play(run.settings.as_bare(), run.run.scenario)
+        bare = play(run.settings.as_bare(), run.played.scenario)
         with suppress(NotExercised):  # Aborts may have left nothing to compare.
             assert_same_speculation(run, bare)
 
@@ -64,7 +64,7 @@ _EVENTS: dict[str, type] = {
 }
 
 
-def _stored(event: Event) -> str:
+def _stored(event: ScenarioEvent) -> str:
     record = event.request if isinstance(event, Submit) else event
     name = next(name for name, kind in _EVENTS.items() if isinstance(record, kind))
     return json.dumps({name: to_json(record)})
@@ -91,12 +91,12 @@ def save_trial(trial: Trial, note: str, folder: Path) -> Path:
     return path
 
 
-def _event(stored: Any, place: str) -> Event:
+def _event(stored: Any, place: str) -> ScenarioEvent:
     insist(isinstance(stored, dict) and len(stored) == 1, f'{place} must be an object with one key, such as "submit"')
     ((name, values),) = stored.items()
     known(name, list(_EVENTS), place)
     record = from_json(_EVENTS[name], values, f"{place}.{name}")
-    event: Event = Submit(record) if isinstance(record, Request) else record
+    event: ScenarioEvent = Submit(record) if isinstance(record, Request) else record
     return event
 
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from specparity.harness.oracle.config import Config
+from specparity.harness.oracle.config import CheckpointConfig
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -108,7 +108,7 @@ class Architecture:
         return shapes
 
 
-def read_decoder(config: Config) -> Architecture:
+def read_decoder(config: CheckpointConfig) -> Architecture:
     """What whole models and draft heads have in common."""
     config.only("quantization_config")
     config.only("hidden_act", "silu")
@@ -136,7 +136,7 @@ def read_decoder(config: Config) -> Architecture:
     )
 
 
-def read_model(config: Config) -> Architecture:
+def read_model(config: CheckpointConfig) -> Architecture:
     config.check(config.get("model_type"), "model_type", "must name the architecture")
     config.only("model_type", *MODEL_TYPES)
     family = config.get("model_type")
@@ -164,7 +164,7 @@ def read_model(config: Config) -> Architecture:
     return model
 
 
-def _layer_types(config: Config) -> tuple[str, ...]:
+def _layer_types(config: CheckpointConfig) -> tuple[str, ...]:
     depth, family = config.size("num_hidden_layers", most=MAX_LAYERS), config.get("model_type")
     first_sliding = depth
     if family in ("mistral", "ministral") and config.values.get("sliding_window", 4096) is not None:
@@ -178,7 +178,7 @@ def _layer_types(config: Config) -> tuple[str, ...]:
     return tuple(types)
 
 
-def _frequencies(config: Config, head_dim: int) -> tuple[float, ...]:
+def _frequencies(config: CheckpointConfig, head_dim: int) -> tuple[float, ...]:
     rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     key = "rope_type" if rope.get("rope_type") else "type"
     rope.only(key, "default", "linear", "llama3")
@@ -206,7 +206,7 @@ def refuse_unreadable(path: Path) -> None:
 
     if not path.is_file():
         return
-    config = Config.read(path)
+    config = CheckpointConfig.read(path)
     shallow = config.get("num_hidden_layers") in range(1, DEEPEST_HEAD + 1)
     config.only("quantization_config")
     if not shallow and not config.get("transformer_layer_config"):

@@ -14,12 +14,12 @@ MAX_SIZE = 1 << 24
 
 
 @dataclass(frozen=True)
-class Config:
+class CheckpointConfig:
     path: Path
     values: Mapping[str, Any]
 
     @classmethod
-    def read(cls, path: Path) -> "Config":
+    def read(cls, path: Path) -> "CheckpointConfig":
         insist(path.is_file(), f"{path.parent} has no {path.name}")
         insist(path.stat().st_size <= MAX_BYTES, f"{path} is larger than {MAX_BYTES >> 20} MB")
         try:
@@ -63,10 +63,10 @@ class Config:
         self.check(fits, name, f"must hold whole numbers from 0 to {below - 1}")
         return tuple(values)
 
-    def section(self, name: str) -> "Config":
+    def section(self, name: str) -> "CheckpointConfig":
         values = self.get(name, {})
         self.check(isinstance(values, dict), name, "must be a JSON object")
-        return Config(self.path, values)
+        return CheckpointConfig(self.path, values)
 
     def only(self, name: str, *supported: object) -> None:
         """Refuse a setting that is present with any other value."""

@@ -20,7 +20,7 @@ States = Callable[[int], Tensor]
 
 
 @dataclass(frozen=True)
-class Stream:
+class DraftPass:
     """A drafter's pass over the committed tokens."""
 
     context: Context
@@ -41,10 +41,10 @@ class Drafter(ABC):
         return ()
 
     @abstractmethod
-    def commit(self, tokens: Tensor, states: States) -> Stream: ...
+    def commit(self, tokens: Tensor, states: States) -> DraftPass: ...
 
     @abstractmethod
-    def grow(self, stream: Stream, trees: list[Growth], shape: TreeShape) -> None:
+    def grow(self, stream: DraftPass, trees: list[Growth], shape: TreeShape) -> None:
         """Grow the trees of several roots together. A mask keeps each row to its own root's past."""
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -88,12 +88,12 @@ class Stepwise(Drafter):
     def features(self, states: States) -> Tensor:
         return states(-1) if self.shifted else torch.empty(0)
 
-    def commit(self, tokens: Tensor, states: States) -> Stream:
+    def commit(self, tokens: Tensor, states: States) -> DraftPass:
         fed = tokens[1:] if self.shifted else tokens
         context = self.net.begin(len(fed))
-        return Stream(context, self.feed(fed, self.features(states), context))
+        return DraftPass(context, self.feed(fed, self.features(states), context))
 
-    def grow(self, stream: Stream, trees: list[Growth], shape: TreeShape) -> None:
+    def grow(self, stream: DraftPass, trees: list[Growth], shape: TreeShape) -> None:
         context, topk = stream.context, shape.topk
         positions = self.net.ids([tree.root - self.shifted for tree in trees])
         states, sight = stream.states[positions], context.positions <= positions[:, None]
@@ -183,17 +183,17 @@ class Parallel(Drafter):
     mask_token: int
 
     @abstractmethod
-    def predict(self, stream: Stream, roots: Tensor, tokens: Tensor, num_steps: int) -> Tensor:
+    def predict(self, stream: DraftPass, roots: Tensor, tokens: Tensor, num_steps: int) -> Tensor:
         """[roots, num_steps, width]: the state that gives each draft."""
 
-    def grow(self, stream: Stream, trees: list[Growth], shape: TreeShape) -> None:
+    def grow(self, stream: DraftPass, trees: list[Growth], shape: TreeShape) -> None:
         roots, tokens = self.net.ids([tree.root for tree in trees]), self.net.ids([tree.token for tree in trees])
         paths: list[Tokens] = [()] * len(trees)
         for states in self.predict(stream, roots, tokens, shape.num_steps).unbind(1):
             levels = self.branch(list(zip(trees, paths, strict=True)), states, shape.topk)
             paths = [tree.chained(level) for tree, level in zip(trees, levels, strict=True)]
 
-    def run_blocks(self, stream: Stream, starts: Tensor, tokens: Tensor, within: Tensor) -> Tensor:
+    def run_blocks(self, stream: DraftPass, starts: Tensor, tokens: Tensor, within: Tensor) -> Tensor:
         """Each row of `tokens` is a block that sees the slots before its start, and itself as `within` says."""
         blocks, length = tokens.shape
         past = stream.context.positions < starts.repeat_interleave(length)[:, None]
@@ -204,11 +204,11 @@ class Parallel(Drafter):
 
 
 class Pard(Parallel):
-    def commit(self, tokens: Tensor, states: States) -> Stream:
+    def commit(self, tokens: Tensor, states: States) -> DraftPass:
         context = self.net.begin(len(tokens))
-        return Stream(context, self.net.run(self.embed(tokens), context))
+        return DraftPass(context, self.net.run(self.embed(tokens), context))
 
-    def predict(self, stream: Stream, roots: Tensor, tokens: Tensor, num_steps: int) -> Tensor:
+    def predict(self, stream: DraftPass, roots: Tensor, tokens: Tensor, num_steps: int) -> Tensor:
         masks = roots.new_full((len(roots), num_steps - 1), self.mask_token)
         causal = stream.context.sight.new_ones(num_steps - 1, num_steps - 1).tril()
         return torch.cat((stream.states[roots, None], self.run_blocks(stream, roots + 1, masks, causal)), 1)
@@ -225,14 +225,14 @@ class DFlash(Parallel):
     def taps(self) -> tuple[int, ...]:
         return tuple(layer + 1 for layer in self.layers)
 
-    def commit(self, tokens: Tensor, states: States) -> Stream:
+    def commit(self, tokens: Tensor, states: States) -> DraftPass:
         x = self.net.norm("hidden_norm", self.net.project("fc", torch.cat([states(tap) for tap in self.taps], 1)))
         context = self.net.begin(len(x))
         for index in range(self.net.arch.depth):
             self.net.remember(index, x, context)
-        return Stream(context, x)
+        return DraftPass(context, x)
 
-    def predict(self, stream: Stream, roots: Tensor, tokens: Tensor, num_steps: int) -> Tensor:
+    def predict(self, stream: DraftPass, roots: Tensor, tokens: Tensor, num_steps: int) -> Tensor:
         block = torch.cat((tokens[:, None], roots.new_full((len(roots), num_steps), self.mask_token)), 1)
         everything = stream.context.sight.new_ones(num_steps + 1, num_steps + 1)
         return self.run_blocks(stream, roots, block, everything)[:, 1:]

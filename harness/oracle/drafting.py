@@ -14,7 +14,7 @@ from specparity.engine.requests import Tokens
 from specparity.engine.settings import DRAFTERS, TreeShape
 from specparity.engine.trace import DraftTree
 from specparity.harness.oracle import heads
-from specparity.harness.oracle.drafters import Drafter, Stepwise, Stream, look_up
+from specparity.harness.oracle.drafters import Drafter, DraftPass, Stepwise, look_up
 from specparity.harness.oracle.memo import Memo
 from specparity.harness.oracle.near_ties import SPARE_NODES, Bracket
 from specparity.harness.oracle.target import Routing, Target, frozen
@@ -106,9 +106,9 @@ class DraftOracle:
         for start in range(0, len(trees), group):
             self.drafter.grow(stream, list(trees[start : start + group]), shape)
 
-    def _stream(self, drafter: Drafter, tokens: Tokens, adapter: str | None, routing: Routing | None) -> Stream:
+    def _stream(self, drafter: Drafter, tokens: Tokens, adapter: str | None, routing: Routing | None) -> DraftPass:
         key = (self, tokens, adapter, routing) if drafter.taps else (self, tokens)
-        if isinstance(known := self._target.passes.get(key), Stream):
+        if isinstance(known := self._target.passes.get(key), DraftPass):
             return known
         self._target.check(tokens)
         stream = drafter.commit(

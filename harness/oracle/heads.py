@@ -8,7 +8,7 @@ import torch
 from specparity.engine.errors import insist
 from specparity.harness.oracle.architecture import LINEAR, PROJECTIONS, SLIDING, Architecture, Shapes, read_decoder
 from specparity.harness.oracle.blocks import BlockDecoder, MappedDFlash
-from specparity.harness.oracle.config import Config
+from specparity.harness.oracle.config import CheckpointConfig
 from specparity.harness.oracle.decoder import Decoder
 from specparity.harness.oracle.drafters import DFlash, Drafter, DraftModel, Eagle, Eagle3, Mtp, Pard
 from specparity.harness.oracle.target import open_model
@@ -39,18 +39,18 @@ def drafter_kind(folder: Path) -> str:
 
     A head in an unsupported layout is refused here, before anything can take it for a damaged one.
     """
-    config = Config.read(folder / "config.json")
+    config = CheckpointConfig.read(folder / "config.json")
     config.only("speculators_model_type", *SPECULATORS_TYPES)
     weights = Weights(folder, torch.float32, "cpu", _rename)
-    signs = {"layers.0.hidden_norm": "eagle3", "eh_proj": "mtp", "hidden_norm": "dflash", "fc": "eagle"}
-    for name, kind in signs.items():
+    counters = {"layers.0.hidden_norm": "eagle3", "eh_proj": "mtp", "hidden_norm": "dflash", "fc": "eagle"}
+    for name, kind in counters.items():
         if f"{name}.weight" in weights:
             _check_layout(config, kind)
             return kind
     return "draft_model" if config.get("pard_token") is None else "pard"
 
 
-def _check_layout(config: Config, kind: str) -> None:
+def _check_layout(config: CheckpointConfig, kind: str) -> None:
     config.only("speculators_model_type", *SPECULATORS_TYPES)
     config.only("parallel_drafting", False)
     for section in (config, *map(config.section, ("transformer_layer_config", f"{kind.removesuffix('3')}_config"))):
@@ -99,7 +99,7 @@ def default_eagle3_layers(target: Architecture) -> tuple[int, ...]:
     return 2, target.depth // 2, target.depth - 3
 
 
-def _eagle3_layers(config: Config, target: Architecture) -> tuple[int, ...]:
+def _eagle3_layers(config: CheckpointConfig, target: Architecture) -> tuple[int, ...]:
     """The layers whose inputs it reads. Under `eagle_config` the ids name outputs, so they are one less."""
     name = EAGLE3_LAYERS
     inputs = config.indices(name, target.depth + 1)
@@ -131,17 +131,17 @@ def open_dflash(folder: Path, target: Decoder) -> DFlash:
     return head
 
 
-def _by_speculators(config: Config) -> bool:
+def _by_speculators(config: CheckpointConfig) -> bool:
     return config.get("speculators_model_type") is not None
 
 
-def _dflash_section(config: Config, name: str) -> Config:
+def _dflash_section(config: CheckpointConfig, name: str) -> CheckpointConfig:
     """The part of the config that states `name`, or else its top level."""
     sections = map(config.section, ("dflash_config", "transformer_layer_config"))
     return next((section for section in sections if section.get(name) is not None), config)
 
 
-def _dflash_causal(config: Config, arch: Architecture) -> tuple[bool, ...]:
+def _dflash_causal(config: CheckpointConfig, arch: Architecture) -> tuple[bool, ...]:
     """Sliding layers are causal within the block and full ones are not, unless a setting decides for all."""
     for name in ("is_causal", "causal"):
         if (section := _dflash_section(config, name)).get(name) is not None:
@@ -154,7 +154,9 @@ def open_draft_model(folder: Path, target: Decoder) -> DraftModel:
 
 
 def open_pard(folder: Path, target: Decoder) -> Pard:
-    mask_token = Config.read(folder / "config.json").size("pard_token", least=0, most=target.arch.vocab_size - 1)
+    mask_token = CheckpointConfig.read(folder / "config.json").size(
+        "pard_token", least=0, most=target.arch.vocab_size - 1
+    )
     return Pard(_open_whole(folder, target), target, mask_token)
 
 
@@ -165,8 +167,8 @@ def _open_whole(folder: Path, target: Decoder) -> Decoder:
     return net
 
 
-def _open_head(folder: Path, target: Decoder, kind: str) -> tuple[Config, Decoder]:
-    config = Config.read(folder / "config.json")
+def _open_head(folder: Path, target: Decoder, kind: str) -> tuple[CheckpointConfig, Decoder]:
+    config = CheckpointConfig.read(folder / "config.json")
     _check_layout(config, kind)
     layer = config.section("transformer_layer_config")
     arch = read_decoder(layer if layer.values else config)
@@ -186,7 +188,7 @@ def _same(folder: Path, name: str, drafter: int, target: int) -> None:
     insist(drafter == target, f"{folder} does not fit the target: its {name} is {drafter}, and the target's {target}")
 
 
-def _expect_with_vocabulary(head: Drafter, config: Config, what: str, required: Shapes) -> None:
+def _expect_with_vocabulary(head: Drafter, config: CheckpointConfig, what: str, required: Shapes) -> None:
     """For heads that may draft from a part of the target's vocabulary."""
     target, width = head.target.arch, head.net.arch.width
     columns = config.size("draft_vocab_size", target.vocab_size, most=target.vocab_size)

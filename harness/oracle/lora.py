@@ -8,7 +8,7 @@ from torch import Tensor
 
 from specparity.engine.errors import insist
 from specparity.harness.oracle.architecture import PROJECTIONS, Shapes
-from specparity.harness.oracle.config import Config
+from specparity.harness.oracle.config import CheckpointConfig
 from specparity.harness.oracle.weights import Weights
 
 
@@ -19,7 +19,7 @@ class Lora:
 
     @classmethod
     def read(cls, folder: Path, base: Weights) -> "Lora":
-        config = Config.read(folder / "adapter_config.json")
+        config = CheckpointConfig.read(folder / "adapter_config.json")
         config.only("peft_type", "LORA")
         config.only("use_dora", False)
         for name in ("rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens"):

@@ -12,7 +12,7 @@ import torch
 from specparity.engine.errors import insist
 from specparity.engine.requests import Request, Tokens
 from specparity.harness.core.protocol import Scores
-from specparity.harness.oracle.config import MAX_SIZE, Config
+from specparity.harness.oracle.config import MAX_SIZE, CheckpointConfig
 from specparity.harness.oracle.cuts import cut
 from specparity.harness.oracle.drafting import DraftOracle, open_drafter
 from specparity.harness.oracle.memo import Memo
@@ -126,4 +126,6 @@ def _question(request: Request) -> Hashable:
 
 def _eos_tokens(folder: Path) -> Tokens:
     paths = [path for path in (folder / "config.json", folder / "generation_config.json") if path.is_file()]
-    return tuple(sorted({token for path in paths for token in Config.read(path).indices("eos_token_id", MAX_SIZE)}))
+    return tuple(
+        sorted({token for path in paths for token in CheckpointConfig.read(path).indices("eos_token_id", MAX_SIZE)})
+    )

@@ -13,7 +13,7 @@ from torch import Tensor
 from specparity.engine.errors import InputError, insist
 from specparity.engine.requests import Tokens
 from specparity.harness.oracle.architecture import Shapes, read_model
-from specparity.harness.oracle.config import Config
+from specparity.harness.oracle.config import CheckpointConfig
 from specparity.harness.oracle.decoder import Context, Decoder
 from specparity.harness.oracle.lora import Lora
 from specparity.harness.oracle.memo import Memo
@@ -26,7 +26,7 @@ Routing = tuple[Tokens, ...]
 
 
 def open_model(folder: Path, dtype: torch.dtype, device: str) -> Decoder:
-    config = Config.read(folder / "config.json")
+    config = CheckpointConfig.read(folder / "config.json")
     arch = read_model(config)
     weights = Weights(folder, dtype, device, lambda name: name.removeprefix("model."))
     table = (arch.vocab_size, arch.width)
@@ -45,7 +45,7 @@ def frozen(tensor: Tensor) -> Array:
 
 
 @dataclass(frozen=True)
-class Pass:
+class TargetPass:
     states: tuple[Tensor, ...]
     """Each layer's input, then the last layer's output, then that after the final norm."""
     context: Context
@@ -79,9 +79,9 @@ class Target:
         """The rows of `routing` that bear on a sequence's first `length` tokens."""
         return routing[:length] if routing and self.decoder.arch.routing_width else ()
 
-    def read(self, tokens: Tokens, adapter: str | None, routing: Routing | None) -> Pass:
+    def read(self, tokens: Tokens, adapter: str | None, routing: Routing | None) -> TargetPass:
         forced = self.forced(routing, len(tokens))
-        if isinstance(known := self.passes.get((tokens, adapter, forced)), Pass):
+        if isinstance(known := self.passes.get((tokens, adapter, forced)), TargetPass):
             return known
         self.check(tokens)
         decoder = self.adapted(adapter)
@@ -91,7 +91,7 @@ class Target:
             states.append(decoder.layer(index, states[-1], context))
         states.append(decoder.norm("norm", states[-1]))
         size = context.size + sum(state.nbytes for state in states)
-        done = Pass(tuple(states), context)
+        done = TargetPass(tuple(states), context)
         self.passes.put((tokens, adapter, forced), done, size)
         return done
 

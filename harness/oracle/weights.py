@@ -14,7 +14,7 @@ from torch import Tensor
 
 from specparity.engine.errors import InputError, insist
 from specparity.harness.oracle.architecture import Shapes
-from specparity.harness.oracle.config import Config
+from specparity.harness.oracle.config import CheckpointConfig
 
 FILES = ("model.safetensors", "pytorch_model.bin")
 
@@ -85,7 +85,7 @@ def _shards(folder: Path, files: tuple[str, ...]) -> list[Path]:
         if (folder / name).is_file():
             return [folder / name]
         if (index := folder / f"{name}.index.json").is_file():
-            shards = sorted(set(map(str, Config.read(index).section("weight_map").values.values())))
+            shards = sorted(set(map(str, CheckpointConfig.read(index).section("weight_map").values.values())))
             for shard in shards:
                 insist(Path(shard).name == shard and (folder / shard).is_file(), f"{folder} has no shard {shard!r}")
             return [folder / shard for shard in shards]

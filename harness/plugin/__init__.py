@@ -10,13 +10,13 @@ from specparity.engine.errors import InputError
 from specparity.harness.core.case_id import BUNDLED_SUITES
 from specparity.harness.core.options import PYTEST_PREFIX, add_flags, options_from
 from specparity.harness.plugin import workers
-from specparity.harness.plugin.collector import PytestRecorder, Recorder, outdate_if_refused
-from specparity.harness.plugin.hooks import Judge
+from specparity.harness.plugin.collector import CaseCollector, PytestCollector, outdate_if_refused
+from specparity.harness.plugin.hooks import VerdictHooks
 from specparity.harness.plugin.outcomes import BadInput, attach
 from specparity.harness.plugin.stash import ENVIRONMENT, MARK, OPTIONS
 
 FIXTURES = "specparity.harness.plugin.fixtures"
-JUDGE = "specparity-judge"
+HOOKS = "specparity-judge"
 
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
@@ -41,16 +41,16 @@ def pytest_configure(config: pytest.Config) -> None:
     asked = any(value is not None for name, value in vars(config.option).items() if name.startswith("specparity_"))
     if asked or workers.planned_ids(config) is not None:
         _wake(config)
-    recorded = any(isinstance(plugin, Recorder) for plugin in config.pluginmanager.get_plugins())
+    recorded = any(isinstance(plugin, CaseCollector) for plugin in config.pluginmanager.get_plugins())
     if not recorded and not workers.is_worker(config):
-        config.pluginmanager.register(PytestRecorder(config))
+        config.pluginmanager.register(PytestCollector(config))
 
 
 def _wake(config: pytest.Config) -> None:
     """Names such as `settings` belong to other plugins too, so our fixtures come only when they are asked for."""
-    if not config.pluginmanager.has_plugin(JUDGE):
+    if not config.pluginmanager.has_plugin(HOOKS):
         workers.share_the_machine(config)
-        config.pluginmanager.register(Judge(config), JUDGE)
+        config.pluginmanager.register(VerdictHooks(config), HOOKS)
         config.pluginmanager.import_plugin(FIXTURES)
 
 

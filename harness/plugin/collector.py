@@ -24,7 +24,7 @@ _CRASH = "???"
 """The phase of the report that xdist makes up for a worker that died."""
 
 
-class Recorder:
+class CaseCollector:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.cases: dict[str, Case] = {}
@@ -81,7 +81,7 @@ class Recorder:
         )
 
 
-class PytestRecorder(Recorder):
+class PytestCollector(CaseCollector):
     """Under plain pytest. It has nothing to say in a run without cases."""
 
     def __init__(self, config: pytest.Config) -> None:
@@ -137,7 +137,7 @@ class PytestRecorder(Recorder):
 
 def outdate_if_refused(config: pytest.Config) -> None:
     """For pytest's clean-up: a command line that is refused before any recorder exists leaves no green report."""
-    recorded = any(isinstance(plugin, Recorder) for plugin in config.pluginmanager.get_plugins())
+    recorded = any(isinstance(plugin, CaseCollector) for plugin in config.pluginmanager.get_plugins())
     if recorded or workers.is_worker(config):
         return
     typed, _ = named_folder([str(word) for word in config.invocation_params.args], "--specparity-report")

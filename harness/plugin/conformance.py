@@ -21,7 +21,7 @@ from specparity.harness.core.features import EngineInfo, Feature
 from specparity.harness.core.tolerance import FLOORS
 
 if TYPE_CHECKING:
-    from specparity.harness.clients.checked import Guard
+    from specparity.harness.clients.checked import CheckedClient
 
 TEXT = "one two three four five six seven eight one two three four five six seven eight one two"
 LENGTH = 8
@@ -41,12 +41,12 @@ class ClientTests:
     @classmethod
     def counts(cls) -> tuple[EngineInfo, list[Acceptance]]:
         """What the speculating engine reports for outputs of 1, 2, ... tokens."""
-        from specparity.harness.clients.checked import Guard, close
+        from specparity.harness.clients.checked import CheckedClient, close
 
         if (client := cls().make_speculating_client()) is None:
             pytest.skip("make_speculating_client gives no client")
         try:
-            engine = Guard(client)
+            engine = CheckedClient(client)
             _needs(engine, Feature.ACCEPTANCE)
             requests = (Request("conformance", engine.encode(TEXT), n, ignore_eos=True) for n in range(1, 3 * LENGTH))
             return engine.info, [engine.generate(Call(request)).acceptance or Acceptance(0) for request in requests]
@@ -55,40 +55,40 @@ class ClientTests:
 
     @pytest.fixture(scope="class")
     @classmethod
-    def engine(cls) -> Iterator[Guard]:
+    def engine(cls) -> Iterator[CheckedClient]:
         from specparity.harness.clients.checked import (
-            Guard,  # Late: collection does without httpx.
+            CheckedClient,  # Late: collection does without httpx.
             close,
             opened,
         )
 
         client = opened(cls().make_client)
         try:
-            yield Guard(client)
+            yield CheckedClient(client)
         finally:
             close(client)
 
     @pytest.fixture
-    def call(self, engine: Guard) -> Call:
+    def call(self, engine: CheckedClient) -> Call:
         return Call(Request("conformance", engine.encode(TEXT), LENGTH))
 
     @pytest.fixture
-    def greedy(self, engine: Guard, call: Call) -> Output:
+    def greedy(self, engine: CheckedClient, call: Call) -> Output:
         return engine.generate(call)
 
-    def test_the_tokenizer_reads_back_what_it_wrote(self, engine: Guard) -> None:
+    def test_the_tokenizer_reads_back_what_it_wrote(self, engine: CheckedClient) -> None:
         _same(engine.decode(engine.encode(TEXT)).strip(), TEXT, "the text that was encoded and decoded")
         assert engine.decode(engine.info.eos_tokens) == "", "decode must leave out special tokens"
 
-    def test_an_output_holds_the_new_tokens_only(self, engine: Guard, greedy: Output) -> None:
+    def test_an_output_holds_the_new_tokens_only(self, engine: CheckedClient, greedy: Output) -> None:
         _same((len(greedy.tokens), greedy.finish_reason), (LENGTH, "length"), "the count of tokens and the reason")
         if greedy.text is not None:
             _same(greedy.text.strip(), engine.decode(greedy.tokens).strip(), "the text of the tokens")
 
-    def test_greedy_output_repeats(self, engine: Guard, call: Call, greedy: Output) -> None:
+    def test_greedy_output_repeats(self, engine: CheckedClient, call: Call, greedy: Output) -> None:
         _same(engine.generate(call).tokens, greedy.tokens, "a second output at temperature 0 with cache=None")
 
-    def test_scores_rank_the_greedy_tokens_first(self, engine: Guard, call: Call, greedy: Output) -> None:
+    def test_scores_rank_the_greedy_tokens_first(self, engine: CheckedClient, call: Call, greedy: Output) -> None:
         rows = engine.score(call, greedy.tokens, range(len(greedy.tokens)))
         for token, row in zip(greedy.tokens, rows, strict=True):
             scores = dict(row)
@@ -96,7 +96,7 @@ class ClientTests:
             regret = max(scores.values()) - scores[token]
             assert regret <= FLOORS[str(engine.info.precision)].error, f"token {token} is not the best of {row[:4]}"
 
-    def test_logprobs_belong_to_their_tokens(self, engine: Guard, call: Call) -> None:
+    def test_logprobs_belong_to_their_tokens(self, engine: CheckedClient, call: Call) -> None:
         _needs(engine, Feature.LOGPROBS)
         output = engine.generate(call.asking(logprobs=2))
         assert output.logprobs and output.top_logprobs, "describe lists LOGPROBS, but none came"
@@ -105,7 +105,7 @@ class ClientTests:
             _same(len(top), 2, "the length of a top list")
             _same(dict(top).get(token), pytest.approx(logprob, abs=1e-4), f"the top list's logprob of token {token}")
 
-    def test_a_stop_token_is_the_last_token(self, engine: Guard, call: Call, greedy: Output) -> None:
+    def test_a_stop_token_is_the_last_token(self, engine: CheckedClient, call: Call, greedy: Output) -> None:
         _needs(engine, Feature.STOP_TOKENS)
         stop = greedy.tokens[2]
         output = engine.generate(call.asking(stop_tokens=(stop,)))
@@ -113,7 +113,7 @@ class ClientTests:
         _same((output.tokens, output.finish_reason), (up_to_stop, "stop"), f"the output that stops at token {stop}")
 
     def test_a_stop_string_is_in_the_tokens_and_not_in_the_text(
-        self, engine: Guard, call: Call, greedy: Output
+        self, engine: CheckedClient, call: Call, greedy: Output
     ) -> None:
         _needs(engine, Feature.STOP_STRINGS)
         stop = engine.decode(greedy.tokens[:3]).removeprefix(engine.decode(greedy.tokens[:2]))
@@ -123,37 +123,41 @@ class ClientTests:
         whole, before_last = engine.decode(output.tokens), engine.decode(output.tokens[:-1])
         assert stop in whole and stop not in before_last, f"the last token of {whole!r} must complete {stop!r}"
 
-    def test_a_seed_decides_the_sample(self, engine: Guard, call: Call) -> None:
+    def test_a_seed_decides_the_sample(self, engine: CheckedClient, call: Call) -> None:
         _needs(engine, Feature.SEED)
         calls = [call.asking(sampling=Sampling(temperature=2.0, top_k=20, seed=seed)) for seed in (1, 1, 2, 3, 4)]
         first, again, *others = (engine.generate(each).tokens for each in calls)
         _same(again, first, "a second sample with the same seed")
         assert set(others) != {first}, "four seeds gave the same sample"
 
-    def test_only_a_shared_key_shares_the_cache(self, engine: Guard, call: Call) -> None:
+    def test_only_a_shared_key_shares_the_cache(self, engine: CheckedClient, call: Call) -> None:
         _needs(engine, Feature.PREFIX_CACHE)
         call, key = call.asking(prompt=call.request.prompt * 8, max_new_tokens=1), fresh_cache()
         hits = [engine.generate(replace(call, cache=cache)).cached_tokens for cache in (key, key, fresh_cache(), None)]
         _same([bool(hit) for hit in hits], [False, True, False, False], "hits with a key, again, another and none")
 
-    def test_an_adapter_is_off_unless_named(self, engine: Guard, call: Call, greedy: Output) -> None:
+    def test_an_adapter_is_off_unless_named(self, engine: CheckedClient, call: Call, greedy: Output) -> None:
         _needs(engine, Feature.LORA)
         assert engine.info.adapters, "describe lists LORA, but no adapter"
         engine.generate(replace(call, adapter=engine.info.adapters[0]))
         _same(engine.generate(call).tokens, greedy.tokens, "the base model's output after an adapter's")
 
-    def test_an_aborted_request_leaves_the_engine_serving(self, engine: Guard, call: Call, greedy: Output) -> None:
+    def test_an_aborted_request_leaves_the_engine_serving(
+        self, engine: CheckedClient, call: Call, greedy: Output
+    ) -> None:
         _needs(engine, Feature.ABORT)
         output = engine.abandon(call.asking(max_new_tokens=8 * LENGTH), 2)
         seen = output.tokens[:2]
         _same((seen, output.finish_reason), (greedy.tokens[: len(seen)], "abort"), "the start of an aborted output")
         _same(engine.generate(call).tokens, greedy.tokens, "the output after an abort")
 
-    def test_acceptance_is_reported_and_is_zero_without_speculation(self, engine: Guard, greedy: Output) -> None:
+    def test_acceptance_is_reported_and_is_zero_without_speculation(
+        self, engine: CheckedClient, greedy: Output
+    ) -> None:
         _needs(engine, Feature.ACCEPTANCE)
         _same(greedy.acceptance and greedy.acceptance.accepted, 0, "the count of accepted drafts")
 
-    def test_logprobs_come_before_or_after_penalties_as_declared(self, engine: Guard, call: Call) -> None:
+    def test_logprobs_come_before_or_after_penalties_as_declared(self, engine: CheckedClient, call: Call) -> None:
         _needs(engine, Feature.LOGPROBS)
         _needs(engine, Feature.PENALTIES)
         calls = (call.asking(logprobs=2, sampling=Sampling(repetition_penalty=factor)) for factor in (1.0, 0.3))
@@ -194,6 +198,6 @@ def _same(actual: object, expected: object, what: str) -> None:
     assert actual == expected, f"{what}: expected {expected!r}, got {actual!r}"
 
 
-def _needs(engine: Guard, feature: Feature) -> None:
+def _needs(engine: CheckedClient, feature: Feature) -> None:
     if feature not in engine.info.features:
         pytest.skip(f"describe does not list {feature}")

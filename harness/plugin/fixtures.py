@@ -27,8 +27,8 @@ from specparity.harness.workloads import Workloads
 if TYPE_CHECKING:
     from syrupy.assertion import SnapshotAssertion
 
-    from specparity.harness.checks.judged_run import Inquiry
-    from specparity.harness.judging.case_runner import Examiner
+    from specparity.harness.checks.judged_run import JudgedRun
+    from specparity.harness.judging.case_runner import CaseRunner
     from specparity.harness.judging.regression import Recorded, WholeRun
 
 
@@ -54,7 +54,7 @@ def _our_fixtures(item: pytest.Item) -> set[str]:
     """The item's fixtures, without a project's own that share a name with ours: those lack the one ours build on."""
     names = set(getattr(item, "fixturenames", ()))
     bases = {"recording": "scored_outputs"}
-    return {name for name in names if bases.get(name, "specparity_examiner") in names}
+    return {name for name in names if bases.get(name, "specparity_runner") in names}
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
@@ -65,7 +65,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     servers = load_config(options) if options.outside else None
     paired = servers and not servers.bundled
     present = {
-        "specparity_cpu_examiner": not (options.from_outside or options.model),
+        "specparity_cpu_runner": not (options.from_outside or options.model),
         "specparity_replayed": not (options.outside or options.model),
         "engine_option": _option_names(options),
         "scored_outputs": paired,
@@ -82,8 +82,8 @@ def specparity_cell() -> Cell:
 
 
 @pytest.fixture(scope="session")
-def specparity_examiner(pytestconfig: pytest.Config) -> Iterator[Examiner]:
-    from specparity.harness.judging.case_runner import Examiner
+def specparity_runner(pytestconfig: pytest.Config) -> Iterator[CaseRunner]:
+    from specparity.harness.judging.case_runner import CaseRunner
     from specparity.harness.judging.open import Turns, open_subject
 
     options = pytestconfig.stash[OPTIONS]
@@ -92,7 +92,7 @@ def specparity_examiner(pytestconfig: pytest.Config) -> Iterator[Examiner]:
         pytestconfig.stash[ENVIRONMENT].update(subject.environment())
         if isinstance(subject, Turns):
             pytestconfig.stash[NEXT_TURN] = subject.next_turn
-        yield Examiner(subject, options)
+        yield CaseRunner(subject, options)
         pytestconfig.stash[ENVIRONMENT].update(subject.environment())  # Servers may have started since.
     finally:
         subject.close()
@@ -105,35 +105,35 @@ def ledger(request: pytest.FixtureRequest) -> Ledger:
 
 
 @pytest.fixture
-def settings(specparity_examiner: Examiner, specparity_cell: Cell) -> Settings:
+def settings(specparity_runner: CaseRunner, specparity_cell: Cell) -> Settings:
     """The engine's settings in this cell of the matrix."""
     axes = {name: value for name, value in specparity_cell.items() if name in DEFAULTS}
-    info = specparity_examiner.subject.adapter.describe()
-    if axes.get("topk", 1) > 1 and not specparity_examiner.options.outside:
+    info = specparity_runner.subject.driver.describe()
+    if axes.get("topk", 1) > 1 and not specparity_runner.options.outside:
         check_offered(info, [Feature.TREES])
-    return replace(specparity_examiner.subject.settings, **axes)
+    return replace(specparity_runner.subject.settings, **axes)
 
 
 @pytest.fixture
-def run(request: pytest.FixtureRequest, specparity_examiner: Examiner, ledger: Ledger) -> Callable[..., Inquiry]:
+def run(request: pytest.FixtureRequest, specparity_runner: CaseRunner, ledger: Ledger) -> Callable[..., JudgedRun]:
     """`run(settings, scenario)` plays a scenario and holds it to every check."""
     from specparity.harness.judging.open import Turns
 
-    if isinstance(specparity_examiner.subject, Turns):
-        specparity_examiner.subject.begin_case(request.node.nodeid)
-    return partial(specparity_examiner.candidate, ledger)
+    if isinstance(specparity_runner.subject, Turns):
+        specparity_runner.subject.begin_case(request.node.nodeid)
+    return partial(specparity_runner.candidate, ledger)
 
 
 @pytest.fixture
-def baseline(specparity_examiner: Examiner, run: object, ledger: Ledger) -> Callable[[Settings, Scenario], Inquiry]:
+def baseline(specparity_runner: CaseRunner, run: object, ledger: Ledger) -> Callable[[Settings, Scenario], JudgedRun]:
     """Like `run`, for a run to compare with: it is shared between cases and counts as no evidence."""
-    return partial(specparity_examiner.baseline, ledger)
+    return partial(specparity_runner.baseline, ledger)
 
 
 @pytest.fixture
-def workloads(specparity_examiner: Examiner, settings: Settings) -> Workloads:
-    subject = specparity_examiner.subject
-    return Workloads(subject.prompts, subject.adapter.describe(), subject.decode, settings.drafter)
+def workloads(specparity_runner: CaseRunner, settings: Settings) -> Workloads:
+    subject = specparity_runner.subject
+    return Workloads(subject.prompts, subject.driver.describe(), subject.decode, settings.drafter)
 
 
 @pytest.fixture
@@ -144,11 +144,11 @@ def specparity_no_engine(pytestconfig: pytest.Config) -> None:
 
 
 @pytest.fixture
-def oracle_golden(specparity_no_engine: None, specparity_examiner: Examiner) -> Callable[[str], dict[str, Any]]:
+def oracle_golden(specparity_no_engine: None, specparity_runner: CaseRunner) -> Callable[[str], dict[str, Any]]:
     """What the oracle says today about the golden of that name."""
     from specparity.harness.checks.goldens import writing
 
-    return partial(writing.oracle_golden, specparity_examiner.subject)
+    return partial(writing.oracle_golden, specparity_runner.subject)
 
 
 @pytest.fixture
@@ -175,45 +175,45 @@ def require(ledger: Ledger) -> Callable[..., None]:
 
 
 @pytest.fixture
-def needs(specparity_examiner: Examiner, ledger: Ledger) -> Callable[..., None]:
+def needs(specparity_runner: CaseRunner, ledger: Ledger) -> Callable[..., None]:
     """`needs(*features)` makes the case `unsupported` on an engine that lacks one."""
 
     def check(*features: Feature) -> None:
-        check_offered(specparity_examiner.subject.adapter.describe(), features)
+        check_offered(specparity_runner.subject.driver.describe(), features)
 
     return check
 
 
 @pytest.fixture(scope="session")
-def specparity_cpu_examiner(specparity_examiner: Examiner) -> Callable[[Path | None, Path | None], Examiner]:
+def specparity_cpu_runner(specparity_runner: CaseRunner) -> Callable[[Path | None, Path | None], CaseRunner]:
     """It follows the run's own examiner, which has planted the faults in this process."""
     from specparity.harness.judging.by_oracle import ReferenceSubject
-    from specparity.harness.judging.case_runner import Examiner
+    from specparity.harness.judging.case_runner import CaseRunner
 
     @lru_cache(1)
-    def examiner(model: Path | None, draft: Path | None) -> Examiner:
-        options = replace(specparity_examiner.options, device="cpu", dtype="float64", backend=None, attention=None)
+    def runner(model: Path | None, draft: Path | None) -> CaseRunner:
+        options = replace(specparity_runner.options, device="cpu", dtype="float64", backend=None, attention=None)
         options = replace(options, model=str(model) if model else None, draft=str(draft) if draft else None)
         subject = ReferenceSubject(replace(options, faults=()))
-        subject.adapter.faults = options.faults
-        return Examiner(subject, options)
+        subject.driver.faults = options.faults
+        return CaseRunner(subject, options)
 
-    return examiner
+    return runner
 
 
 @pytest.fixture
 def serve(
-    specparity_cpu_examiner: Callable[[Path | None, Path | None], Examiner], ledger: Ledger
-) -> Callable[..., Inquiry]:
+    specparity_cpu_runner: Callable[[Path | None, Path | None], CaseRunner], ledger: Ledger
+) -> Callable[..., JudgedRun]:
     """`serve(scenario, model, draft, **settings)` is `run` on these folders.
 
     The host decides what is loaded and accepted, so it computes on the CPU in float64 whatever the run's device.
     """
 
-    def run(scenario: Scenario, model: Path | None = None, draft: Path | None = None, **settings: Any) -> Inquiry:
-        examiner = specparity_cpu_examiner(model, draft)
-        with closing(examiner.subject.adapter):
-            return examiner.candidate(ledger, replace(examiner.subject.settings, **settings), scenario)
+    def run(scenario: Scenario, model: Path | None = None, draft: Path | None = None, **settings: Any) -> JudgedRun:
+        runner = specparity_cpu_runner(model, draft)
+        with closing(runner.subject.driver):
+            return runner.candidate(ledger, replace(runner.subject.settings, **settings), scenario)
 
     return run
 
@@ -227,7 +227,7 @@ def edited(tmp_path: Path) -> Callable[..., Path]:
 
 
 @pytest.fixture
-def refused(specparity_cpu_examiner: object, ledger: Ledger) -> Callable[[str], AbstractContextManager[None]]:
+def refused(specparity_cpu_runner: object, ledger: Ledger) -> Callable[[str], AbstractContextManager[None]]:
     """`with refused(cause)` wants its block to be refused in one line that holds these words."""
     ledger.required.append(Evidence.REFUSALS)
 
@@ -249,46 +249,46 @@ def refused(specparity_cpu_examiner: object, ledger: Ledger) -> Callable[[str], 
 
 
 @pytest.fixture
-def specparity_replayed(specparity_examiner: Examiner, ledger: Ledger) -> Callable[[Path], Inquiry]:
+def specparity_replayed(specparity_runner: CaseRunner, ledger: Ledger) -> Callable[[Path], JudgedRun]:
     from specparity.harness.judging.trial import compare_with_bare, load_trial
 
-    def play(path: Path) -> Inquiry:
-        trial, usual = load_trial(path), specparity_examiner.subject.settings
+    def play(path: Path) -> JudgedRun:
+        trial, usual = load_trial(path), specparity_runner.subject.settings
         settings = replace(trial.settings, device=usual.device, dtype=usual.dtype, attention=usual.attention)
-        if "backend" not in settable_axes(specparity_examiner.options):
+        if "backend" not in settable_axes(specparity_runner.options):
             settings = replace(settings, backend=usual.backend)
         if settings.num_ranks > 1 and settings.device != "cpu":
             settings = replace(settings, graphs=False)
-        run = specparity_examiner.candidate(ledger, settings, trial.scenario)
-        compare_with_bare(run, specparity_examiner.judged)
+        run = specparity_runner.candidate(ledger, settings, trial.scenario)
+        compare_with_bare(run, specparity_runner.judged)
         return run
 
     return play
 
 
 @pytest.fixture
-def replayed(specparity_replayed: Callable[[Path], Inquiry]) -> Callable[[Path], Inquiry]:
+def replayed(specparity_replayed: Callable[[Path], JudgedRun]) -> Callable[[Path], JudgedRun]:
     """`replayed(path)` is `run` on a replay file, with the run's device and precision."""
     return specparity_replayed
 
 
 @pytest.fixture
-def engine_option(request: pytest.FixtureRequest, specparity_examiner: Examiner) -> tuple[str, str]:
+def engine_option(request: pytest.FixtureRequest, specparity_runner: CaseRunner) -> tuple[str, str]:
     """One of the engine's own generation options, as its name and a JSON value. Each gets a case."""
-    info = specparity_examiner.subject.adapter.describe()
+    info = specparity_runner.subject.driver.describe()
     if request.param not in info.options:
         raise Unsupported(f"{info.name} {info.version} does not offer {request.param} for this model")
     return request.param, info.options[request.param]
 
 
 @pytest.fixture
-def scored_outputs(specparity_examiner: Examiner, ledger: Ledger) -> Recorded:
+def scored_outputs(specparity_runner: CaseRunner, ledger: Ledger) -> Recorded:
     """Outputs that the reference has scored: the recording's, or else the baseline's in the controls."""
     from specparity.harness.judging.by_baseline import OutsideSubject
     from specparity.harness.judging.regression import Recorded
 
-    assert isinstance(specparity_examiner.subject, OutsideSubject)
-    return Recorded(specparity_examiner.subject, ledger)
+    assert isinstance(specparity_runner.subject, OutsideSubject)
+    return Recorded(specparity_runner.subject, ledger)
 
 
 @pytest.fixture
@@ -298,8 +298,8 @@ def recording(scored_outputs: Recorded) -> Recorded:
 
 
 @pytest.fixture
-def whole_run(specparity_examiner: Examiner, ledger: Ledger) -> WholeRun:
+def whole_run(specparity_runner: CaseRunner, ledger: Ledger) -> WholeRun:
     """The greedy tokens of all the case's runs together."""
     from specparity.harness.judging.regression import WholeRun
 
-    return WholeRun(specparity_examiner.subject, ledger)
+    return WholeRun(specparity_runner.subject, ledger)

@@ -27,7 +27,7 @@ def _id(item: pytest.Item) -> str:
     return case_id(item.nodeid, item.path)
 
 
-class Judge:
+class VerdictHooks:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._planned = workers.planned_ids(config)

@@ -92,16 +92,16 @@ class BadInput:
     line: str
 
 
-Message = Started | Finished | BadInput
+Notice = Started | Finished | BadInput
 
 
-def attach(report: AnyReport, message: Message) -> None:
+def attach(report: AnyReport, message: Notice) -> None:
     setattr(report, _ATTRIBUTE, json.dumps(asdict(message), default=lambda number: number.item()))
     if isinstance(message, BadInput):
         skip(report, "specparity stopped on bad input")  # The recorder prints the line, once for all workers.
 
 
-def received(report: AnyReport) -> Message | None:
+def received(report: AnyReport) -> Notice | None:
     if not hasattr(report, _ATTRIBUTE):
         return None
     data = json.loads(getattr(report, _ATTRIBUTE))

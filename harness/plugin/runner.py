@@ -17,7 +17,7 @@ from specparity.harness.core.case_id import BUNDLED_SUITES, case_id
 from specparity.harness.core.options import Options, as_pytest_flags
 from specparity.harness.core.verdicts import Verdict
 from specparity.harness.plugin import workers
-from specparity.harness.plugin.collector import Recorder
+from specparity.harness.plugin.collector import CaseCollector
 from specparity.harness.plugin.stash import ENVIRONMENT
 from specparity.harness.reports.records import RED, Case, Report
 
@@ -65,7 +65,7 @@ def run_pytest(options: Options, suites: Path, plugin: object, *extra: str) -> t
         return int(pytest.main(args, plugins=[plugin])), output.getvalue()
 
 
-class _Collector(Recorder):
+class _IdCollector(CaseCollector):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self.ids: list[str] = []
@@ -90,7 +90,7 @@ def collect(options: Options, suites: Path = BUNDLED_SUITES, *, to_run: bool = T
     The suites stay imported, so their assertions are rewritten now if this process is going `to_run` them.
     """
     insist(suites.is_dir(), f"--suites {suites} is not a folder")
-    collector = _Collector(options)
+    collector = _IdCollector(options)
     code, output = run_pytest(
         options, suites, collector, "--collect-only", "--quiet", *["--assert=plain"] * (not to_run)
     )
@@ -104,7 +104,7 @@ def collect(options: Options, suites: Path = BUNDLED_SUITES, *, to_run: bool = T
     return collector.ids, broken
 
 
-class _Conductor(Recorder):
+class _JobCollector(CaseCollector):
     def __init__(self, job: Job, on_case: Callable[[Case], None], on_interrupt: Callable[[Report], object]) -> None:
         super().__init__(job.options)
         self._job, self._on_case, self._on_interrupt = job, on_case, on_interrupt
@@ -185,9 +185,9 @@ def execute(
     on_case: Callable[[Case], None] = lambda case: None,
     on_interrupt: Callable[[Report], object] = lambda report: None,
 ) -> Report:
-    conductor = _Conductor(job, on_case, on_interrupt)
+    collector = _JobCollector(job, on_case, on_interrupt)
     if not job.ids:
-        return conductor.so_far()
+        return collector.so_far()
     gateways: Sequence[str] = job.gateways or [f"{job.workers}*popen"] * bool(job.workers)
     if job.workers:
         # glibc would otherwise return each step's large tensors to the kernel, and fault them in again.
@@ -200,9 +200,9 @@ def execute(
         *([f"--specparity-waivers={job.waivers.absolute()}"] if job.waivers else []),
     ]
     with _termination_as_interrupt():
-        code, output = run_pytest(job.options, job.suites, conductor, *extra)
-    report = conductor.so_far()
-    if reason := _breakdown(report, code, conductor.deaths_outside_cases):
+        code, output = run_pytest(job.options, job.suites, collector, *extra)
+    report = collector.so_far()
+    if reason := _breakdown(report, code, collector.deaths_outside_cases):
         crash = Case(job.suites.resolve().name, Verdict.ENGINE_ERROR, reason, f"{reason}\n{output.strip()}")
         return replace(report, cases=(*report.cases, crash))
     return report

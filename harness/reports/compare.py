@@ -18,7 +18,7 @@ Pairs = Sequence[tuple[Case, Case]]
 
 
 @dataclass(frozen=True)
-class Change:
+class ReportChange:
     kind: str
     subject: str
     detail: str = ""
@@ -61,16 +61,16 @@ def _chance_of_signs(rate: Rate, pairs: Pairs) -> float:
     return sum(math.comb(moved, count) for count in range(rises + 1)) / (1 << moved)
 
 
-def _fall(rate: Rate, subject: str, pairs: Pairs, alpha: float) -> list[Change]:
+def _fall(rate: Rate, subject: str, pairs: Pairs, alpha: float) -> list[ReportChange]:
     old, new = zip(*pairs, strict=True)
     if rate.of(new) >= rate.of(old) * (1 - SMALLEST_FALL):
         return []
     if min(_chance_of_counts(rate, old, new), _chance_of_signs(rate, pairs)) > alpha:
         return []
-    return [Change(f"fall in {rate.name}", subject, f"{rate.of(old):.1%} to {rate.of(new):.1%}")]
+    return [ReportChange(f"fall in {rate.name}", subject, f"{rate.of(old):.1%} to {rate.of(new):.1%}")]
 
 
-def _falls(pairs: Pairs, repeatable: bool) -> Iterator[Change]:
+def _falls(pairs: Pairs, repeatable: bool) -> Iterator[ReportChange]:
     """Over all cases, or else in single ones. Where a run repeats exactly, no overall fall is chance."""
     alpha = FALSE_ALARM_RATE / (3 * len(RATES))
     for rate in RATES:
@@ -83,39 +83,39 @@ def _falls(pairs: Pairs, repeatable: bool) -> Iterator[Change]:
             yield from _fall(rate, pair[1].label, [pair], alpha / len(measured))
 
 
-def _verdict_change(old: Case | None, new: Case) -> Iterator[Change]:
+def _verdict_change(old: Case | None, new: Case) -> Iterator[ReportChange]:
     before = old.verdict if old else None
     if new.verdict in BROKEN and before not in BROKEN:
-        yield Change("new failure", new.label, new.reason or "")
+        yield ReportChange("new failure", new.label, new.reason or "")
     elif new.verdict in (Verdict.NOT_EXERCISED, Verdict.UNSUPPORTED) and before in (*HELD, *BROKEN, Verdict.WAIVED):
-        yield Change("no longer exercised", new.label, new.reason or "")
+        yield ReportChange("no longer exercised", new.label, new.reason or "")
     elif new.verdict is Verdict.WAIVED and before is not Verdict.WAIVED:
-        yield Change("newly waived", new.label, new.waiver or "", regression=False)
+        yield ReportChange("newly waived", new.label, new.waiver or "", regression=False)
     elif new.verdict in BROKEN:
-        yield Change("still failing", new.label, new.reason or "", regression=False)
+        yield ReportChange("still failing", new.label, new.reason or "", regression=False)
     elif new.verdict in HELD and before in (*RED, Verdict.WAIVED):
-        yield Change("fixed", new.label, regression=False)
+        yield ReportChange("fixed", new.label, regression=False)
     elif old is None:
-        yield Change("new case", new.label, new.verdict, regression=False)
+        yield ReportChange("new case", new.label, new.verdict, regression=False)
 
 
 def _outputs_differ(old: Case, new: Case) -> bool:
     return bool(old.outputs) and old.outputs != new.outputs
 
 
-def _output_changes(pairs: Pairs) -> Iterator[Change]:
+def _output_changes(pairs: Pairs) -> Iterator[ReportChange]:
     for old, new in pairs:
         if _outputs_differ(old, new):
             noise = Verdict.WITHIN_NOISE in (old.verdict, new.verdict)
-            yield Change("outputs changed" + " within noise" * noise, new.label, regression=not noise)
+            yield ReportChange("outputs changed" + " within noise" * noise, new.label, regression=not noise)
 
 
-def compare(old: Report, new: Report, accepted: Collection[str] = ()) -> list[Change]:
+def compare(old: Report, new: Report, accepted: Collection[str] = ()) -> list[ReportChange]:
     """Regressions first. `accepted` holds the ids of the cases whose outputs may change, and their rates with them."""
     before, after = ({case.label: case for case in report.cases} for report in (old, new))
-    changes = [] if new.complete else [Change("incomplete", "the new run was cut short")]
+    changes = [] if new.complete else [ReportChange("incomplete", "the new run was cut short")]
     changes += [change for case in new.cases for change in _verdict_change(before.get(case.label), case)]
-    changes += [Change("vanished", label) for label in before if label not in after]
+    changes += [ReportChange("vanished", label) for label in before if label not in after]
     # A case that fails stops early, so its counts say nothing.
     pairs = [(before[label], case) for label, case in after.items() if label in before]
     pairs = [pair for pair in pairs if all(case.verdict in HELD for case in pair)]
@@ -127,11 +127,11 @@ def compare(old: Report, new: Report, accepted: Collection[str] = ()) -> list[Ch
     if same_seed:
         changes += _output_changes(intended[False])
     else:
-        changes.append(Change("outputs not compared", "the seeds differ", regression=False))
+        changes.append(ReportChange("outputs not compared", "the seeds differ", regression=False))
     changes += _falls(intended[False], repeatable)
     for change in (*_output_changes(intended[True]), *_falls(intended[True], repeatable)):
         changes.append(replace(change, kind=f"{ACCEPTED} {change.kind}", regression=False))
     for name, value in new.environment.items():
         if old.environment.get(name, value) != value:
-            changes.append(Change("environment", name, f"{old.environment[name]} to {value}", regression=False))
+            changes.append(ReportChange("environment", name, f"{old.environment[name]} to {value}", regression=False))
     return sorted(changes, key=lambda change: (not change.regression, change.kind))

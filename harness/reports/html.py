@@ -9,7 +9,7 @@ from specparity.harness.core.case_id import CaseId
 from specparity.harness.core.text import counted, printable
 from specparity.harness.core.verdicts import Finding, Verdict
 from specparity.harness.reports import summary
-from specparity.harness.reports.compare import Change
+from specparity.harness.reports.compare import ReportChange
 from specparity.harness.reports.markdown import TITLES
 from specparity.harness.reports.records import RED, Case, Report
 
@@ -53,7 +53,7 @@ def _token_diff(finding: Finding) -> dict[str, list[tuple[bool, str]]]:
     }
 
 
-def render(report: Report, changes: list[Change] | None = None) -> str:
+def render(report: Report, changes: list[ReportChange] | None = None) -> str:
     import jinja2
 
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from specparity.harness.core.text import printable
 from specparity.harness.core.verdicts import Status
 from specparity.harness.reports import summary, terminal
-from specparity.harness.reports.compare import Change
+from specparity.harness.reports.compare import ReportChange
 from specparity.harness.reports.records import Report
 
 BLOCK_CHARACTERS = 12_000
@@ -22,7 +22,7 @@ def block(lines: Iterable[str]) -> str:
     return f"{fence}text\n{text}\n{fence}"
 
 
-def render(report: Report, changes: list[Change] | None = None) -> str:
+def render(report: Report, changes: list[ReportChange] | None = None) -> str:
     parts = [f"### specparity: {TITLES[report.status]}", block([*report.problems, terminal.render_totals(report)])]
     if summary.causes(report):
         parts += ["#### Causes", block([terminal.render_causes(report)])]

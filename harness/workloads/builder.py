@@ -7,7 +7,7 @@ from typing import Any
 
 from specparity.engine.constraints import Automaton
 from specparity.engine.requests import Request, Tokens
-from specparity.engine.scenario import Event, LoadAdapter, Scenario, Submit
+from specparity.engine.scenario import LoadAdapter, Scenario, ScenarioEvent, Submit
 from specparity.harness.core.features import EngineInfo, Feature
 from specparity.harness.prompts.records import Prompts
 
@@ -63,7 +63,7 @@ class Builder:
         """That many short prompts, which repeat if the subject has too few."""
         return list(islice(cycle((*self.prompts.short, *self.prompts.repetitive)), count))
 
-    def scenario(self, *parts: Event | Request | Iterable[Event | Request]) -> Scenario:
+    def scenario(self, *parts: ScenarioEvent | Request | Iterable[ScenarioEvent | Request]) -> Scenario:
         """A request stands for its submission. The engine's adapters that requests name are loaded first."""
         flat = [one for part in parts for one in (part if isinstance(part, Iterable) else [part])]
         events = [Submit(one) if isinstance(one, Request) else one for one in flat]

@@ -1,7 +1,7 @@
 """Workloads that strain memory and limits."""
 
 from specparity.engine.requests import Request
-from specparity.engine.scenario import Abort, Event, Scenario, Wait
+from specparity.engine.scenario import Abort, Scenario, ScenarioEvent, Wait
 from specparity.harness.workloads.builder import Builder
 
 
@@ -44,7 +44,7 @@ def endings(make: Builder) -> Scenario:
     prompts = [prompt[:4] for prompt in make.revealing]
     whole = make.requests("whole", prompts[:3], 0.4, ignore_eos=True)
     stopped = make.requests("stopped", prompts[3:6], 0.5, stop_tokens=tuple(range(5, 256, 12)))
-    events: list[Event | Request] = [*whole, *stopped, Wait()]
+    events: list[ScenarioEvent | Request] = [*whole, *stopped, Wait()]
     for n, (steps, tokens) in enumerate(((1, 20), (2, 2), (2, 3), (3, 4), (3, 20), (4, 5))):
         doomed = make.request(f"doomed{n}", prompts[n], max_new_tokens=tokens, ignore_eos=True)
         events += [doomed, Wait(steps), Abort(doomed.id)]

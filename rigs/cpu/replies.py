@@ -16,7 +16,7 @@ import httpx
 
 from specparity.engine.requests import Output, Request
 from specparity.harness.clients.calls import Call
-from specparity.harness.clients.checked import Guard
+from specparity.harness.clients.checked import CheckedClient
 from specparity.harness.clients.client import Client, Connection
 from specparity.harness.clients.registry import find_client
 from specparity.harness.core.checkpoints import MODELS
@@ -33,7 +33,7 @@ def connect(engine: str, url: str, log: Path | None = None) -> Client:
 
 
 def exercise(client: Client) -> Iterator[tuple[Call, Output]]:
-    guard = Guard(client)
+    guard = CheckedClient(client)
     short = Call(Request("short", tiny_prompts().short[0], 8, ignore_eos=True))
     long = Call(Request("long", tiny_prompts().long[0], 3), cache="shared")
     yield short, (free := guard.generate(short))

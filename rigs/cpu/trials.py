@@ -7,7 +7,7 @@ from functools import partial
 from rigs.cpu.engines import SGLANG, VLLM, Engine, launcher
 from rigs.cpu.overlays import Edit
 from rigs.cpu.plants import PLANTS, Plant
-from rigs.trial import BROKEN, Outcome, Runner, Trial, expect, expect_pass
+from rigs.trial import BROKEN, Outcome, RigRun, Runner, expect, expect_pass
 
 DEEP_TREES = {
     "suites/test_acceptance.py::test_batched[topk=4,num_steps=5,num_draft_tokens=16]",
@@ -39,8 +39,8 @@ def _planted(plant: Plant, runner: Runner) -> None:
     expect(plant.claim in reasons[0], f"the failure must say: {plant.claim}")
 
 
-def trials() -> Iterator[Trial]:
-    yield Trial("sglang-ready", partial(_as_released, SGLANG, DEEP_TREES), default=True)
-    yield Trial("vllm-ready", partial(_as_released, VLLM, set()), default=True)
+def trials() -> Iterator[RigRun]:
+    yield RigRun("sglang-ready", partial(_as_released, SGLANG, DEEP_TREES), default=True)
+    yield RigRun("vllm-ready", partial(_as_released, VLLM, set()), default=True)
     for plant in PLANTS:
-        yield Trial(f"{plant.engine.name}-planted-{plant.name}", partial(_planted, plant))
+        yield RigRun(f"{plant.engine.name}-planted-{plant.name}", partial(_planted, plant))

@@ -7,21 +7,21 @@ from itertools import takewhile
 from specparity.engine.requests import Request
 from specparity.engine.scenario import Scenario, Submit, Wait
 from specparity.harness.checks.asserts.same import loss
-from specparity.harness.checks.judged_run import Inquiry, Story
+from specparity.harness.checks.judged_run import JudgedRun, RequestStory
 from specparity.harness.core.verdicts import EngineError, Failure, Finding, Phase
 
 
-def _shared(story: Story, other: Story) -> int:
+def _shared(story: RequestStory, other: RequestStory) -> int:
     if story.adapter != other.adapter:
         return 0
     return sum(1 for _ in takewhile(bool, map(int.__eq__, story.request.prompt, other.tokens)))
 
 
-def _with_history(run: Inquiry) -> Iterator[tuple[Story, list[Story], list[Story]]]:
+def _with_history(run: JudgedRun) -> Iterator[tuple[RequestStory, list[RequestStory], list[RequestStory]]]:
     """Each request, those that had ended when it came, and all others that may have run before it."""
-    ended: list[Story] = []
-    wave: list[Story] = []
-    for event in (*run.run.scenario.events, Wait()):
+    ended: list[RequestStory] = []
+    wave: list[RequestStory] = []
+    for event in (*run.played.scenario.events, Wait()):
         if isinstance(event, Submit):
             wave.append(run.stories[event.request.id])
         elif event == Wait():
@@ -29,7 +29,7 @@ def _with_history(run: Inquiry) -> Iterator[tuple[Story, list[Story], list[Story
             ended, wave = ended + wave, []
 
 
-def assert_hits_are_whole(run: Inquiry, plain: Inquiry) -> None:
+def assert_hits_are_whole(run: JudgedRun, plain: JudgedRun) -> None:
     """A hit covers no more than was computed, and falls short of plain decoding's by a block and a token at most.
 
     A drafter needs the target's state at the last reused position, which may cost that much. Among requests that run
@@ -46,19 +46,19 @@ def assert_hits_are_whole(run: Inquiry, plain: Inquiry) -> None:
             raise Failure(story.finding(Phase.CACHE_REUSE, claim, expected=expected, actual=str(hit)))
 
 
-def assert_repeats_accept_as_many(run: Inquiry) -> None:
+def assert_repeats_accept_as_many(run: JudgedRun) -> None:
     """Of two equal outputs, the later may accept more drafts, as some drafters remember, and fewer only by noise."""
-    cold: dict[object, Story] = {}
+    cold: dict[object, RequestStory] = {}
     pairs = []
     for story in run.stories.values():
         first = cold.setdefault((story.adapter, story.request.prompt, story.output.tokens), story)
         if first is not story:
             pairs.append((story, story.output, first.output))
-    if not run.run.acceptance_settings and (finding := loss(pairs, "a hit lowers acceptance", "from a cold cache")):
+    if not run.played.acceptance_settings and (finding := loss(pairs, "a hit lowers acceptance", "from a cold cache")):
         raise Failure(finding)
 
 
-def assert_pool_is_whole(play: Callable[[Scenario], Inquiry], history: Scenario, large: Request) -> None:
+def assert_pool_is_whole(play: Callable[[Scenario], JudgedRun], history: Scenario, large: Request) -> None:
     """A request that nearly fills the pool is served from a fresh engine, and again after the `history`.
 
     Each is played alone first, so that a hang or a crash of the two together can only come from what was left.

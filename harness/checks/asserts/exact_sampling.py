@@ -12,7 +12,7 @@ from itertools import combinations, pairwise, permutations, product
 from specparity.engine.requests import Request
 from specparity.engine.scenario import Scenario
 from specparity.harness.checks.asserts.same import token_logits
-from specparity.harness.checks.judged_run import Inquiry, Story
+from specparity.harness.checks.judged_run import JudgedRun, RequestStory
 from specparity.harness.checks.numbers import sampling_distribution
 from specparity.harness.core.verdicts import Failure, Phase
 
@@ -22,7 +22,7 @@ _EXACT_INSET = 1e-7
 Draws = tuple[float, float]
 
 
-def _distribution(story: Story, index: int) -> dict[int, float]:
+def _distribution(story: RequestStory, index: int) -> dict[int, float]:
     """From the engine's own logits, which have been held to the oracle's, so that 16-bit runs are exact too."""
     logits = token_logits(story)[index].astype(float)
     ids = (-logits).argsort(kind="stable")[None]
@@ -44,13 +44,13 @@ def _probes(shares: list[float], inset: float) -> list[tuple[float, Draws]]:
     return [(width * height / 2, corner) for (width, xs), (height, ys) in boxes for corner in zip(xs, ys, strict=True)]
 
 
-def _reach(story: Story) -> tuple[int, int]:
+def _reach(story: RequestStory) -> tuple[int, int]:
     """Drafts accepted, then how far from a chain's rows they were stored."""
     paths = [event.path[: len(story.tokens) - event.root] for event in story.decodes]
     return sum(len(path) - 1 for path in paths), sum(node - depth for path in paths for depth, node in enumerate(path))
 
 
-def assert_exact_distribution(play: Callable[[Scenario], Inquiry], request: Request, positions: int) -> None:
+def assert_exact_distribution(play: Callable[[Scenario], JudgedRun], request: Request, positions: int) -> None:
     """Enumerates each of the first output tokens, after draws that led deepest into the tree, and furthest aside."""
 
     def scripted(id: str, draws: tuple[Draws, ...]) -> Request:

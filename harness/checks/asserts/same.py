@@ -14,7 +14,7 @@ import numpy as np
 from specparity.engine.requests import Output, Request
 from specparity.engine.scenario import LoadAdapter, Scenario, Submit
 from specparity.engine.settings import Settings
-from specparity.harness.checks.judged_run import Inquiry, Story
+from specparity.harness.checks.judged_run import JudgedRun, RequestStory
 from specparity.harness.checks.model.drafts import draw
 from specparity.harness.checks.numbers import difference, first_difference, kv_difference
 from specparity.harness.core.evidence import NOT_JUDGED, Evidence
@@ -30,7 +30,7 @@ _MOVED_BY_NOISE = 0.9
 _WANDERING = 0.05
 
 
-def _comparable(run: Inquiry, other: Inquiry) -> Iterator[tuple[Story, Story]]:
+def _comparable(run: JudgedRun, other: JudgedRun) -> Iterator[tuple[RequestStory, RequestStory]]:
     """Sampled tokens depend on the drafts, so they are compared only under the same drafter and tree."""
     same_drafts = (run.settings.drafter, run.settings.shape) == (other.settings.drafter, other.settings.shape)
     for id, story in run.stories.items():
@@ -42,28 +42,30 @@ def _comparable(run: Inquiry, other: Inquiry) -> Iterator[tuple[Story, Story]]:
             yield story, twin
 
 
-def token_logits(story: Story) -> Array:
+def token_logits(story: RequestStory) -> Array:
     """[output tokens, vocab]: the row that each token was chosen from."""
     prompt_end = len(story.request.prompt)
-    firsts = [event.logits[None] for stay in story.stays for event in stay.prefills if event.end == prompt_end]
+    firsts = [
+        event.logits[None] for admission in story.admissions for event in admission.prefills if event.end == prompt_end
+    ]
     return np.concatenate([firsts[0], *(event.logits for event in story.decodes)])[: len(story.output.tokens)]
 
 
-def _scores_wander(run: Inquiry, story: Story) -> bool:
+def _scores_wander(run: JudgedRun, story: RequestStory) -> bool:
     """Whether one request, alone and twice, gets scores so far apart that likely tokens often change places."""
     if Feature.LOGPROBS not in run.info.features:
         return False
     probe = Scenario.together(Request("probe", story.request.prompt, 4, logprobs=5))
-    outputs = (run.subject.adapter.run(run.run.asked or run.settings, probe).outputs["probe"] for _ in range(2))
+    outputs = (run.subject.driver.run(run.played.asked or run.settings, probe).outputs["probe"] for _ in range(2))
     scores = ([score for row in output.top_logprobs or () for _, score in row] for output in outputs)
     return any(abs(first - second) > _WANDERING for first, second in zip(*scores, strict=False))
 
 
-def _assert_seeds_decide(run: Inquiry, other: Inquiry, pairs: list[tuple[Story, Story]]) -> None:
+def _assert_seeds_decide(run: JudgedRun, other: JudgedRun, pairs: list[tuple[RequestStory, RequestStory]]) -> None:
     """Noise can move a sample, but not nearly every one of many when nothing at all has changed."""
     seeded = [(story, twin) for story, twin in pairs if not story.request.sampling.greedy]
     moved = [(story, twin) for story, twin in seeded if story.tokens != twin.tokens]
-    unchanged = (run.settings, run.run.scenario) == (other.settings, other.run.scenario)
+    unchanged = (run.settings, run.played.scenario) == (other.settings, other.played.scenario)
     enough = 4 if (run.info.precision or run.settings.dtype) in ("float64", "float32") else 24
     if unchanged and len(seeded) >= enough and len(moved) >= _MOVED_BY_NOISE * len(seeded):
         story, twin = moved[0]
@@ -75,7 +77,7 @@ def _assert_seeds_decide(run: Inquiry, other: Inquiry, pairs: list[tuple[Story, 
         raise Failure(story.finding_at(Phase.ACCEPT, claim, index, **details))
 
 
-def assert_same_tokens(run: Inquiry, other: Inquiry) -> None:
+def assert_same_tokens(run: JudgedRun, other: JudgedRun) -> None:
     """Also the same text and finish reason, and the same logits: bit for bit on a backend that promises it."""
     limit, pairs = run.tolerance.between_settings, list(_comparable(run, other))
     if not pairs:
@@ -99,7 +101,7 @@ def assert_same_tokens(run: Inquiry, other: Inquiry) -> None:
             raise Failure(story.finding_at(phase, "the logits changed with a setting", wrong[0], **wrong[1]))
 
 
-def _assert_same_trees(story: Story, twin: Story, limit: float) -> None:
+def _assert_same_trees(story: RequestStory, twin: RequestStory, limit: float) -> None:
     for ours, theirs in zip(story.decodes, twin.decodes, strict=False):
         scores = [dict(zip(event.tree.paths, event.tree.scores, strict=True)) for event in (ours, theirs)]
         same = scores[0].keys() == scores[1].keys()
@@ -109,21 +111,21 @@ def _assert_same_trees(story: Story, twin: Story, limit: float) -> None:
             raise Failure(story.finding(Phase.DRAFT, claim, ours.step, position=ours.root, drawing=picture))
 
 
-def _assert_same_kv(story: Story, twin: Story, limit: float) -> None:
-    ours, theirs = story.stays[-1].released, twin.stays[-1].released
+def _assert_same_kv(story: RequestStory, twin: RequestStory, limit: float) -> None:
+    ours, theirs = story.admissions[-1].released, twin.admissions[-1].released
     assert ours and theirs
     for cache, kv in ours.kv.items():
         if wrong := kv_difference(theirs.kv[cache], kv, limit):
             claim = f"the {cache} cache's KV changed with a setting"
-            phase = Phase.CACHE_REUSE if wrong[0] < story.stays[-1].admitted.hit else Phase.COMPACT
+            phase = Phase.CACHE_REUSE if wrong[0] < story.admissions[-1].admitted.hit else Phase.COMPACT
             raise Failure(story.finding(phase, claim, ours.step, position=wrong[0], **wrong[1]))
 
 
-def assert_same_speculation(run: Inquiry, other: Inquiry) -> None:
+def assert_same_speculation(run: JudgedRun, other: JudgedRun) -> None:
     """The same tokens, and as far as the engine shows them the same trees, acceptance and KV in both caches."""
     assert_same_tokens(run, other)
     limit = run.tolerance.between_settings
-    if run.run.acceptance_settings:
+    if run.played.acceptance_settings:
         return
     if not run.trace and run.drafter and limit is None:  # Both runs were held to the oracle, as far as noise allows.
         run.ledger.required.append(Evidence.FIRM_STEPS)
@@ -150,7 +152,7 @@ MOST_ALONE = 8
 """How many of a run's requests are sent again, each on its own."""
 
 
-def loss(pairs: list[tuple[Story, Output, Output]], claim: str, setting: str) -> Finding | None:
+def loss(pairs: list[tuple[RequestStory, Output, Output]], claim: str, setting: str) -> Finding | None:
     """Each pair is a request's output, and one that it is held to in that other `setting`."""
     counts = [
         (story, ours.acceptance.accepted, theirs.acceptance.accepted)
@@ -164,7 +166,7 @@ def loss(pairs: list[tuple[Story, Output, Output]], claim: str, setting: str) ->
     return worst.finding(Phase.DRAFT, claim, expected=f"{before} as {setting}, or at least {least}", actual=str(now))
 
 
-def assert_accepts_as_many(run: Inquiry, others: Mapping[str, Output], claim: str, setting: str) -> bool:
+def assert_accepts_as_many(run: JudgedRun, others: Mapping[str, Output], claim: str, setting: str) -> bool:
     """A drafter that remembers gains from having seen a text, so the run is measured before and after the others.
 
     Only a loss in both shows that the order is not its cause. Returns whether enough drafts were accepted for any
@@ -175,7 +177,7 @@ def assert_accepts_as_many(run: Inquiry, others: Mapping[str, Output], claim: st
         return loss([(run.stories[id], outputs[id], other) for id, other in others.items()], claim, setting)
 
     finding = lost(run.outputs)
-    if finding and lost(run.subject.adapter.run(run.run.asked or run.settings, run.run.scenario).outputs):
+    if finding and lost(run.subject.driver.run(run.played.asked or run.settings, run.played.scenario).outputs):
         raise Failure(finding)
     equal = (other for id, other in others.items() if other.tokens == run.outputs[id].tokens)
     accepted = sum(other.acceptance.accepted for other in equal if other.acceptance)
@@ -184,19 +186,19 @@ def assert_accepts_as_many(run: Inquiry, others: Mapping[str, Output], claim: st
     return sharp
 
 
-def alone(story: Story) -> Scenario:
+def alone(story: RequestStory) -> Scenario:
     """The request on its own, under a name that lets runs share its output."""
     request: Request = replace(story.request, id="alone", adapter=story.adapter)
     loads = [LoadAdapter(story.adapter, story.adapter)] if story.adapter else []
     return Scenario((*loads, Submit(request)))
 
 
-def assert_company_costs_nothing(run: Inquiry, play_alone: Callable[[Settings, Scenario], Output]) -> None:
+def assert_company_costs_nothing(run: JudgedRun, play_alone: Callable[[Settings, Scenario], Output]) -> None:
     """Neither batch mates nor a cache hit may lower a request's acceptance."""
     whole = (story for story in run.stories.values() if story.output.finish_reason != "abort")
     stories = [story for story in whole if story.request.sampling.greedy and story.output.acceptance]
     if len(run.stories) > 1:
         stories.sort(key=lambda story: -len(story.output.tokens))
-        settings = run.run.asked or run.settings
+        settings = run.played.asked or run.settings
         others = {story.request.id: play_alone(settings, alone(story)) for story in stories[:MOST_ALONE]}
         assert_accepts_as_many(run, others, "a batch or a hit lowers acceptance", "alone and from a cold cache")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from specparity.harness.checks.judged_run import Inquiry, Story
+from specparity.harness.checks.judged_run import JudgedRun, RequestStory
 from specparity.harness.checks.numbers import at_ranks, sampling_distribution, token_ranks
 from specparity.harness.core.tolerance import TEST_ALPHA
 from specparity.harness.core.verdicts import Failure, Finding, Phase
@@ -26,12 +26,12 @@ def deviation_limit(samples: int) -> float:
     return math.sqrt(math.log(2 / TEST_ALPHA) / (2 * samples))
 
 
-def _shares(run: Inquiry, story: Story) -> Array:
+def _shares(run: JudgedRun, story: RequestStory) -> Array:
     scores = run.scores(story)
     return sampling_distribution(scores.logprobs, scores.ids, story.request.sampling)
 
 
-def _quantiles(run: Inquiry, story: Story, generator: np.random.Generator) -> Array:
+def _quantiles(run: JudgedRun, story: RequestStory, generator: np.random.Generator) -> Array:
     """Where each token lies in its own distribution, likeliest first. For a correct engine these are uniform."""
     shares, places = _shares(run, story), token_ranks(run.scores(story), story.output.tokens)
     quantiles: Array = at_ranks(shares.cumsum(1), places, 1.0) - generator.random(len(places)) * at_ranks(
@@ -45,7 +45,7 @@ def _distance_from_uniform(values: Array) -> float:
     return float(max((steps[1:] - np.sort(values)).max(), (np.sort(values) - steps[:-1]).max()))
 
 
-def _acceptance_surprises(run: Inquiry, story: Story) -> Iterator[tuple[int, float]]:
+def _acceptance_surprises(run: JudgedRun, story: RequestStory) -> Iterator[tuple[int, float]]:
     """For each token, its depth, and whether it was one of the drafts there minus the chance of that."""
     ids, shares = run.scores(story).ids, _shares(run, story)
     for event in story.decodes:
@@ -57,7 +57,7 @@ def _acceptance_surprises(run: Inquiry, story: Story) -> Iterator[tuple[int, flo
                 yield depth, (event.tokens[depth] in drafts) - chance
 
 
-def _statistics(run: Inquiry, stories: list[Story]) -> Iterator[tuple[str, int, float]]:
+def _statistics(run: JudgedRun, stories: list[RequestStory]) -> Iterator[tuple[str, int, float]]:
     generator = np.random.default_rng(0)
     quantiles = [_quantiles(run, story, generator) for story in stories]
     groups = {"all tokens": np.concatenate(quantiles)}
@@ -72,7 +72,7 @@ def _statistics(run: Inquiry, stories: list[Story]) -> Iterator[tuple[str, int, 
             yield name, len(chosen), abs(sum(chosen)) / len(chosen)
 
 
-def assert_follows_distribution(run: Inquiry) -> None:
+def assert_follows_distribution(run: JudgedRun) -> None:
     """Judges all sampled tokens of a run together, each against the reference given the tokens before it."""
     stories = [story for story in run.stories.values() if not story.request.sampling.greedy and story.output.tokens]
     noise = _TYPICAL_SHARE_OF_WORST * run.tolerance.logprob

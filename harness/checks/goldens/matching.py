@@ -13,7 +13,7 @@ from specparity.harness.checks.goldens.store import (
     spelled,
     unusable,
 )
-from specparity.harness.checks.judged_run import Inquiry, Story
+from specparity.harness.checks.judged_run import JudgedRun, RequestStory
 from specparity.harness.checks.numbers import difference, first_difference
 from specparity.harness.checks.subject import HasOracle
 from specparity.harness.core.evidence import Evidence
@@ -23,13 +23,13 @@ _OF_PROMPTS_ALONE = ("repeat", "fork")
 """Workloads whose hits do not depend on what an engine keeps of outputs, or on the order of arrival."""
 
 
-def _decided(run: Inquiry, margins: list[float], noise: float) -> int:
+def _decided(run: JudgedRun, margins: list[float], noise: float) -> int:
     """How many decisions come before the first near tie."""
     near = (index for index, margin in enumerate(margins) if margin < noise + PRECISION)
     return len(margins) if run.tolerance.exact else next(near, len(margins))
 
 
-def _match_tokens(run: Inquiry, story: Story, golden: dict[str, Any]) -> None:
+def _match_tokens(run: JudgedRun, story: RequestStory, golden: dict[str, Any]) -> None:
     expected, actual = tuple(golden["tokens"]), story.output.tokens
     index = first_difference(expected, actual)
     if expected != actual and (
@@ -43,7 +43,7 @@ def _match_tokens(run: Inquiry, story: Story, golden: dict[str, Any]) -> None:
     run.ledger.evidence[Evidence.GOLDEN_TOKENS] += index
 
 
-def _match_paths(run: Inquiry, story: Story, golden: dict[str, Any]) -> None:
+def _match_paths(run: JudgedRun, story: RequestStory, golden: dict[str, Any]) -> None:
     expected = golden["paths"].split(" | ")
     noise = run.tolerance.draft
     for event, path in zip(story.decodes, expected[: _decided(run, golden["margins"], noise)], strict=False):
@@ -54,8 +54,8 @@ def _match_paths(run: Inquiry, story: Story, golden: dict[str, Any]) -> None:
             )
 
 
-def _match_kv(run: Inquiry, story: Story, cache: str, expected: list[float]) -> None:
-    released = story.stays[-1].released
+def _match_kv(run: JudgedRun, story: RequestStory, cache: str, expected: list[float]) -> None:
+    released = story.admissions[-1].released
     assert released is not None
     if wrong := difference(np.array(expected), kv_summary(released.kv[cache]), PRECISION + run.tolerance.kv):
         raise Failure(
@@ -63,7 +63,7 @@ def _match_kv(run: Inquiry, story: Story, cache: str, expected: list[float]) -> 
         )
 
 
-def _match_hit(run: Inquiry, story: Story, reusable: dict[str, int]) -> None:
+def _match_hit(run: JudgedRun, story: RequestStory, reusable: dict[str, int]) -> None:
     settings = run.settings
     backed = [reusable["target"], len(story.request.prompt) - 1]
     if run.drafter:
@@ -76,7 +76,7 @@ def _match_hit(run: Inquiry, story: Story, reusable: dict[str, int]) -> None:
         raise Failure(story.finding(Phase.CACHE_REUSE, claim, expected=expected, actual=str(hit)))
 
 
-def assert_matches_golden(run: Inquiry, workload: str) -> None:
+def assert_matches_golden(run: JudgedRun, workload: str) -> None:
     """Only the bundled models have goldens. For them a missing one fails."""
     if not (isinstance(run.subject, HasOracle) and run.subject.bundled):
         return
@@ -91,7 +91,7 @@ def assert_matches_golden(run: Inquiry, workload: str) -> None:
             _match_hit(run, story, golden["reusable"])
         if not run.trace or list(story.output.tokens) != golden["tokens"]:
             continue
-        if not run.forced(story.stays[-1]):
+        if not run.forced(story.admissions[-1]):
             _match_kv(run, story, "target", golden["kv"])
         if drafts := golden["drafts"].get(label(run.settings)):
             _match_paths(run, story, drafts)

@@ -110,7 +110,7 @@ def oracle_golden(subject: Subject, name: str) -> dict[str, Any]:
     if not (isinstance(subject, HasOracle) and subject.bundled):
         raise Unsupported("the goldens belong to the bundled models")
     workload, target = name.split("-")
-    scenario = Workloads(subject.prompts, subject.adapter.describe(), subject.decode, "eagle")[workload]
+    scenario = Workloads(subject.prompts, subject.driver.describe(), subject.decode, "eagle")[workload]
     aborted = {event.request_id for event in scenario.events if isinstance(event, Abort)}
     answers = {
         request.id: _answer(subject, target, workload, request, adapter)

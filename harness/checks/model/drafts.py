@@ -6,7 +6,7 @@ import numpy as np
 
 from specparity.engine.requests import Tokens
 from specparity.engine.trace import Decoded, DraftTree
-from specparity.harness.checks.judged_run import Inquiry, Stay, Story
+from specparity.harness.checks.judged_run import Admission, JudgedRun, RequestStory
 from specparity.harness.checks.numbers import difference, first_difference
 from specparity.harness.core.evidence import Evidence
 from specparity.harness.core.verdicts import Finding, Phase
@@ -21,41 +21,41 @@ def _same_shape(one: DraftTree, other: DraftTree) -> bool:
     return set(one.paths) == set(other.paths) and set(one.expanded) == set(other.expanded)
 
 
-def expected_trees(inquiry: Inquiry, story: Story, stay: Stay) -> list[tuple[Decoded, DraftTree]]:
+def expected_trees(run: JudgedRun, story: RequestStory, admission: Admission) -> list[tuple[Decoded, DraftTree]]:
     """Where a tree differs under noise, the oracle decides each near tie as the engine did."""
-    assert inquiry.drafter is not None
-    events = [event for event in stay.decodes if is_tree(event.tree) and event.root < len(story.tokens)]
-    drafter, shape, routing = inquiry.drafter, inquiry.settings.shape, inquiry.forced(stay)
+    assert run.drafter is not None
+    events = [event for event in admission.decodes if is_tree(event.tree) and event.root < len(story.tokens)]
+    drafter, shape, routing = run.drafter, run.settings.shape, run.forced(admission)
     roots = tuple(event.root for event in events)
     trees = [proposal.tree for proposal in drafter.trees(story.tokens, story.adapter, roots, shape, routing)]
     apart = [index for index, event in enumerate(events) if not _same_shape(event.tree, trees[index])]
-    if apart and not inquiry.tolerance.exact:
+    if apart and not run.tolerance.exact:
         roots, lean = tuple(roots[index] for index in apart), tuple(events[index].tree for index in apart)
-        leaning = drafter.trees(story.tokens, story.adapter, roots, shape, routing, lean, inquiry.tolerance.draft)
+        leaning = drafter.trees(story.tokens, story.adapter, roots, shape, routing, lean, run.tolerance.draft)
         for index, proposal in zip(apart, leaning, strict=True):
             trees[index] = proposal.tree
-        inquiry.within_noise = True
+        run.within_noise = True
     return list(zip(events, trees, strict=True))
 
 
-def _following(inquiry: Inquiry, story: Story, event: Decoded) -> Tokens:
+def _following(run: JudgedRun, story: RequestStory, event: Decoded) -> Tokens:
     """What should come after the root: the committed tokens, up to the right one in place of the first wrong one."""
     tokens = max(story.tokens[event.root + 1 :], event.tokens, key=len)  # A stop cuts the output, not the path.
     if not story.request.sampling.greedy or not story.output.tokens:
         return tokens
-    best = tuple(inquiry.scores(story).ids[event.root + 1 - len(story.request.prompt) :, 0].tolist())
+    best = tuple(run.scores(story).ids[event.root + 1 - len(story.request.prompt) :, 0].tolist())
     same = first_difference(best, tokens)
     return best[: same + 1] if same < len(best) else tokens
 
 
-def drawing(inquiry: Inquiry, story: Story, event: Decoded, expected: DraftTree) -> str:
+def drawing(run: JudgedRun, story: RequestStory, event: Decoded, expected: DraftTree) -> str:
     from specparity.harness.oracle import accepted_path  # torch comes with it, which an outside engine does without
 
     taken = tuple(event.tree.tokens[node] for node in event.path[1:] if 0 <= node < len(event.tree.tokens))
-    return draw(event.tree, expected, taken, accepted_path(expected, _following(inquiry, story, event)))
+    return draw(event.tree, expected, taken, accepted_path(expected, _following(run, story, event)))
 
 
-def _judge(inquiry: Inquiry, story: Story, event: Decoded, expected: DraftTree) -> Finding | None:
+def _judge(run: JudgedRun, story: RequestStory, event: Decoded, expected: DraftTree) -> Finding | None:
     actual, details = event.tree, {}
     if not np.isfinite(actual.scores).all():
         claim = "a draft's score is not finite"
@@ -70,24 +70,22 @@ def _judge(inquiry: Inquiry, story: Story, event: Decoded, expected: DraftTree) 
             [len(path) or 1 for path in actual.paths],
         )
         per_token = np.array([[scores[path] for path in actual.paths], actual.scores]) / depths
-        if not (
-            wrong := difference(per_token[0], per_token[1], min(inquiry.tolerance.logprob, inquiry.tolerance.draft))
-        ):
+        if not (wrong := difference(per_token[0], per_token[1], min(run.tolerance.logprob, run.tolerance.draft))):
             return None
         claim, details = "a draft's score is not the oracle's", wrong[1]
-    picture = drawing(inquiry, story, event, expected)
+    picture = drawing(run, story, event, expected)
     return story.finding(Phase.DRAFT, claim, event.step, position=event.root, drawing=picture, **details)
 
 
-def trees_match(inquiry: Inquiry) -> Iterator[Finding]:
-    for story in inquiry.stories.values() if inquiry.drafter else ():
+def trees_match(run: JudgedRun) -> Iterator[Finding]:
+    for story in run.stories.values() if run.drafter else ():
         for event in story.decodes:
-            inquiry.evidence[Evidence.EMPTY_DRAFTS] += len(event.tree.tokens) == 1
+            run.evidence[Evidence.EMPTY_DRAFTS] += len(event.tree.tokens) == 1
             if not is_tree(event.tree):
                 claim = "the drafts do not form a tree"
                 yield story.finding(Phase.DRAFT, claim, event.step, position=event.root, actual=str(event.tree))
-        for stay in story.stays:
-            findings = (_judge(inquiry, story, *pair) for pair in expected_trees(inquiry, story, stay))
+        for admission in story.admissions:
+            findings = (_judge(run, story, *pair) for pair in expected_trees(run, story, admission))
             if finding := next(filter(None, findings), None):
                 yield finding
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from specparity.engine.trace import Decoded
-from specparity.harness.checks.judged_run import Inquiry, Stay, Story
+from specparity.harness.checks.judged_run import Admission, JudgedRun, RequestStory
 from specparity.harness.checks.model.drafts import drawing, is_tree
 from specparity.harness.checks.numbers import difference, first_difference
 from specparity.harness.core.evidence import Evidence
@@ -19,11 +19,11 @@ if TYPE_CHECKING:
     from specparity.engine.trace import Array
 
 
-def _prefill(inquiry: Inquiry, story: Story, stay: Stay, logits: Array) -> Iterator[Finding]:
-    position, longest = stay.admitted.hit, inquiry.settings.chunk_size or len(story.tokens)
-    end = story.prefill_end(stay.admitted.known)
-    for event in stay.prefills:
-        least = position + 1 if inquiry.settings.chunk_size else end
+def _prefill(run: JudgedRun, story: RequestStory, admission: Admission, logits: Array) -> Iterator[Finding]:
+    position, longest = admission.admitted.hit, run.settings.chunk_size or len(story.tokens)
+    end = story.prefill_end(admission.admitted.known)
+    for event in admission.prefills:
+        least = position + 1 if run.settings.chunk_size else end
         if event.start != position or not least <= event.end <= min(end, position + longest):
             claim, expected = "a chunk has the wrong bounds", f"up to {longest} tokens from {position}, within {end}"
             yield story.finding(
@@ -32,13 +32,13 @@ def _prefill(inquiry: Inquiry, story: Story, stay: Stay, logits: Array) -> Itera
             return
         position = event.end
         expected_row = logits[position - 1 : position]
-        if len(expected_row) and (wrong := difference(expected_row, event.logits[None], inquiry.tolerance.logprob)):
+        if len(expected_row) and (wrong := difference(expected_row, event.logits[None], run.tolerance.logprob)):
             claim = "a prefill's logits are not the oracle's"
             yield story.finding(Phase.PREFILL, claim, event.step, position=position - 1, **wrong[1])
-    inquiry.evidence[Evidence.CHUNKED] += len(stay.prefills) > 1
+    run.evidence[Evidence.CHUNKED] += len(admission.prefills) > 1
 
 
-def _walk(story: Story, event: Decoded) -> Finding | None:
+def _walk(story: RequestStory, event: Decoded) -> Finding | None:
     """What is wrong with the accepted path and the tokens, given the tree and the engine's own logits."""
     tree, path, tokens = event.tree, event.path, event.tokens
 
@@ -62,7 +62,7 @@ def _walk(story: Story, event: Decoded) -> Finding | None:
     return None
 
 
-def _decode(inquiry: Inquiry, story: Story, event: Decoded, logits: Array) -> Iterator[Finding]:
+def _decode(run: JudgedRun, story: RequestStory, event: Decoded, logits: Array) -> Iterator[Finding]:
     def found(phase: Phase, claim: str, offset: int = 0) -> Finding:
         return story.finding(phase, claim, event.step, position=event.root + offset)
 
@@ -82,32 +82,37 @@ def _decode(inquiry: Inquiry, story: Story, event: Decoded, logits: Array) -> It
     expected = logits[event.root :][: len(kept)]
     # After a wrong walk, only the root's row still follows the same tokens as the oracle's.
     expected = expected[:1] if fault else expected
-    if wrong := difference(expected, event.logits[: len(expected)], inquiry.tolerance.logprob):
+    if wrong := difference(expected, event.logits[: len(expected)], run.tolerance.logprob):
         yield replace(found(Phase.VERIFY, "a verified node's logits are not the oracle's", wrong[0]), **wrong[1])
 
 
-def _progress(story: Story, stay: Stay) -> Iterator[Finding]:
-    root = story.prefill_end(stay.admitted.known)
-    for event in stay.decodes:
+def _progress(story: RequestStory, admission: Admission) -> Iterator[Finding]:
+    root = story.prefill_end(admission.admitted.known)
+    for event in admission.decodes:
         if event.root != root:
             claim = "a step does not start where the last one ended"
             yield story.finding(Phase.ACCOUNTING, claim, event.step, expected=str(root), actual=str(event.root))
         root = event.root + len(event.tokens)
 
 
-def passes_match(inquiry: Inquiry) -> Iterator[Finding]:
-    for story in inquiry.stories.values():
-        for stay in story.stays:
-            logits = inquiry.reading(story, stay).logits
-            yield from _prefill(inquiry, story, stay, logits)
-            yield from _progress(story, stay)
-            for event in stay.decodes:
-                if findings := list(_decode(inquiry, story, event, logits)):
-                    picture = drawing(inquiry, story, event, event.tree) if is_tree(event.tree) else None
+def passes_match(run: JudgedRun) -> Iterator[Finding]:
+    for story in run.stories.values():
+        for admission in story.admissions:
+            logits = run.reading(story, admission).logits
+            yield from _prefill(run, story, admission, logits)
+            yield from _progress(story, admission)
+            for event in admission.decodes:
+                if findings := list(_decode(run, story, event, logits)):
+                    picture = drawing(run, story, event, event.tree) if is_tree(event.tree) else None
                     yield from (replace(finding, drawing=picture) for finding in findings)
                     break
-        if story.plain_greedy and story.output.tokens and story.stays:
-            last = [event for stay in story.stays for event in stay.prefills if event.end == len(story.request.prompt)]
+        if story.plain_greedy and story.output.tokens and story.admissions:
+            last = [
+                event
+                for admission in story.admissions
+                for event in admission.prefills
+                if event.end == len(story.request.prompt)
+            ]
             if last and (best := (row := last[0].logits).argmax()) != (token := story.output.tokens[0]):
                 values = {
                     "expected": f"token {best}",
@@ -127,11 +132,11 @@ def _leaves_first_branch(event: Decoded) -> bool:
     )
 
 
-def acceptance_is_reported(inquiry: Inquiry) -> Iterator[Finding]:
+def acceptance_is_reported(run: JudgedRun) -> Iterator[Finding]:
     """The counts in an output are those of its steps."""
-    shape, evidence = inquiry.settings.shape, inquiry.evidence
-    batch_sizes = Counter(event.step for story in inquiry.stories.values() for event in story.decodes)
-    for story in inquiry.stories.values() if inquiry.settings.drafter else ():
+    shape, evidence = run.settings.shape, run.evidence
+    batch_sizes = Counter(event.step for story in run.stories.values() for event in story.decodes)
+    for story in run.stories.values() if run.settings.drafter else ():
         events = [event for event in story.decodes if is_tree(event.tree) and max(event.path) < len(event.tree.tokens)]
         per_step = tuple(len(event.tokens) - 1 for event in story.decodes)
         expected = sum(per_step), sum(len(event.tree.tokens) - 1 for event in story.decodes), per_step

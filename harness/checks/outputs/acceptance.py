@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from specparity.engine.errors import InputError
 from specparity.engine.requests import Acceptance, Request, Tokens
 from specparity.engine.settings import OWN_DRAFTER
-from specparity.harness.checks.judged_run import Inquiry, Story
+from specparity.harness.checks.judged_run import JudgedRun, RequestStory
 from specparity.harness.core.evidence import Evidence
 from specparity.harness.core.tolerance import loss_limit
 from specparity.harness.core.verdicts import EngineError, Failure, Finding, NotExercised, Phase, Unsupported
@@ -16,14 +16,14 @@ from specparity.harness.core.verdicts import EngineError, Failure, Finding, NotE
 if TYPE_CHECKING:
     from specparity.harness.oracle.acceptance import Comparison
 
-    Compared = list[tuple[Story, Comparison]]
+    Compared = list[tuple[RequestStory, Comparison]]
 
 CLAIM = "the accepted drafts are not the oracle's"
 _UNCOUNTED_AFTER_A_PREEMPTION = 2
 """vLLM and SGLang take a token from the resumed prefill, and the step after it may have no drafts."""
 
 
-def _lookahead(run: Inquiry, story: Story) -> Tokens:
+def _lookahead(run: JudgedRun, story: RequestStory) -> Tokens:
     """The tokens past an output's end that its last step may have accepted.
 
     A near-tie among those is the engine's to decide, so they stop before the first.
@@ -36,14 +36,14 @@ def _lookahead(run: Inquiry, story: Story) -> Tokens:
     return lookahead[: next(tied, None)]
 
 
-def _preemptions(run: Inquiry) -> int:
+def _preemptions(run: JudgedRun) -> int:
     """Where the engine keeps no count, a pool that the case has limited may have preempted each request once."""
     if run.trace:
         return 0
-    return run.run.signs.get(Evidence.PREEMPTIONS, int(run.settings.max_total_tokens is not None))
+    return run.played.counters.get(Evidence.PREEMPTIONS, int(run.settings.max_total_tokens is not None))
 
 
-def _compared(run: Inquiry, past_the_end: bool) -> Compared:
+def _compared(run: JudgedRun, past_the_end: bool) -> Compared:
     """Drafts depend on the committed tokens alone, so this holds however those were chosen."""
     from specparity.harness.oracle.acceptance import (
         Continuation,
@@ -98,7 +98,7 @@ def _findings(compared: Compared) -> Iterator[Finding]:
         )
 
 
-def _later_branches(run: Inquiry, story: Story, comparison: Comparison) -> int:
+def _later_branches(run: JudgedRun, story: RequestStory, comparison: Comparison) -> int:
     """The steps at which the engine accepted more drafts than a chain would have given."""
     from specparity.harness.oracle import accepted_path
 
@@ -118,9 +118,9 @@ def _count(compared: Compared, evidence: dict[str, int]) -> None:
         evidence[Evidence.FIRM_STEPS] += comparison.firm_steps
 
 
-def acceptance_is_the_oracles(run: Inquiry) -> Iterator[Finding]:
+def acceptance_is_the_oracles(run: JudgedRun) -> Iterator[Finding]:
     """For every run without a trace whose drafter the oracle knows. With a trace, the trees themselves are judged."""
-    if run.trace or run.drafter is None or run.run.acceptance_settings:
+    if run.trace or run.drafter is None or run.played.acceptance_settings:
         return
     compared = _compared(run, past_the_end=False)
     yield from _findings(compared)
@@ -131,12 +131,12 @@ def acceptance_is_the_oracles(run: Inquiry) -> Iterator[Finding]:
             run.evidence[Evidence.OFF_FIRST_BRANCH] += _later_branches(run, story, comparison)
 
 
-def own_drafts_are_accepted(run: Inquiry) -> Iterator[Finding]:
+def own_drafts_are_accepted(run: JudgedRun) -> Iterator[Finding]:
     """A target that drafts a chain for itself is never wrong, so this needs no oracle.
 
     A step may lose its drafts to a near-tie in the output, and the last step to the output's end.
     """
-    if run.settings.drafter != OWN_DRAFTER or run.settings.topk > 1 or run.run.acceptance_settings:
+    if run.settings.drafter != OWN_DRAFTER or run.settings.topk > 1 or run.played.acceptance_settings:
         return
     for story in run.stories.values():
         counts, steps = story.output.acceptance, run.settings.num_steps
@@ -154,9 +154,9 @@ def own_drafts_are_accepted(run: Inquiry) -> Iterator[Finding]:
             yield story.finding(Phase.DRAFT, claim, expected=expected, actual=str(counts.accepted))
 
 
-def assert_acceptance_is_the_oracles(run: Inquiry) -> None:
+def assert_acceptance_is_the_oracles(run: JudgedRun) -> None:
     """Beyond the check on every run, this holds each last step to the tokens after the end, and needs firm steps."""
-    if names := ", ".join(run.run.acceptance_settings):
+    if names := ", ".join(run.played.acceptance_settings):
         raise Unsupported(f"the oracle cannot say what is accepted under the engine's {names}")
     if not (compared := _compared(run, past_the_end=not run.info.clips_last_step)):
         raise NotExercised("the engine reported no acceptance for any greedy request")

@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from specparity.engine.requests import Request
-from specparity.harness.checks.judged_run import Inquiry, Story
+from specparity.harness.checks.judged_run import JudgedRun, RequestStory
 from specparity.harness.checks.numbers import at_ranks, difference, token_ranks
 from specparity.harness.core.evidence import Evidence
 from specparity.harness.core.protocol import Scores
 from specparity.harness.core.verdicts import Finding, Phase
 
 
-def _miscounted(story: Story, what: str, expected: int, actual: int) -> Finding:
+def _miscounted(story: RequestStory, what: str, expected: int, actual: int) -> Finding:
     claim, last = f"the number of {what} is wrong", len(story.output.tokens) - 1
     return story.finding_at(Phase.STOP, claim, last, expected=str(expected), actual=str(actual))
 
@@ -22,38 +22,38 @@ def _phase(index: int) -> Phase:
     return Phase.COMPACT if index else Phase.PREFILL
 
 
-def _returned(inquiry: Inquiry, story: Story) -> Scores:
+def _returned(run: JudgedRun, story: RequestStory) -> Scores:
     """The story's scores, whose `raw` holds the logprobs that this engine's convention calls for."""
-    scores = inquiry.scores(story)
+    scores = run.scores(story)
     if scores.returned is not None:
         return replace(scores, raw=scores.returned)
-    after = inquiry.info.logprobs_after_penalties and story.request.sampling.penalized
+    after = run.info.logprobs_after_penalties and story.request.sampling.penalized
     return replace(scores, raw=scores.logprobs) if after else scores
 
 
-def logprobs_match(inquiry: Inquiry) -> Iterator[Finding]:
-    for story in inquiry.stories.values():
+def logprobs_match(run: JudgedRun) -> Iterator[Finding]:
+    for story in run.stories.values():
         output = story.output
-        dropped = output.finish_reason == "abort" and output.logprobs is None and not inquiry.trace
+        dropped = output.finish_reason == "abort" and output.logprobs is None and not run.trace
         if story.request.logprobs is None or not output.tokens or dropped:
             continue
         if output.logprobs is None or len(output.logprobs) != len(output.tokens):
             yield _miscounted(story, "logprobs", len(output.tokens), len(output.logprobs or ()))
             continue
-        scores = _returned(inquiry, story)
+        scores = _returned(run, story)
         expected = at_ranks(scores.raw, token_ranks(scores, output.tokens), np.nan)
         known = ~np.isnan(expected) & np.array([value is not None for value in output.logprobs])
-        inquiry.evidence[Evidence.LOGPROBS] += int(known.sum())
+        run.evidence[Evidence.LOGPROBS] += int(known.sum())
         actual = np.array(output.logprobs, dtype=float)
-        if wrong := difference(np.where(known, expected, 0), np.where(known, actual, 0), inquiry.tolerance.logprob):
+        if wrong := difference(np.where(known, expected, 0), np.where(known, actual, 0), run.tolerance.logprob):
             yield story.finding_at(_phase(wrong[0]), "a logprob is not the reference's", wrong[0], **wrong[1])
         elif output.top_logprobs is not None:
-            yield from _top_logprobs_match(inquiry, story)
+            yield from _top_logprobs_match(run, story)
 
 
-def _top_logprobs_match(inquiry: Inquiry, story: Story) -> Iterator[Finding]:
+def _top_logprobs_match(run: JudgedRun, story: RequestStory) -> Iterator[Finding]:
     """Each value is right for its token and for its rank, which leaves the order of near ties open."""
-    scores, rows, wanted = _returned(inquiry, story), story.output.top_logprobs or (), story.request.logprobs or 0
+    scores, rows, wanted = _returned(run, story), story.output.top_logprobs or (), story.request.logprobs or 0
     if len(rows) != len(scores.ids):
         yield _miscounted(story, "top logprobs", len(scores.ids), len(rows))
         return
@@ -68,13 +68,13 @@ def _top_logprobs_match(inquiry: Inquiry, story: Story) -> Iterator[Finding]:
         listed = dict(zip(ids[~np.isnan(raw)], raw[~np.isnan(raw)], strict=True))
         of_tokens = [listed.get(token, value) for token, value in row]
         expected, actual = np.array([of_tokens, -np.sort(-raw)[:wanted]]), np.array([value for _, value in row])
-        if wrong := difference(expected, np.stack([actual, actual]), inquiry.tolerance.logprob):
+        if wrong := difference(expected, np.stack([actual, actual]), run.tolerance.logprob):
             yield story.finding_at(_phase(index), "the top logprobs are not the reference's", index, **wrong[1])
             return
 
 
-def prompt_logprobs_match(inquiry: Inquiry) -> Iterator[Finding]:
-    for story in inquiry.stories.values():
+def prompt_logprobs_match(run: JudgedRun) -> Iterator[Finding]:
+    for story in run.stories.values():
         prompt, actual = story.request.prompt, story.output.prompt_logprobs
         if not story.request.prompt_logprobs or story.output.finish_reason == "abort":
             continue
@@ -82,15 +82,15 @@ def prompt_logprobs_match(inquiry: Inquiry) -> Iterator[Finding]:
             yield _miscounted(story, "prompt logprobs", len(prompt) - 1, len(actual or ()))
         elif actual:
             as_output = Request(story.request.id, prompt[:1], len(actual), story.request.adapter)
-            routing = inquiry.forced(story.stays[-1]) if story.stays else None
-            if inquiry.oracle and routing:
-                scores = inquiry.oracle.score(as_output, prompt[1:], story.adapter, routing[: len(actual)])
+            routing = run.forced(story.admissions[-1]) if story.admissions else None
+            if run.oracle and routing:
+                scores = run.oracle.score(as_output, prompt[1:], story.adapter, routing[: len(actual)])
             else:
-                scores = inquiry.reference.score(as_output, prompt[1:], story.adapter)
+                scores = run.scorer.score(as_output, prompt[1:], story.adapter)
             places = token_ranks(scores, prompt[1:])
-            inquiry.evidence[Evidence.PROMPT_LOGPROBS] += int((places >= 0).sum())
+            run.evidence[Evidence.PROMPT_LOGPROBS] += int((places >= 0).sum())
             expected = at_ranks(scores.raw, places, np.array(actual))
-            if wrong := difference(expected, np.array(actual), inquiry.tolerance.logprob):
+            if wrong := difference(expected, np.array(actual), run.tolerance.logprob):
                 step = story.step_of(len(prompt))
                 claim = "a prompt logprob is not the reference's"
                 yield story.finding(Phase.PREFILL, claim, step, position=wrong[0] + 1, **wrong[1])

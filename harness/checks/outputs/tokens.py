@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from specparity.harness.checks.judged_run import Choice, Inquiry, Story
+from specparity.harness.checks.judged_run import GreedyChoice, JudgedRun, RequestStory
 from specparity.harness.checks.model.drafts import drawing, is_tree
 from specparity.harness.checks.numbers import at_ranks, first, sampling_distribution, token_ranks
 from specparity.harness.core.evidence import Evidence
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 WRONG_TOKEN = "a greedy token is not the reference's"
 
 
-def regrets(scores: Scores, story: Story) -> Array:
+def regrets(scores: Scores, story: RequestStory) -> Array:
     """The best logprob minus the token's. For one that is not listed, the least that this can be."""
     last_listed = scores.logprobs[np.arange(len(scores.ids)), (scores.ids >= 0).sum(1) - 1]
     lost: Array = scores.logprobs[:, 0] - at_ranks(
@@ -33,14 +33,14 @@ def regrets(scores: Scores, story: Story) -> Array:
     return lost
 
 
-def _tree_behind(inquiry: Inquiry, story: Story, index: int) -> str | None:
+def _tree_behind(run: JudgedRun, story: RequestStory, index: int) -> str | None:
     step = story.step_of(len(story.request.prompt) + index)
     events = (event for event in story.decodes if event.step == step and is_tree(event.tree))
-    return next((drawing(inquiry, story, event, event.tree) for event in events), None)
+    return next((drawing(run, story, event, event.tree) for event in events), None)
 
 
-def _wrong_token(inquiry: Inquiry, story: Story, index: int, claim: str, margin: float) -> Finding:
-    tokens, best = story.output.tokens, int(inquiry.scores(story).ids[index, 0])
+def _wrong_token(run: JudgedRun, story: RequestStory, index: int, claim: str, margin: float) -> Finding:
+    tokens, best = story.output.tokens, int(run.scores(story).ids[index, 0])
     return story.finding_at(
         Phase.ACCEPT if index else Phase.PREFILL,
         claim,
@@ -50,78 +50,78 @@ def _wrong_token(inquiry: Inquiry, story: Story, index: int, claim: str, margin:
         margin=margin,
         expected_tokens=(*tokens[:index], best),
         actual_tokens=tokens[: index + 1],
-        drawing=_tree_behind(inquiry, story, index),
+        drawing=_tree_behind(run, story, index),
     )
 
 
-def constraints_hold(inquiry: Inquiry) -> Iterator[Finding]:
-    for story in inquiry.stories.values():
+def constraints_hold(run: JudgedRun) -> Iterator[Finding]:
+    for story in run.stories.values():
         if constraint := story.request.constraint:
             state: int | None = 0
             for index, token in enumerate(story.output.tokens):
                 if (state := dict(constraint.edges[state or 0]).get(token)) is None:
-                    claim, tree = "a forbidden token was committed", _tree_behind(inquiry, story, index)
+                    claim, tree = "a forbidden token was committed", _tree_behind(run, story, index)
                     yield story.finding_at(Phase.ACCEPT, claim, index, actual=f"token {token}", drawing=tree)
                     break
 
 
-def greedy_tokens_are_best(inquiry: Inquiry) -> Iterator[Finding]:
-    tolerance = inquiry.tolerance
-    for story in inquiry.stories.values():
+def greedy_tokens_are_best(run: JudgedRun) -> Iterator[Finding]:
+    tolerance = run.tolerance
+    for story in run.stories.values():
         if not story.request.sampling.greedy or not story.output.tokens:
             continue
-        scores = inquiry.scores(story)
+        scores = run.scores(story)
         lost, differs = regrets(scores, story), scores.ids[:, 0] != story.output.tokens
         unlisted = token_ranks(scores, story.output.tokens) < 0
         if (index := first(differs if tolerance.exact else unlisted | (lost > tolerance.regret))) is not None:
-            yield _wrong_token(inquiry, story, index, WRONG_TOKEN, float(lost[index]))
+            yield _wrong_token(run, story, index, WRONG_TOKEN, float(lost[index]))
             continue
-        inquiry.within_noise |= bool(differs.any())
-        _count_rules_at_work(inquiry, story, scores)
+        run.within_noise |= bool(differs.any())
+        _count_rules_at_work(run, story, scores)
         if tolerance.scale:
-            _note_choices(inquiry, story, scores, lost)
-    if finding := too_much_regret(inquiry.choices.values(), tolerance):
+            _note_choices(run, story, scores, lost)
+    if finding := too_much_regret(run.choices.values(), tolerance):
         yield finding
 
 
-def _note_choices(inquiry: Inquiry, story: Story, scores: Scores, lost: Array) -> None:
+def _note_choices(run: JudgedRun, story: RequestStory, scores: Scores, lost: Array) -> None:
     """Requests that differ only in a penalty or an option share their noise, so a position counts once."""
     for index, row in enumerate(scores.logprobs):
         before = story.adapter, story.tokens[: len(story.request.prompt) + index]
-        inquiry.choices[before] = Choice(float(lost[index]), tuple(row[0] - row[:RIVALS]), story.output.reproduce)
+        run.choices[before] = GreedyChoice(float(lost[index]), tuple(row[0] - row[:RIVALS]), story.output.reproduce)
 
 
-def _count_rules_at_work(inquiry: Inquiry, story: Story, scores: Scores) -> None:
+def _count_rules_at_work(run: JudgedRun, story: RequestStory, scores: Scores) -> None:
     changed = int((np.nanargmax(scores.raw, axis=1) > 0).sum())
     if story.request.constraint:
-        inquiry.evidence[Evidence.CONSTRAINT_CHANGED_TOKEN] += changed
+        run.evidence[Evidence.CONSTRAINT_CHANGED_TOKEN] += changed
     elif story.request.sampling.penalized:
-        inquiry.evidence[Evidence.PENALTY_CHANGED_TOKEN] += changed
+        run.evidence[Evidence.PENALTY_CHANGED_TOKEN] += changed
     elif story.request.options:
-        inquiry.evidence[Evidence.OPTION_CHANGED_TOKEN] += changed
+        run.evidence[Evidence.OPTION_CHANGED_TOKEN] += changed
 
 
-def sampled_tokens_are_possible(inquiry: Inquiry) -> Iterator[Finding]:
+def sampled_tokens_are_possible(run: JudgedRun) -> Iterator[Finding]:
     """Under noise, a token may also lie just beyond the cut of top-k or top-p."""
-    slack = 2 * inquiry.tolerance.logprob
-    for story in inquiry.stories.values():
+    slack = 2 * run.tolerance.logprob
+    for story in run.stories.values():
         sampling = story.request.sampling
         if sampling.greedy or not story.output.tokens:
             continue
-        scores = inquiry.scores(story)
+        scores = run.scores(story)
         widest = replace(sampling, top_p=min(1.0, sampling.top_p * math.exp(min(slack / sampling.temperature, 50))))
         kept = (sampling_distribution(scores.logprobs, scores.ids, widest) > 0).sum(1)
         lowest = scores.logprobs[np.arange(len(kept)), kept - 1]
         short = regrets(scores, story) - (scores.logprobs[:, 0] - lowest)
-        inquiry.evidence[Evidence.SAMPLED] += len(short)
+        run.evidence[Evidence.SAMPLED] += len(short)
         if (index := first(short > slack)) is not None:
-            yield _wrong_token(inquiry, story, index, "a sampled token has no probability", float(short[index]))
+            yield _wrong_token(run, story, index, "a sampled token has no probability", float(short[index]))
 
 
-def samples_are_independent(inquiry: Inquiry) -> Iterator[Finding]:
+def samples_are_independent(run: JudgedRun) -> Iterator[Finding]:
     """Two requests that share no seed give the same output only by chance."""
-    alike: dict[object, list[Story]] = {}
-    for story in inquiry.stories.values():
+    alike: dict[object, list[RequestStory]] = {}
+    for story in run.stories.values():
         if not story.request.sampling.greedy and not story.request.sampling.draws and story.output.tokens:
             alike.setdefault((story.tokens, story.adapter, replace(story.request.sampling, seed=None)), []).append(
                 story
@@ -131,10 +131,10 @@ def samples_are_independent(inquiry: Inquiry) -> Iterator[Finding]:
             seed = one.request.sampling.seed
             if seed is not None and seed == other.request.sampling.seed:
                 continue
-            scores = inquiry.scores(one)
+            scores = run.scores(one)
             shares = sampling_distribution(scores.logprobs, scores.ids, one.request.sampling)
             chance = float(at_ranks(shares, token_ranks(scores, one.output.tokens), 1.0).clip(min=1e-3).prod())
-            if chance * len(inquiry.stories) ** 2 < TEST_ALPHA:
+            if chance * len(run.stories) ** 2 < TEST_ALPHA:
                 actual = f"the output of request {one.request.id} again, whose chance is {chance:.1g}"
                 yield other.finding_at(Phase.ACCEPT, "two requests drew the same random numbers", 0, actual=actual)
                 return
@@ -143,7 +143,7 @@ def samples_are_independent(inquiry: Inquiry) -> Iterator[Finding]:
 RIVALS = 8
 
 
-def too_much_regret(choices: Collection[Choice], tolerance: Tolerance) -> Finding | None:
+def too_much_regret(choices: Collection[GreedyChoice], tolerance: Tolerance) -> Finding | None:
     """The choices must be at distinct positions, since an engine repeats its noise where it repeats its work."""
     if not choices:
         return None

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from specparity.engine.settings import PARALLEL_DRAFTERS, Settings
 from specparity.engine.trace import Admitted, Decoded, Forward, Launched, Prefilled, Released, Settled
-from specparity.harness.checks.judged_run import Inquiry
+from specparity.harness.checks.judged_run import JudgedRun
 from specparity.harness.core.evidence import Evidence
 from specparity.harness.core.verdicts import Finding, Phase
 
@@ -26,11 +26,11 @@ def _rows(settings: Settings, event: Launched) -> int:
     return len(event.decodes) * settings.shape.num_draft_tokens + sum(end - start for _, start, end in event.prefills)
 
 
-def _launch(inquiry: Inquiry, event: Launched, running: set[str], last_size: int) -> Iterator[Finding]:
-    settings, evidence = inquiry.settings, inquiry.evidence
+def _launch(run: JudgedRun, event: Launched, running: set[str], last_size: int) -> Iterator[Finding]:
+    settings, evidence = run.settings, run.evidence
     requests = [*event.decodes, *(request for request, _, _ in event.prefills)]
     rows = _rows(settings, event)
-    adapters = {inquiry.stories[request].adapter for request in requests}
+    adapters = {run.stories[request].adapter for request in requests}
     if len(set(requests)) < len(requests) or not running.issuperset(requests):
         yield Finding(Phase.ACCOUNTING, "a step runs a request twice, or one that is not running", step=event.step)
     yield from _too_many("requests", event.step, settings.max_num_seqs, len(running))
@@ -38,22 +38,22 @@ def _launch(inquiry: Inquiry, event: Launched, running: set[str], last_size: int
     yield from _too_many("adapters", event.step, settings.max_loras, len(adapters - {None}))
     evidence[Evidence.FULL_BATCHES] += rows == settings.max_num_batched_tokens
     evidence[Evidence.MIXED_STEPS] += bool(event.decodes and event.prefills)
-    evidence[Evidence.MIXED_ADAPTERS] += len({inquiry.stories[request].adapter for request in event.decodes}) > 1
+    evidence[Evidence.MIXED_ADAPTERS] += len({run.stories[request].adapter for request in event.decodes}) > 1
     evidence[Evidence.BATCH_GREW] += 0 < last_size < len(event.decodes)
     evidence[Evidence.BATCH_SHRANK] += 0 < len(event.decodes) < last_size
 
 
-def steps_keep_their_limits(inquiry: Inquiry) -> Iterator[Finding]:
-    assert inquiry.trace is not None
-    settings, evidence, last_size = inquiry.settings, inquiry.evidence, 0
+def steps_keep_their_limits(run: JudgedRun) -> Iterator[Finding]:
+    assert run.trace is not None
+    settings, evidence, last_size = run.settings, run.evidence, 0
     running: set[str] = set()
     in_flight: dict[int, set[str]] = {}
-    for event in inquiry.trace.events:
+    for event in run.trace.events:
         match event:
             case Admitted():
                 running.add(event.request)
             case Launched():
-                yield from _launch(inquiry, event, running, last_size)
+                yield from _launch(run, event, running, last_size)
                 yield from _too_many("steps in flight before it", event.step, int(settings.overlap), len(in_flight))
                 evidence[Evidence.OVERLAPPED] += bool(in_flight)
                 in_flight[event.step] = {*event.decodes, *(request for request, _, _ in event.prefills)}
@@ -78,14 +78,14 @@ def steps_keep_their_limits(inquiry: Inquiry) -> Iterator[Finding]:
                     yield Finding(Phase.ACCOUNTING, claim, event.request, event.step)
 
 
-def every_pass_is_shown(inquiry: Inquiry) -> Iterator[Finding]:
+def every_pass_is_shown(run: JudgedRun) -> Iterator[Finding]:
     """The checks of sizes read the `Forward` events, so those must cover the rows of every step."""
-    assert inquiry.trace is not None
+    assert run.trace is not None
     shown: Counter[tuple[int, str]] = Counter()
-    for forward in inquiry.trace.of(Forward):
+    for forward in run.trace.of(Forward):
         shown[forward.step, forward.model] += forward.rows
-    for event in inquiry.trace.of(Launched):
-        needed = {"target": _rows(inquiry.settings, event), "draft": int(inquiry.settings.drafter is not None)}
+    for event in run.trace.of(Launched):
+        needed = {"target": _rows(run.settings, event), "draft": int(run.settings.drafter is not None)}
         for model, rows in needed.items():
             if shown[event.step, model] < rows:
                 claim, actual = f"the trace lacks a pass of the {model}", f"{shown[event.step, model]} rows"
@@ -105,15 +105,15 @@ def row_bound(settings: Settings, padded: bool = False) -> int | None:
     return (budget if padded else min(budget, settings.max_num_seqs * longest)) + settings.max_num_seqs * extra
 
 
-def warm_up_covers_every_batch(inquiry: Inquiry) -> Iterator[Finding]:
-    assert inquiry.trace is not None
-    bound, passes = row_bound(inquiry.settings), list(inquiry.trace.of(Forward))
-    most = row_bound(inquiry.settings, padded=inquiry.settings.graphs)
+def warm_up_covers_every_batch(run: JudgedRun) -> Iterator[Finding]:
+    assert run.trace is not None
+    bound, passes = row_bound(run.settings), list(run.trace.of(Forward))
+    most = row_bound(run.settings, padded=run.settings.graphs)
     for event in passes:
         yield from _too_many(f"rows in the {event.model}'s pass", event.step, most, event.rows)
-    if not inquiry.settings.warmup:
+    if not run.settings.warmup:
         return
-    inquiry.evidence[Evidence.WARMED_UP] += sum(event.warmup for event in passes)
+    run.evidence[Evidence.WARMED_UP] += sum(event.warmup for event in passes)
     largest = {
         name: max((e.rows for e in passes if e.warmup and e.model == name), default=0) for name in ("target", "draft")
     }
@@ -158,15 +158,15 @@ def _advance(event: Launched, running: dict[str, _Running]) -> Iterator[Finding]
             one.missing -= one.emits
 
 
-def every_request_advances(inquiry: Inquiry) -> Iterator[Finding]:
-    assert inquiry.trace is not None and inquiry.settings.max_model_len
+def every_request_advances(run: JudgedRun) -> Iterator[Finding]:
+    assert run.trace is not None and run.settings.max_model_len
     running: dict[str, _Running] = {}
-    for event in inquiry.trace.events:
+    for event in run.trace.events:
         match event:
             case Admitted():
-                story = inquiry.stories[event.request]
+                story = run.stories[event.request]
                 prompt = len(story.request.prompt)
-                limit = min(prompt + story.request.max_new_tokens, inquiry.settings.max_model_len)
+                limit = min(prompt + story.request.max_new_tokens, run.settings.max_model_len)
                 end = story.prefill_end(event.known)
                 running[event.request] = _Running(end, limit - event.known, emits=event.known == prompt)
             case Launched():

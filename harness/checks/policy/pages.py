@@ -8,7 +8,7 @@ from typing import get_args
 
 from specparity.engine.scenario import CacheName
 from specparity.engine.trace import Admitted, Decoded, Evicted, Launched, Pages, Published, Released
-from specparity.harness.checks.judged_run import Inquiry
+from specparity.harness.checks.judged_run import JudgedRun
 from specparity.harness.core.verdicts import Finding, Phase
 
 
@@ -26,12 +26,12 @@ def _ownership(event: Pages, published: set[int], running: set[str]) -> Iterator
     yield "a published block lies in a free page", published.intersection(event.free)
 
 
-def _amounts(inquiry: Inquiry, event: Pages, lengths: dict[str, int]) -> Iterator[Finding]:
+def _amounts(run: JudgedRun, event: Pages, lengths: dict[str, int]) -> Iterator[Finding]:
     """An engine may reserve ahead for a few steps at their largest."""
-    shape, size = inquiry.settings.shape, inquiry.settings.page_size
+    shape, size = run.settings.shape, run.settings.page_size
     ahead = 4 * (shape.num_draft_tokens + shape.num_steps * (shape.topk + 1))
     for request, pages in event.held.items() if event.cache != "state" else ():
-        story = inquiry.stories[request]
+        story = run.stories[request]
         length = lengths.get(request, 0)
         least, most = math.ceil(length / size), math.ceil((max(length, len(story.tokens)) + ahead) / size)
         if not least <= len(pages) <= most:
@@ -41,11 +41,11 @@ def _amounts(inquiry: Inquiry, event: Pages, lengths: dict[str, int]) -> Iterato
             )
 
 
-def pages_have_one_owner(inquiry: Inquiry) -> Iterator[Finding]:
-    assert inquiry.trace is not None
+def pages_have_one_owner(run: JudgedRun) -> Iterator[Finding]:
+    assert run.trace is not None
     published: dict[str, set[int]] = defaultdict(set)
     lengths: dict[str, int] = {}
-    for event in inquiry.trace.events:
+    for event in run.trace.events:
         match event:
             case Published():
                 published[event.cache].add(event.page)
@@ -66,15 +66,15 @@ def pages_have_one_owner(inquiry: Inquiry) -> Iterator[Finding]:
                         actual = f"{event.cache} cache: " + ", ".join(sorted(map(str, culprits))[:8])
                         yield Finding(Phase.ACCOUNTING, claim, step=event.step, actual=actual)
                         return
-                yield from _amounts(inquiry, event, lengths)
+                yield from _amounts(run, event, lengths)
 
 
-def pressure_evicts_no_more_than_it_needs(inquiry: Inquiry) -> Iterator[Finding]:
+def pressure_evicts_no_more_than_it_needs(run: JudgedRun) -> Iterator[Finding]:
     """After an eviction for room no page is free, unless something else has freed one since the last report."""
-    assert inquiry.trace is not None
+    assert run.trace is not None
     pressed: set[str] = set()
     excused: set[str] = set()
-    for event in inquiry.trace.events:
+    for event in run.trace.events:
         match event:
             case Evicted():
                 (pressed if event.cause == "pressure" else excused).add(event.cache)

@@ -17,7 +17,7 @@ from specparity.engine.trace import (
     Released,
     Trace,
 )
-from specparity.harness.checks.judged_run import Inquiry
+from specparity.harness.checks.judged_run import JudgedRun
 from specparity.harness.core.evidence import Evidence
 from specparity.harness.core.verdicts import Finding, Phase
 
@@ -88,30 +88,30 @@ def hosts_agree(traces: Mapping[int, Trace]) -> Iterator[Finding]:
         yield _finding(Phase.ACCOUNTING, "the schedulers of two ranks decided differently", *parting)
 
 
-def devices_match_their_host(inquiry: Inquiry) -> Iterator[Finding]:
+def devices_match_their_host(run: JudgedRun) -> Iterator[Finding]:
     """Ranks that agree with each other could all be wrong about the step, the count or the length."""
-    assert inquiry.trace is not None
-    held = set(inquiry.trace.of(Advanced))
-    for event in inquiry.trace.of(Decoded) if inquiry.settings.num_ranks > 1 else ():
+    assert run.trace is not None
+    held = set(run.trace.of(Advanced))
+    for event in run.trace.of(Decoded) if run.settings.num_ranks > 1 else ():
         if (settled := _decision(event)) not in held:
             claim = "a rank's device does not hold what its host settled"
             yield Finding(Phase.ACCOUNTING, claim, event.request, event.step, expected=_said(settled))
 
 
-def each_replica(inquiry: Inquiry) -> Iterator[Inquiry]:
+def each_replica(run: JudgedRun) -> Iterator[JudgedRun]:
     """A replica has its own steps, pages and graphs, so it is judged as an engine of its own."""
-    if not inquiry.run.replicas:
-        yield inquiry
-    for run in inquiry.run.replicas:
-        yield (replica := Inquiry(inquiry.subject, run))
-        inquiry.findings += replica.findings
-        inquiry.evidence.update(replica.evidence)
-        inquiry.within_noise |= replica.within_noise
+    if not run.played.replicas:
+        yield run
+    for played in run.played.replicas:
+        yield (replica := JudgedRun(run.subject, played))
+        run.findings += replica.findings
+        run.evidence.update(replica.evidence)
+        run.within_noise |= replica.within_noise
 
 
-def count_meetings(inquiry: Inquiry) -> None:
-    assert inquiry.trace is not None
-    trace, evidence = inquiry.trace, inquiry.evidence
+def count_meetings(run: JudgedRun) -> None:
+    assert run.trace is not None
+    trace, evidence = run.trace, run.evidence
     for collective in trace.of(Collective):
         evidence[Evidence.COLLECTIVES] += 1
         evidence[Evidence.REPLAYED_COLLECTIVES] += collective.replayed

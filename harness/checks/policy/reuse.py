@@ -8,26 +8,26 @@ from collections.abc import Iterator
 
 from specparity.engine.requests import Tokens
 from specparity.engine.trace import Admitted, Decoded, Evicted, Pages, Prefilled, Published, Settled
-from specparity.harness.checks.judged_run import Inquiry, Story
+from specparity.harness.checks.judged_run import JudgedRun, RequestStory
 from specparity.harness.core.checkpoints import contents_digest, locate
 from specparity.harness.core.evidence import Evidence
 from specparity.harness.core.verdicts import Finding, Phase
 
-Block = tuple[bytes, Tokens]
+BlockKey = tuple[bytes, Tokens]
 """The adapter's weights, and every token on which the block's contents depend."""
 
 
 class _Cache:
     def __init__(self, size: int, shifted: bool, whole_chain: bool, adapters: dict[str | None, bytes]) -> None:
         self.size, self.shifted, self.whole_chain, self.adapters = size, shifted, whole_chain, adapters
-        self.pages: dict[int, Block] = {}
-        self.blocks: set[Block] = set()
-        self.superseded: set[Block] = set()
+        self.pages: dict[int, BlockKey] = {}
+        self.blocks: set[BlockKey] = set()
+        self.superseded: set[BlockKey] = set()
 
-    def block(self, story: Story, end: int) -> Block:
+    def block(self, story: RequestStory, end: int) -> BlockKey:
         return self.adapters[story.adapter], story.tokens[: end + self.shifted]
 
-    def match(self, story: Story, most: int) -> int:
+    def match(self, story: RequestStory, most: int) -> int:
         match = 0
         for end in range(self.size, most + 1, self.size):
             if self.block(story, end) in self.blocks:
@@ -38,10 +38,10 @@ class _Cache:
 
 
 class _Audit:
-    def __init__(self, inquiry: Inquiry, names: set[str]) -> None:
-        self.inquiry, self.settings = inquiry, inquiry.settings
-        page_size, shifted = self.settings.page_size, bool(inquiry.drafter and inquiry.drafter.shifted)
-        sources = {story.adapter for story in inquiry.stories.values()}
+    def __init__(self, run: JudgedRun, names: set[str]) -> None:
+        self.run, self.settings = run, run.settings
+        page_size, shifted = self.settings.page_size, bool(run.drafter and run.drafter.shifted)
+        sources = {story.adapter for story in run.stories.values()}
         adapters = {source: contents_digest(locate(source)) if source else b"" for source in sources}
         possible = {
             "target": _Cache(page_size, False, True, adapters),
@@ -53,17 +53,17 @@ class _Audit:
         self.publishable: dict[str, int] = {}
         self.due: dict[str, int] = {}
         """For each request that advanced in this step, the position from which its blocks are now due."""
-        self.new_turn: Story | None = None
+        self.new_turn: RequestStory | None = None
         """The request whose result is being settled, if that ended its prompt."""
 
-    def admitted(self, event: Admitted, story: Story) -> Iterator[Finding]:
+    def admitted(self, event: Admitted, story: RequestStory) -> Iterator[Finding]:
         end = self.prefill_ends[event.request] = story.prefill_end(event.known)
         self.publishable[event.request] = event.hit
         matches = {name: cache.match(story, end - 1) for name, cache in self.caches.items()}
         expected = 0 if story.request.prompt_logprobs else end - 1
         for cache in self.caches.values():
             expected = cache.match(story, expected)
-        evidence = self.inquiry.evidence
+        evidence = self.run.evidence
         evidence[Evidence.UNEQUAL_MATCHES] += matches.get("draft", matches["target"]) != matches["target"]
         evidence[Evidence.SAVED_STATE_HITS] += "state" in matches and event.hit > 0
         if event.hit != expected:
@@ -71,7 +71,7 @@ class _Audit:
             claim = more if event.hit > expected else "a request did not reuse all that the caches back"
             backed = f"{expected} tokens (" + ", ".join(f"{name} backs {n}" for name, n in matches.items()) + ")"
             yield story.finding(Phase.CACHE_REUSE, claim, event.step, expected=backed, actual=f"{event.hit} tokens")
-        if event is story.stays[0].admitted and story.output.cached_tokens != event.hit:
+        if event is story.admissions[0].admitted and story.output.cached_tokens != event.hit:
             claim, said = "the reported cache hit is not the real one", str(story.output.cached_tokens)
             yield story.finding(Phase.CACHE_REUSE, claim, event.step, expected=str(event.hit), actual=said)
 
@@ -81,7 +81,7 @@ class _Audit:
             self.due.setdefault(request, self.publishable[request])
             self.publishable[request] = settled
 
-    def published(self, event: Published, story: Story) -> Iterator[Finding]:
+    def published(self, event: Published, story: RequestStory) -> Iterator[Finding]:
         cache = self.caches[event.cache]
         cache.pages[event.page] = block = cache.block(story, event.end)
         cache.blocks.add(block)
@@ -98,24 +98,24 @@ class _Audit:
         if (block := cache.pages.pop(event.page, None)) is not None:
             cache.blocks.discard(block)
             cache.superseded.update([block] if event.cause == "superseded" else [])
-        self.inquiry.evidence[Evidence.EVICTIONS] += event.cause == "pressure"
-        self.inquiry.evidence[Evidence.SUPERSEDED] += event.cause == "superseded"
+        self.run.evidence[Evidence.EVICTIONS] += event.cause == "pressure"
+        self.run.evidence[Evidence.SUPERSEDED] += event.cause == "superseded"
         if event.cause == "superseded" and not (block and self.is_outdated(cache, block)):
             yield Finding(Phase.CACHE_REUSE, "a block was superseded that no new turn had outdated", step=event.step)
 
-    def is_outdated(self, cache: _Cache, block: Block) -> bool:
+    def is_outdated(self, cache: _Cache, block: BlockKey) -> bool:
         """It belongs to another turn of the new turn's conversation, and not to the new turn's prompt."""
         turn, end = self.new_turn, len(block[1]) - cache.shifted
         if self.settings.commit_policy != "per_conversation" or turn is None or turn.request.conversation is None:
             return False
-        talk = (one for one in self.inquiry.stories.values() if one.request.conversation == turn.request.conversation)
+        talk = (one for one in self.run.stories.values() if one.request.conversation == turn.request.conversation)
         in_prompt = end <= len(turn.request.prompt) and cache.block(turn, end) == block
         return not in_prompt and any(cache.block(other, end) == block for other in talk if other is not turn)
 
     def settled(self, event: Settled) -> Iterator[Finding]:
         for name, cache in self.caches.items():
             for request, start in self.due.items():
-                story = self.inquiry.stories[request]
+                story = self.run.stories[request]
                 for end in range((start // cache.size + 1) * cache.size, self.publishable[request] + 1, cache.size):
                     block = cache.block(story, end)
                     if block not in cache.blocks and block not in cache.superseded:
@@ -127,10 +127,10 @@ class _Audit:
         self.due.clear()
 
 
-def reuse_is_exact(inquiry: Inquiry) -> Iterator[Finding]:
-    assert inquiry.trace is not None
-    audit, stories = _Audit(inquiry, {event.cache for event in inquiry.trace.of(Pages)}), inquiry.stories
-    for event in inquiry.trace.events:
+def reuse_is_exact(run: JudgedRun) -> Iterator[Finding]:
+    assert run.trace is not None
+    audit, stories = _Audit(run, {event.cache for event in run.trace.of(Pages)}), run.stories
+    for event in run.trace.events:
         match event:
             case Published():
                 yield from audit.published(event, stories[event.request])

@@ -36,7 +36,7 @@ class Steps:
         pass
 
 
-class Worker:
+class LoadedModel:
     def load(self, model: str, assistant: str | None, adapters: list[str], dtype: str, device: str) -> None:
         import torch
         import transformers
@@ -178,7 +178,7 @@ def main() -> None:
     # Whatever a library prints must not be taken for a reply.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    worker = Worker()
+    worker = LoadedModel()
     for line in sys.stdin:
         name, arguments = json.loads(line)
         method: Callable[..., Any] = getattr(worker, name)

@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     import torch
 
-    from specparity.harness.commands.acceptance.job import Job, run
+    from specparity.harness.commands.acceptance.job import AcceptanceJob, run
     from specparity.harness.commands.acceptance.result import prepare_folder
 
     generating = args.max_new_tokens is not None or args.ignore_eos or args.no_chat_template
@@ -61,7 +61,7 @@ def main(args: argparse.Namespace) -> int:
         "the file gives the outputs, so --max-new-tokens, --ignore-eos and --no-chat-template have no effect",
     )
     server = Options(engine=args.engine, candidate=args.candidate, config=args.config, timeout=args.timeout)
-    job = Job(
+    job = AcceptanceJob(
         model=args.model,
         draft=args.draft,
         prompts=args.prompts,

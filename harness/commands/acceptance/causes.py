@@ -9,28 +9,28 @@ from typing import Any
 
 import torch
 
-from specparity.harness.commands.acceptance.result import Result
+from specparity.harness.commands.acceptance.result import AcceptanceResult
 from specparity.harness.oracle.blocks import BlockDecoder
-from specparity.harness.oracle.config import Config
+from specparity.harness.oracle.config import CheckpointConfig
 from specparity.harness.oracle.drafters import Drafter, Eagle, Eagle3
 from specparity.harness.oracle.heads import EAGLE3_LAYERS, default_eagle3_layers
 
-Property = Callable[[Drafter, Config], bool]
+Property = Callable[[Drafter, CheckpointConfig], bool]
 
 
-def _has_bias(head: Drafter, config: Config) -> bool:
+def _has_bias(head: Drafter, config: CheckpointConfig) -> bool:
     return "fc.bias" in head.net.weights and bool(head.net.weights["fc.bias"].any())
 
 
-def _lacks_bias(head: Drafter, config: Config) -> bool:
+def _lacks_bias(head: Drafter, config: CheckpointConfig) -> bool:
     return isinstance(head, Eagle) and "fc.bias" not in head.net.weights
 
 
-def _layers_only_nested(head: Drafter, config: Config) -> bool:
+def _layers_only_nested(head: Drafter, config: CheckpointConfig) -> bool:
     return _own_layers(head) and not config.get(EAGLE3_LAYERS)
 
 
-def _layers_only_on_top(head: Drafter, config: Config) -> bool:
+def _layers_only_on_top(head: Drafter, config: CheckpointConfig) -> bool:
     return _own_layers(head) and not config.section("eagle_config").get(EAGLE3_LAYERS)
 
 
@@ -38,11 +38,11 @@ def _own_layers(head: Drafter) -> bool:
     return isinstance(head, Eagle3) and head.layers != default_eagle3_layers(head.target.arch)
 
 
-def _own_embedding(head: Drafter, config: Config) -> bool:
+def _own_embedding(head: Drafter, config: CheckpointConfig) -> bool:
     return isinstance(head, Eagle | Eagle3) and _differs_from_target(head, "embed_tokens.weight")
 
 
-def _own_lm_head(head: Drafter, config: Config) -> bool:
+def _own_lm_head(head: Drafter, config: CheckpointConfig) -> bool:
     return isinstance(head, Eagle) and _differs_from_target(head, "lm_head.weight")
 
 
@@ -55,20 +55,20 @@ def _differs_from_target(head: Drafter, name: str) -> bool:
     return not all(torch.allclose(a, b, atol=1e-6) for a, b in zip(own.split(1024), theirs.split(1024), strict=True))
 
 
-def _residual_unstated(head: Drafter, config: Config) -> bool:
+def _residual_unstated(head: Drafter, config: CheckpointConfig) -> bool:
     return config.get("speculators_model_type") == "eagle3" and config.get("norm_before_residual") is None
 
 
-def _normed_residual(head: Drafter, config: Config) -> bool:
+def _normed_residual(head: Drafter, config: CheckpointConfig) -> bool:
     return isinstance(head, Eagle3) and head.norm_before_residual
 
 
-def _norms_only_nested(head: Drafter, config: Config) -> bool:
+def _norms_only_nested(head: Drafter, config: CheckpointConfig) -> bool:
     flags = ("fc_norm", "norm_output", "norm_before_residual")
     return isinstance(head, Eagle3) and any(getattr(head, flag) and not config.get(flag) for flag in flags)
 
 
-def _causal_by_layer(head: Drafter, config: Config) -> bool:
+def _causal_by_layer(head: Drafter, config: CheckpointConfig) -> bool:
     if not isinstance(head.net, BlockDecoder) or config.get("speculators_model_type") != "dflash":
         return False
     everywhere = not config.get("sliding_window_non_causal", True)
@@ -93,7 +93,7 @@ CAUSES: tuple[tuple[str, Property, str], ...] = (
 
 def likely_causes(head: Drafter, origin: str | None) -> tuple[str, ...]:
     """`origin` is the engine's name and version. Without one, every engine's rows apply."""
-    config = Config.read(head.net.weights.folder / "config.json")
+    config = CheckpointConfig.read(head.net.weights.folder / "config.json")
     return tuple(
         f"{engine} {does}"
         for engine, holds, does in CAUSES
@@ -102,7 +102,7 @@ def likely_causes(head: Drafter, origin: str | None) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class Explained(Result):
+class Explained(AcceptanceResult):
     causes: tuple[str, ...] = ()
 
     def as_json(self) -> dict[str, Any]:

@@ -16,8 +16,8 @@ MOST = 1 << 32
 def recorded(recording: Recording, path: Path) -> list[Continuation]:
     origin = f"{recording.info.name} {recording.info.version}, as recorded"
     return [
-        Continuation(take.request.prompt, take.tokens, (), take.acceptance, f"{path}, take {number}", origin)
-        for number, take in enumerate(recording.takes)
+        Continuation(scored.request.prompt, scored.tokens, (), scored.acceptance, f"{path}, take {number}", origin)
+        for number, scored in enumerate(recording.scored_outputs)
     ]
 
 

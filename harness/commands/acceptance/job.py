@@ -17,7 +17,7 @@ from specparity.harness.commands.acceptance.causes import Explained, likely_caus
 from specparity.harness.commands.acceptance.counting import NEAR_TIE, count, generated, streamed
 from specparity.harness.commands.acceptance.files import read_continuations, recorded
 from specparity.harness.commands.acceptance.prompts import Encoded, encode_prompts
-from specparity.harness.commands.acceptance.result import Result, Setup
+from specparity.harness.commands.acceptance.result import AcceptanceResult, Setup
 from specparity.harness.commands.acceptance.serving import ask_server
 from specparity.harness.core.checkpoints import locate_named
 from specparity.harness.core.options import Options
@@ -25,7 +25,7 @@ from specparity.harness.core.tolerance import precision_named
 from specparity.harness.oracle import DraftOracle, Oracle, drafter_kind
 from specparity.harness.oracle.acceptance import Continuation
 from specparity.harness.oracle.architecture import refuse_unreadable
-from specparity.harness.oracle.config import Config
+from specparity.harness.oracle.config import CheckpointConfig
 from specparity.harness.prompts import Prompt
 
 Progress = Callable[[str], None]
@@ -36,7 +36,7 @@ DEFAULT_CONTEXT = 1 << 17
 
 
 @dataclass(frozen=True)
-class Job:
+class AcceptanceJob:
     model: str
     draft: str
     prompts: Path | None
@@ -90,7 +90,7 @@ class Source:
     noise: float = NEAR_TIE
 
 
-def run(job: Job, progress: Progress) -> Result:
+def run(job: AcceptanceJob, progress: Progress) -> AcceptanceResult:
     # Some GPU containers turn TF32 on, whose error is far above a near-tie.
     torch.set_float32_matmul_precision("highest")
     target, draft = (
@@ -125,7 +125,7 @@ def run(job: Job, progress: Progress) -> Result:
 
 
 def _generated(
-    job: Job, oracle: Oracle, drafter: DraftOracle, shapes: tuple[TreeShape, ...], progress: Progress
+    job: AcceptanceJob, oracle: Oracle, drafter: DraftOracle, shapes: tuple[TreeShape, ...], progress: Progress
 ) -> Source:
     encoded, lookahead = _encoded(job, oracle), max(shape.num_steps for shape in shapes)
     lengths = [len(prompt) + job.max_new_tokens + lookahead for prompt in encoded.prompts]
@@ -139,7 +139,9 @@ def _generated(
     return Source(continuations, len(requests), shapes, *_described(job, encoded))
 
 
-def _served(job: Job, server: Options, kind: str, oracle: Oracle, drafter: DraftOracle, progress: Progress) -> Source:
+def _served(
+    job: AcceptanceJob, server: Options, kind: str, oracle: Oracle, drafter: DraftOracle, progress: Progress
+) -> Source:
     encoded, shapes = _encoded(job, oracle), job.shapes(kind)
     insist(len(shapes) == 1, "a server runs one shape, so ask for one")
     check_memory(oracle, drafter, [len(prompt) + job.max_new_tokens for prompt in encoded.prompts], streaming=True)
@@ -173,14 +175,14 @@ def _given(
     return Source(streamed(oracle, drafter, given), len(given), shapes, prompts, 0, tokens, noise)
 
 
-def _encoded(job: Job, oracle: Oracle) -> Encoded:
+def _encoded(job: AcceptanceJob, oracle: Oracle) -> Encoded:
     def check(prompt: Prompt, tokens: Tokens) -> None:
         _check_requests(oracle, [(prompt.place, tokens)], job.max_new_tokens)
 
     return encode_prompts(oracle.target.decoder.weights.folder, job.prompts, job.chat_template, check)
 
 
-def _described(job: Job, encoded: Encoded) -> tuple[str, int, str]:
+def _described(job: AcceptanceJob, encoded: Encoded) -> tuple[str, int, str]:
     return (
         f"{len(encoded.prompts)} {f'from {job.prompts}' if job.prompts else 'built in'}; {encoded.note}",
         encoded.templated,
@@ -194,7 +196,7 @@ def _noise(precision: str, measured: Noise) -> float:
 
 
 def _check_requests(oracle: Oracle, requests: Iterable[tuple[str, Tokens]], new_tokens: int) -> None:
-    config = Config.read(oracle.target.decoder.weights.folder / "config.json")
+    config = CheckpointConfig.read(oracle.target.decoder.weights.folder / "config.json")
     context = config.size("max_position_embeddings", DEFAULT_CONTEXT)
     for place, tokens in requests:
         length = len(tokens) + new_tokens

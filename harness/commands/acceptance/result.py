@@ -35,7 +35,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Result:
+class AcceptanceResult:
     setup: Setup
     shapes: tuple[TreeShape, ...]
     requests: tuple[Counted, ...]

@@ -9,13 +9,13 @@ from specparity.engine.errors import InputError, insist
 from specparity.engine.requests import Request
 from specparity.engine.scenario import Scenario
 from specparity.engine.settings import OWN_DRAFTER, TreeShape
-from specparity.harness.clients.checked import Guard
+from specparity.harness.clients.checked import CheckedClient
 from specparity.harness.core.features import Feature
 from specparity.harness.core.options import Options
 from specparity.harness.core.verdicts import EngineError, Unsupported
 from specparity.harness.drivers.served.config import load_config
 from specparity.harness.drivers.served.driver import play
-from specparity.harness.drivers.served.pool import Stage
+from specparity.harness.drivers.served.pool import ServerPool
 from specparity.harness.oracle.acceptance import Continuation
 from specparity.harness.prompts.tokenizer import has_tokenizer
 
@@ -41,25 +41,25 @@ def ask_server(
         # A client wants a tokenizer, and the server's own path to it may mean nothing here.
         config = replace(config, candidate=replace(config.candidate, connection=replace(connection, model=str(target))))
     settings = replace(config.settings, drafter=kind, **(asdict(shape) if shape else {}))
-    with closing(Stage(config, baseline_optional=True)) as stage:
-        guard = stage.candidate(settings)
-        info, runs = guard.info, guard.run(lambda: guard.client.effective(settings))
-        _check_offered(guard)
+    with closing(ServerPool(config, baseline_optional=True)) as pool:
+        checked = pool.candidate(settings)
+        info, runs = checked.info, checked.run(lambda: checked.client.effective(settings))
+        _check_offered(checked)
         if runs.drafter is None:
             raise Unsupported(f"{info.name} runs without speculation")
-        if others := ", ".join(f"{name}={value}" for name, value in guard.acceptance_settings().items()):
+        if others := ", ".join(f"{name}={value}" for name, value in checked.acceptance_settings().items()):
             raise Unsupported(f"{info.name} runs with {others}, which changes its acceptance; start it without that")
         same_kind = runs.drafter == kind or (runs.drafter, kind) == (OWN_DRAFTER, "draft_model")
         insist(same_kind, f"{info.name} drafts with {runs.drafter}, and --draft is of the kind {kind}")
         insist(
-            shape or options.config or "num_steps" in guard.stated(),
+            shape or options.config or "num_steps" in checked.stated(),
             f"{info.name} does not say how many steps it drafts: give its --num-steps, and --topk for a tree",
         )
         insist(shape in (None, runs.shape), f"{info.name} runs {runs.shape}, which is not the shape that was asked for")
         continuations = []
         for number, request in enumerate(requests):
             progress(f"asking {info.name}, request {number + 1} of {len(requests)}")
-            output = play(guard, replace(runs, prefix_cache=False), Scenario.together(request)).outputs[request.id]
+            output = play(checked, replace(runs, prefix_cache=False), Scenario.together(request)).outputs[request.id]
             place, origin = f"request {number}", f"{info.name} {info.version}"
             try:
                 continuations.append(Continuation(request.prompt, output.tokens, (), output.acceptance, place, origin))
@@ -68,9 +68,9 @@ def ask_server(
     return Served(continuations, runs.shape, str(info.precision))
 
 
-def _check_offered(guard: Guard) -> None:
-    info = guard.info
-    if not guard.client.real_tokens:
+def _check_offered(checked: CheckedClient) -> None:
+    info = checked.info
+    if not checked.client.real_tokens:
         raise Unsupported(f"{info.name} does not show its token ids")
     if Feature.ACCEPTANCE not in info.features:
         hint = info.hints.get(Feature.ACCEPTANCE)

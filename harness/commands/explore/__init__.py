@@ -69,7 +69,7 @@ def main(args: argparse.Namespace) -> int:
     insist(args.scenarios is None or args.scenarios > 0, f"--scenarios {args.scenarios} is not a positive number")
 
     from specparity.harness.commands.explore import session
-    from specparity.harness.commands.explore.explorer import Explorer, Plan
+    from specparity.harness.commands.explore.explorer import ExploreLimits, Explorer
     from specparity.harness.judging.trial import check_writable
 
     def log(tally: Tally) -> None:
@@ -83,7 +83,7 @@ def main(args: argparse.Namespace) -> int:
         print(f"specparity: --device {options.device}: torch sees no GPU", file=sys.stderr)
         return Status.UNDECIDED
     with session.opened(options) as subject:
-        explorer = Explorer(subject, Plan(args.scenarios, args.shrink, args.keep_going, args.out), _show)
+        explorer = Explorer(subject, ExploreLimits(args.scenarios, args.shrink, args.keep_going, args.out), _show)
         status = Status.OK
         try:
             explorer.explore(started + 60 * args.minutes, log)

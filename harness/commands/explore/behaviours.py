@@ -8,7 +8,7 @@ from itertools import combinations, pairwise, takewhile
 
 from specparity.engine.settings import Settings
 from specparity.engine.trace import DummyPass
-from specparity.harness.checks.judged_run import Inquiry, Story
+from specparity.harness.checks.judged_run import JudgedRun, RequestStory
 from specparity.harness.commands.explore.settings import block_size
 from specparity.harness.core.evidence import Evidence
 
@@ -52,7 +52,7 @@ def of_settings(settings: Settings) -> Behaviours:
     return frozenset({f"drafter={settings.drafter}", f"target={settings.target}", *filter(switches.get, switches)})
 
 
-def _sources(run: Inquiry, story: Story) -> Iterator[Story]:
+def _sources(run: JudgedRun, story: RequestStory) -> Iterator[RequestStory]:
     """The earlier requests that can have written the last token of this one's hit."""
     hit = story.output.cached_tokens or 0
     for other in takewhile(lambda other: other is not story, run.stories.values()):
@@ -60,30 +60,30 @@ def _sources(run: Inquiry, story: Story) -> Iterator[Story]:
             yield other
 
 
-def _was_resumed(run: Inquiry, story: Story) -> bool:
+def _was_resumed(run: JudgedRun, story: RequestStory) -> bool:
     """Without a trace, any request of a run with a preemption may have been the one."""
-    return len(story.stays) > 1 if run.trace else bool(run.evidence[Evidence.PREEMPTIONS])
+    return len(story.admissions) > 1 if run.trace else bool(run.evidence[Evidence.PREEMPTIONS])
 
 
-def _was_cut(run: Inquiry, story: Story) -> bool:
+def _was_cut(run: JudgedRun, story: RequestStory) -> bool:
     """A chunk ended early because others took part of the step's token budget."""
-    chunks = (chunk for stay in story.stays for chunk in stay.prefills[:-1])
+    chunks = (chunk for admission in story.admissions for chunk in admission.prefills[:-1])
     return any(chunk.end - chunk.start < (run.settings.chunk_size or 0) for chunk in chunks)
 
 
-def _came_after_a_short_one(run: Inquiry, story: Story) -> bool:
+def _came_after_a_short_one(run: JudgedRun, story: RequestStory) -> bool:
     """A request of one block at most had ended before this one was admitted."""
-    if not story.stays:
+    if not story.admissions:
         return False
-    short = (one for one in run.stories.values() if one.stays and len(one.tokens) <= block_size(run.settings))
-    return any((end := one.stays[-1].released) and end.step < story.stays[0].admitted.step for one in short)
+    short = (one for one in run.stories.values() if one.admissions and len(one.tokens) <= block_size(run.settings))
+    return any((end := one.admissions[-1].released) and end.step < story.admissions[0].admitted.step for one in short)
 
 
-def _of_request(run: Inquiry, story: Story) -> Behaviours:
+def _of_request(run: JudgedRun, story: RequestStory) -> Behaviours:
     request, output, sources = story.request, story.output, list(_sources(run, story))
     steps, prompt = [event.step for event in story.decodes], len(request.prompt)
     counts = output.acceptance and output.acceptance.steps_by_count
-    ends = (other.stays[-1].released for other in run.stories.values() if other.stays)
+    ends = (other.admissions[-1].released for other in run.stories.values() if other.admissions)
     idle = [event.step for event in run.trace.of(DummyPass)] if run.trace else []
     seen = {
         "decoded": len(output.tokens) > 1,
@@ -95,9 +95,9 @@ def _of_request(run: Inquiry, story: Story) -> Behaviours:
         "reached the length limit": len(story.tokens) == run.settings.max_model_len
         and len(output.tokens) < request.max_new_tokens,
         "resumed": _was_resumed(run, story),
-        "resumed with a hit": any(stay.admitted.hit for stay in story.stays[1:]),
+        "resumed with a hit": any(admission.admitted.hit for admission in story.admissions[1:]),
         "read its output again in chunks": any(
-            prompt <= chunk.end for stay in story.stays[1:] for chunk in stay.prefills[:-1]
+            prompt <= chunk.end for admission in story.admissions[1:] for chunk in admission.prefills[:-1]
         ),
         "read a chunk that the budget cut": _was_cut(run, story),
         "had a step without drafts after one with": any(
@@ -116,10 +116,10 @@ def _of_request(run: Inquiry, story: Story) -> Behaviours:
             one.ended_inside_a_run and len(one.request.prompt) < (output.cached_tokens or 0) for one in sources
         ),
         "hit after its replica idled": any(
-            one.stays[-1].released and one.stays[-1].released.step < step < story.stays[0].admitted.step
+            one.admissions[-1].released and one.admissions[-1].released.step < step < story.admissions[0].admitted.step
             for one in sources
             for step in idle
-            if one.stays and story.stays
+            if one.admissions and story.admissions
         ),
         "chunks": prompt - (output.cached_tokens or 0) > (run.settings.chunk_size or prompt),
         "a deep run": counts and max(counts) >= 3,
@@ -132,9 +132,9 @@ def _of_request(run: Inquiry, story: Story) -> Behaviours:
     return frozenset(filter(seen.get, seen))
 
 
-def of_requests(run: Inquiry) -> list[Behaviours]:
+def of_requests(run: JudgedRun) -> list[Behaviours]:
     """Each replica counts its own steps, so its requests are read apart."""
-    replicas = [Inquiry(run.subject, replica) for replica in run.run.replicas] or [run]
+    replicas = [JudgedRun(run.subject, replica) for replica in run.played.replicas] or [run]
     return [_of_request(replica, story) for replica in replicas for story in replica.stories.values()]
 
 

@@ -11,15 +11,15 @@ from specparity.engine.errors import InputError
 from specparity.engine.requests import Request
 from specparity.engine.scenario import Scenario
 from specparity.engine.settings import Settings
-from specparity.harness.checks.judged_run import Inquiry
+from specparity.harness.checks.judged_run import JudgedRun
 from specparity.harness.commands.explore import behaviours, session
 from specparity.harness.commands.explore.behaviours import Behaviours, Combination
 from specparity.harness.commands.explore.scenarios import scenario_for
-from specparity.harness.commands.explore.settings import Choices, capacities, features, varied
+from specparity.harness.commands.explore.settings import SeededRandom, capacities, features, varied
 from specparity.harness.core.evidence import FROM_OUTSIDE, Evidence
 from specparity.harness.core.verdicts import Crash, EngineError, Failure, Unsupported
 from specparity.harness.judging.by_oracle import ReferenceSubject
-from specparity.harness.judging.case_runner import Examiner
+from specparity.harness.judging.case_runner import CaseRunner
 from specparity.harness.judging.narrowing import narrow
 from specparity.harness.judging.trial import Trial, save_trial
 from specparity.harness.reports.records import Case
@@ -34,8 +34,8 @@ class Steering:
     """Half of the trials are new. The others put a scenario that reached a rare history under other settings."""
 
     def __init__(self, subject: ReferenceSubject, seed: int) -> None:
-        self.subject, self.choose = subject, Choices(seed)
-        self.info = subject.adapter.describe()
+        self.subject, self.choose = subject, SeededRandom(seed)
+        self.info = subject.driver.describe()
         self.reached: set[Combination] = set()
         self.histories: Counter[str] = Counter()
         """How many trials had each."""
@@ -66,7 +66,7 @@ class Steering:
                 candidates.append(varied(self.choose, parent, fresh) if parent else fresh)
         return max(candidates, key=lambda settings: len(behaviours.combined(settings, requests) - self.reached))
 
-    def note(self, trial: Trial, run: Inquiry) -> set[Combination]:
+    def note(self, trial: Trial, run: JudgedRun) -> set[Combination]:
         """Returns all that the run reached."""
         requests = behaviours.of_requests(run)
         reached = behaviours.combined(trial.settings, requests)
@@ -90,7 +90,7 @@ _AXES_SHOWN = ("target", "drafter", "topk", "page_size", "commit_policy", "backe
 
 
 @dataclass(frozen=True)
-class Plan:
+class ExploreLimits:
     scenarios: int | None
     shrink_seconds: float
     keep_going: bool
@@ -120,9 +120,9 @@ def _cause(error: Exception) -> str:
 
 
 class Explorer:
-    def __init__(self, subject: ReferenceSubject, plan: Plan, on_failure: Callable[[Case], None]) -> None:
-        self.subject, self.plan, self.on_failure = subject, plan, on_failure
-        self.play, self.tally = Examiner(subject).judged, Tally()
+    def __init__(self, subject: ReferenceSubject, limits: ExploreLimits, on_failure: Callable[[Case], None]) -> None:
+        self.subject, self.limits, self.on_failure = subject, limits, on_failure
+        self.play, self.tally = CaseRunner(subject).judged, Tally()
         self.steering = Steering(subject, subject.options.seed)
 
     def explore(self, deadline: float, on_scenario: Callable[[Tally], None]) -> None:
@@ -130,14 +130,14 @@ class Explorer:
         while True:
             self.judge(self.steering.next_trial())
             on_scenario(self.tally)
-            stopped = self.tally.causes and not self.plan.keep_going
-            if stopped or self.tally.scenarios == self.plan.scenarios or time.monotonic() >= deadline:
+            stopped = self.tally.causes and not self.limits.keep_going
+            if stopped or self.tally.scenarios == self.limits.scenarios or time.monotonic() >= deadline:
                 return
 
     def check_flags(self) -> None:
         """What the engine refuses here is the user's input. Whatever it refuses later, we generated."""
         with suppress(EngineError):
-            self.subject.adapter.run(self.subject.settings, Scenario.together(Request("first", (3,), 1)))
+            self.subject.driver.run(self.subject.settings, Scenario.together(Request("first", (3,), 1)))
 
     def judge(self, trial: Trial) -> None:
         tally = self.tally
@@ -162,12 +162,12 @@ class Explorer:
         """The trial is saved before it is shrunk, so an interruption loses nothing."""
         refused = isinstance(error, InputError)
         error = EngineError(f"the engine refused a valid scenario: {error}") if refused else error
-        path = save_trial(trial, str(error).partition("\n")[0], self.plan.out)
-        if self.plan.shrink_seconds and not refused:
-            narrowed, whole = narrow(trial, error, self.play, self.plan.shrink_seconds), path
+        path = save_trial(trial, str(error).partition("\n")[0], self.limits.out)
+        if self.limits.shrink_seconds and not refused:
+            narrowed, whole = narrow(trial, error, self.play, self.limits.shrink_seconds), path
             error = narrowed.error
             error.add_note(narrowed.summary)
-            path = save_trial(narrowed.trial, narrowed.note, self.plan.out)
+            path = save_trial(narrowed.trial, narrowed.note, self.limits.out)
             if path != whole:
                 whole.unlink(missing_ok=True)
         return session.failed(path, error, self.subject.options)

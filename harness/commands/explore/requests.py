@@ -7,7 +7,7 @@ from functools import partial
 from specparity.engine.constraints import Automaton
 from specparity.engine.requests import Request, Sampling, Tokens
 from specparity.engine.settings import Settings
-from specparity.harness.commands.explore.settings import Choices, block_size
+from specparity.harness.commands.explore.settings import SeededRandom, block_size
 from specparity.harness.core.features import Feature
 from specparity.harness.prompts.tiny import random_prompt
 from specparity.harness.workloads.builder import Builder
@@ -21,7 +21,7 @@ Submission = tuple[Request, str | None]
 
 @dataclass(frozen=True)
 class Requests:
-    choose: Choices
+    choose: SeededRandom
     settings: Settings
     make: Builder
     greedy: Callable[[Request, str | None], Tokens]

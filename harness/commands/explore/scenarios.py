@@ -6,17 +6,17 @@ from specparity.engine.requests import Request, Tokens
 from specparity.engine.scenario import (
     Abort,
     CacheName,
-    Event,
     Evict,
     LoadAdapter,
     Scenario,
+    ScenarioEvent,
     Submit,
     UnloadAdapter,
     Wait,
 )
 from specparity.engine.settings import Settings
 from specparity.harness.commands.explore.requests import Requests, Submission
-from specparity.harness.commands.explore.settings import Choices
+from specparity.harness.commands.explore.settings import SeededRandom
 from specparity.harness.core.features import Feature
 from specparity.harness.workloads.builder import Builder
 
@@ -31,7 +31,7 @@ class _Script:
         self.loaded: dict[str, str] = {}
         self.earlier: list[Submission] = []
 
-    def adapter(self) -> Iterator[Event]:
+    def adapter(self) -> Iterator[ScenarioEvent]:
         """A name may come to stand for other weights, and the same weights may have two names."""
         sources = (*self.make.info.adapters, *filter(None, [self.make.default_adapter] * 4))
         if self.with_adapters and (not self.loaded or self.choose.one_in(3)):
@@ -39,7 +39,7 @@ class _Script:
             self.loaded[name] = source
             yield LoadAdapter(name, source)
 
-    def arrival(self) -> Iterator[Event]:
+    def arrival(self) -> Iterator[ScenarioEvent]:
         choose, requests = self.choose, self.requests
         yield from self.adapter()
         name = choose.among((*self.loaded, *self.loaded, None))
@@ -56,7 +56,7 @@ class _Script:
         self.earlier.append((request, source))
         yield Submit(request)
 
-    def interlude(self) -> Iterator[Event]:
+    def interlude(self) -> Iterator[ScenarioEvent]:
         choose = self.choose
         if choose.one_in(2):
             yield Wait(choose.among((None, None, 1, 1, 2, 3, 5)))
@@ -71,14 +71,14 @@ class _Script:
             del self.loaded[name]
             yield UnloadAdapter(name)
 
-    def events(self) -> Iterator[Event]:
+    def events(self) -> Iterator[ScenarioEvent]:
         for _ in range(self.choose.among((2, 2, 3, 3, 3, 4, 4, 6))):
             yield from self.arrival()
             yield from self.interlude()
         if self.choose.one_in(2):
             yield from self.later_turns()
 
-    def later_turns(self) -> Iterator[Event]:
+    def later_turns(self) -> Iterator[ScenarioEvent]:
         """When all is over, some requests come back and reuse whatever the steps since have left in the caches."""
         yield Wait()
         for earlier, source in self.earlier[: self.choose.between(1, 3)]:
@@ -88,7 +88,7 @@ class _Script:
 
 
 def scenario_for(
-    choose: Choices, settings: Settings, make: Builder, greedy: Callable[[Request, str | None], Tokens]
+    choose: SeededRandom, settings: Settings, make: Builder, greedy: Callable[[Request, str | None], Tokens]
 ) -> Scenario:
     longest_output = choose.among((11, 11, 22))
     return Scenario(tuple(_Script(Requests(choose, settings, make, greedy, longest_output)).events()))

@@ -20,7 +20,7 @@ from specparity.engine.settings import (
 T = TypeVar("T")
 
 
-class Choices:
+class SeededRandom:
     def __init__(self, seed: int) -> None:
         self._random = Random(seed)
 
@@ -52,7 +52,7 @@ _VARIED_TOGETHER = (
 )
 
 
-def _speculation(choose: Choices, base: Settings) -> Settings:
+def _speculation(choose: SeededRandom, base: Settings) -> Settings:
     drafter = choose.among((*DRAFTERS, OWN_DRAFTER, None))
     if drafter is None:
         return replace(base, drafter=None)
@@ -71,7 +71,7 @@ def _runnable(settings: Settings) -> Settings:
     return replace(settings, graphs=False) if settings.num_ranks > 1 and settings.device != "cpu" else settings
 
 
-def features(choose: Choices, base: Settings, backends: tuple[str, ...], several_ranks: bool) -> Settings:
+def features(choose: SeededRandom, base: Settings, backends: tuple[str, ...], several_ranks: bool) -> Settings:
     """Capture and warm-up take longer than a small scenario, so graphs are few and warm-up is rare."""
     graphs = choose.one_in(3)
     sizes = choose.among(((2,), (3,), (4,), (5,), (1,), (1, 3), (2, 4), None)) if graphs else None
@@ -101,7 +101,7 @@ def features(choose: Choices, base: Settings, backends: tuple[str, ...], several
     return _runnable(settings)
 
 
-def varied(choose: Choices, parent: Settings, fresh: Settings) -> Settings:
+def varied(choose: SeededRandom, parent: Settings, fresh: Settings) -> Settings:
     """The parent's features with some of the fresh ones, and no capacities yet."""
     taken = {name: getattr(fresh, name) for names in _VARIED_TOGETHER if choose.one_in(3) for name in names}
     return _runnable(replace(parent, max_model_len=None, max_total_tokens=None, max_num_batched_tokens=None, **taken))
@@ -120,7 +120,7 @@ def least_pool(settings: Settings, longest: int) -> int:
     return math.ceil((longest + step + (shape.num_steps + 1) * settings.overlap) / block) * block
 
 
-def capacities(choose: Choices, settings: Settings, scenario: Scenario, like: Settings | None = None) -> Settings:
+def capacities(choose: SeededRandom, settings: Settings, scenario: Scenario, like: Settings | None = None) -> Settings:
     """With `like`, the length and the pool are limited where they are in those settings."""
     longest = max(len(request.prompt) + request.max_new_tokens for request in scenario.requests)
     if like.max_model_len if like else choose.one_in(4):

@@ -72,7 +72,7 @@ def main(args: argparse.Namespace) -> int:
     faults = [change for change in changes if isinstance(change, Fault)]
     harmless = [change for change in changes if not isinstance(change, Fault)]
     find = search.all_catches if args.full else search.first_catches
-    found, controls = find(job, faults, lambda trial: _show(results.trial_lines(trial, options.observe))), []
+    found, controls = find(job, faults, lambda result: _show(results.result_lines(result, options.observe))), []
     for together in filter(None, [[change] for change in harmless] if args.full else [harmless]):
         controls.append(search.control(job, together))
         _show(results.control_lines(controls[-1]))

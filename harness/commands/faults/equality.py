@@ -15,36 +15,36 @@ from specparity.harness.core.hardware import use_one_thread
 from specparity.harness.core.protocol import Run
 from specparity.harness.core.verdicts import EngineError, Failure
 from specparity.harness.drivers.reference.driver import BUNDLED_ADAPTERS
-from specparity.harness.drivers.reference.ranks import RanksAdapter
+from specparity.harness.drivers.reference.ranks import RanksDriver
 from specparity.harness.faults.definition import BrokenWrapper
 from specparity.harness.faults.planting import planted
 from specparity.harness.plugin.runner import Job, execute
 
-Play = tuple[Settings, Scenario]
+_Played = tuple[Settings, Scenario]
 
 
-def speculative_runs(job: Job) -> list[Play]:
+def speculative_runs(job: Job) -> list[_Played]:
     """They are taken from the clean engine, because a fault ends a case at its first finding."""
-    plays: dict[Play, None] = {}
-    play = RanksAdapter.run
+    plays: dict[_Played, None] = {}
+    play = RanksDriver.run
 
-    def noting(adapter: RanksAdapter, settings: Settings, scenario: Scenario) -> Run:
+    def noting(driver: RanksDriver, settings: Settings, scenario: Scenario) -> Run:
         """Runs that are refused, or that need a case's own files, cannot be played again."""
-        run = play(adapter, settings, scenario)
+        run = play(driver, settings, scenario)
         sources = {event.source for event in scenario.events if isinstance(event, LoadAdapter)}
-        if settings.drafter and adapter.model is None and sources <= set(BUNDLED_ADAPTERS):
+        if settings.drafter and driver.model is None and sources <= set(BUNDLED_ADAPTERS):
             plays[settings, scenario] = None
         return run
 
-    with patch.object(RanksAdapter, "run", noting):
+    with patch.object(RanksDriver, "run", noting):
         execute(replace(job, workers=0))
     return list(plays)
 
 
-def _greedy_tokens(adapter: RanksAdapter, settings: Settings, scenario: Scenario) -> dict[str, Tokens] | None:
+def _greedy_tokens(driver: RanksDriver, settings: Settings, scenario: Scenario) -> dict[str, Tokens] | None:
     """None if the engine gave none. Where an abort falls depends on the speed of decoding, so those are left out."""
     try:
-        outputs = adapter.run(settings, scenario).outputs
+        outputs = driver.run(settings, scenario).outputs
     except BrokenWrapper:
         raise
     except (EngineError, Failure):  # Ranks that disagree give no output either.
@@ -59,10 +59,10 @@ def _differ(one: dict[str, Tokens] | None, other: dict[str, Tokens] | None) -> b
     return any(one[id] != other[id] for id in one.keys() & other.keys())
 
 
-def tokens_differ(runs: Sequence[Play], name: str) -> bool:
+def tokens_differ(runs: Sequence[_Played], name: str) -> bool:
     """Both sides have the fault and the same serving features."""
-    with closing(RanksAdapter(faults=(name,))) as adapter, planted([name]):
-        tokens = cache(partial(_greedy_tokens, adapter))
+    with closing(RanksDriver(faults=(name,))) as driver, planted([name]):
+        tokens = cache(partial(_greedy_tokens, driver))
         return any(
             _differ(tokens(settings, scenario), tokens(replace(settings.as_chain(), drafter=None), scenario))
             for settings, scenario in runs

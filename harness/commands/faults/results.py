@@ -26,7 +26,7 @@ def catches(fault: Fault, case: Case) -> bool:
 
 
 @dataclass(frozen=True)
-class Trial:
+class FaultResult:
     fault: Fault
     red: tuple[Case, ...]
     """The hinted case comes first."""
@@ -54,45 +54,45 @@ class Control:
 
 @dataclass(frozen=True)
 class Score:
-    trials: Sequence[Trial]
+    results: Sequence[FaultResult]
     controls: Sequence[Control]
     observe: str = "trace"
     dtype: str | None = None
 
-    def is_excused(self, trial: Trial) -> bool:
+    def is_excused(self, result: FaultResult) -> bool:
         """It escaped, and no outsider can see it."""
-        return bool(self.observe == "outputs" and trial.fault.inside_only and not trial.caught_by)
+        return bool(self.observe == "outputs" and result.fault.inside_only and not result.caught_by)
 
     @property
     def caught(self) -> int:
-        return sum(bool(trial.caught_by) for trial in self.trials)
+        return sum(bool(result.caught_by) for result in self.results)
 
     @property
     def phases_agreeing(self) -> int:
-        return sum(trial.diagnosed is trial.fault.phase for trial in self.trials)
+        return sum(result.diagnosed is result.fault.phase for result in self.results)
 
     @property
     def by_basis(self) -> dict[Basis, tuple[int, int]]:
         """How many were caught, and how many planted."""
-        groups = {basis: [trial for trial in self.trials if trial.fault.basis is basis] for basis in Basis}
-        return {basis: (Score(trials, ()).caught, len(trials)) for basis, trials in groups.items() if trials}
+        groups = {basis: [result for result in self.results if result.fault.basis is basis] for basis in Basis}
+        return {basis: (Score(results, ()).caught, len(results)) for basis, results in groups.items() if results}
 
     @property
     def status(self) -> Status:
-        settled = all(trial.caught_by or self.is_excused(trial) for trial in self.trials)
+        settled = all(result.caught_by or self.is_excused(result) for result in self.results)
         clean = settled and not any(control.alarms for control in self.controls)
         return Status.OK if clean else Status.FAILED
 
 
-def _trial_json(trial: Trial) -> dict[str, Any]:
-    fault = trial.fault
+def _result_json(result: FaultResult) -> dict[str, Any]:
+    fault = result.fault
     return {
         **{name: getattr(fault, name) for name in ("name", "source", "description", "basis", "crashes", "inside_only")},
-        "caught_by": [case.id for case in trial.caught_by],
-        "reason": next((case.reason for case in trial.caught_by), None),
-        "token_equality_alone": trial.token_equality_alone,
+        "caught_by": [case.id for case in result.caught_by],
+        "reason": next((case.reason for case in result.caught_by), None),
+        "token_equality_alone": result.token_equality_alone,
         "expected_phase": fault.phase,
-        "diagnosed_phase": trial.diagnosed,
+        "diagnosed_phase": result.diagnosed,
     }
 
 
@@ -102,12 +102,12 @@ def to_json(score: Score) -> dict[str, Any]:
         "observe": score.observe,
         "dtype": score.dtype,
         "summary": {
-            "planted": len(score.trials),
+            "planted": len(score.results),
             "caught": score.caught,
             "phases_agreeing": score.phases_agreeing,
             "by_basis": {basis: {"caught": got, "planted": all} for basis, (got, all) in score.by_basis.items()},
         },
-        "faults": [_trial_json(trial) for trial in score.trials],
+        "faults": [_result_json(result) for result in score.results],
         "harmless": [
             {"name": one.name, "description": one.description, "cases": run.cases, "alarms": [c.id for c in run.alarms]}
             for run in score.controls
@@ -132,18 +132,21 @@ def entry(change: Change) -> str:
     return f"{change.name} ({origin})\n    {change.description}"
 
 
-def trial_lines(trial: Trial, observe: str) -> Iterator[str]:
-    fault, catches = trial.fault, trial.caught_by
+def result_lines(result: FaultResult, observe: str) -> Iterator[str]:
+    fault, catches = result.fault, result.caught_by
     if not catches and fault.inside_only and observe == "outputs":
         yield f"unseen  {fault.name}\n    {fault.inside_only}"
         return
     if not catches:
         yield f"ESCAPED {fault.name}"
-        yield from (f"    no catch: {case.id}: {one_line(case.reason or '')}" for case in trial.red[:_MOST_CASES])
+        yield from (f"    no catch: {case.id}: {one_line(case.reason or '')}" for case in result.red[:_MOST_CASES])
         return
-    notes = [f"expected in {fault.phase}", f"diagnosed in {trial.diagnosed}" if trial.diagnosed else "no phase named"]
-    if trial.token_equality_alone is not None:
-        notes += [counted(len(catches), "case"), f"greedy tokens {'show' if trial.token_equality_alone else 'hide'} it"]
+    notes = [f"expected in {fault.phase}", f"diagnosed in {result.diagnosed}" if result.diagnosed else "no phase named"]
+    if result.token_equality_alone is not None:
+        notes += [
+            counted(len(catches), "case"),
+            f"greedy tokens {'show' if result.token_equality_alone else 'hide'} it",
+        ]
     yield f"caught  {fault.name} ({', '.join(notes)})"
     yield f"    {catches[0].id}"
     yield f"    {one_line(catches[0].reason or '')}"
@@ -157,10 +160,10 @@ def control_lines(control: Control) -> Iterator[str]:
 
 
 def summary_lines(score: Score) -> Iterator[str]:
-    if planted := len(score.trials):
+    if planted := len(score.results):
         parts = ", ".join(f"{basis} {caught} of {count}" for basis, (caught, count) in score.by_basis.items())
         yield f"{score.caught} of {counted(planted, 'fault')} caught ({parts})"
-        if unseen := sum(map(score.is_excused, score.trials)):
+        if unseen := sum(map(score.is_excused, score.results)):
             yield f"{unseen} of the rest cannot be seen from outside"
         agreeing = score.phases_agreeing
         yield f"the diagnosis names the expected phase for {agreeing} of {planted} ({agreeing / planted:.0%})"

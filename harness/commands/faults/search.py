@@ -11,12 +11,12 @@ import pytest
 
 from specparity.engine.errors import insist
 from specparity.harness import faults
-from specparity.harness.commands.faults.results import Control, Trial, catches
+from specparity.harness.commands.faults.results import Control, FaultResult, catches
 from specparity.harness.core.case_id import BUNDLED_SUITES, CaseId, case_id
 from specparity.harness.core.options import Options
 from specparity.harness.faults.definition import Change, Fault
 from specparity.harness.plugin import workers
-from specparity.harness.plugin.collector import Recorder
+from specparity.harness.plugin.collector import CaseCollector
 from specparity.harness.plugin.runner import Job, execute, run_pytest
 from specparity.harness.plugin.stash import OPTIONS
 from specparity.harness.reports.records import RED, Case, Report
@@ -38,7 +38,7 @@ def nearest_first(ids: Sequence[str], hint: str | None) -> tuple[str, ...]:
     return tuple(sorted(ids, key=distance))
 
 
-class _Attempts(Recorder):
+class _Attempts(CaseCollector):
     def __init__(self, options: Options, plan: Mapping[str, str], on_case: Callable[[str, Case], None]) -> None:
         super().__init__(options)
         self._plan, self._on_case, self._stdout = plan, on_case, sys.stdout
@@ -87,13 +87,13 @@ def _run(job: Job, *changes: Change) -> Report:
     return report
 
 
-def _until_caught(job: Job, fault: Fault) -> Trial:
+def _until_caught(job: Job, fault: Fault) -> FaultResult:
     """A red case that is no catch stops a run too, so the search goes on after it."""
-    trial, ids = Trial(fault, ()), job.ids
-    while ids and not trial.caught_by:
+    result, ids = FaultResult(fault, ()), job.ids
+    while ids and not result.caught_by:
         report = _run(replace(job, ids=ids, stop_at_first=True), fault)
-        trial, ids = Trial(fault, trial.red + _red(report)), report.not_run if report.not_run != ids else ()
-    return trial
+        result, ids = FaultResult(fault, result.red + _red(report)), report.not_run if report.not_run != ids else ()
+    return result
 
 
 def _suspects(job: Job, faults: Sequence[Fault]) -> set[str]:
@@ -101,48 +101,50 @@ def _suspects(job: Job, faults: Sequence[Fault]) -> set[str]:
     return {case.id for case in _red(_run(job, *faults))} if len(faults) >= _FEWEST_TOGETHER else set(job.ids)
 
 
-def first_catches(job: Job, faults: Sequence[Fault], on_trial: Callable[[Trial], None]) -> list[Trial]:
+def first_catches(job: Job, faults: Sequence[Fault], on_result: Callable[[FaultResult], None]) -> list[FaultResult]:
     """Each fault meets its hinted case, and other cases only if that one misses it.
 
     From outside, the search stops at the hinted case for a fault that is known to show in the trace alone.
     """
-    hints, by_name, trials = read_hints(job.options.observe), {fault.name: fault for fault in faults}, {}
+    hints, by_name, results = read_hints(job.options.observe), {fault.name: fault for fault in faults}, {}
     orders = {name: nearest_first(job.ids, hints.get(name)) for name in by_name}
 
-    def settle(trial: Trial) -> None:
-        trials[trial.fault.name] = trial
-        on_trial(trial)
+    def settle(result: FaultResult) -> None:
+        results[result.fault.name] = result
+        on_result(result)
 
     def on_case(name: str, case: Case) -> None:
         fault = by_name[name]
         if catches(fault, case):
-            settle(Trial(fault, (case,)))
+            settle(FaultResult(fault, (case,)))
         elif fault.inside_only and job.options.from_outside:
-            settle(Trial(fault, ()))
+            settle(FaultResult(fault, ()))
 
     # A crash on the device ruins the CUDA context, so it must happen in a worker.
     apart = [fault for fault in faults if fault.crashes and job.options.device == "cuda"]
     attempt(job.options, {fault.name: orders[fault.name][0] for fault in faults if fault not in apart}, on_case)
     for fault in apart:
         settle(_until_caught(replace(job, ids=orders[fault.name], workers=1), fault))
-    missed = [fault for fault in faults if fault.name not in trials]
+    missed = [fault for fault in faults if fault.name not in results]
     suspects = _suspects(job, missed)
     for fault in missed:
         settle(_until_caught(replace(job, ids=tuple(id for id in orders[fault.name] if id in suspects)), fault))
-    return [trials[name] for name in by_name]
+    return [results[name] for name in by_name]
 
 
-def all_catches(job: Job, faults: Sequence[Fault], on_trial: Callable[[Trial], None]) -> list[Trial]:
+def all_catches(job: Job, faults: Sequence[Fault], on_result: Callable[[FaultResult], None]) -> list[FaultResult]:
     """Each fault meets every case."""
     from specparity.harness.commands.faults.equality import token_equality_alone
 
-    hints, trials = read_hints(job.options.observe), []
+    hints, results = read_hints(job.options.observe), []
     alone = list(token_equality_alone(job, [fault.name for fault in faults])) if faults else []
     for fault, by_tokens in zip(faults, alone, strict=True):
         red = {case.id: case for case in _red(_run(job, fault))}
-        trials.append(Trial(fault, tuple(red[id] for id in nearest_first([*red], hints.get(fault.name))), by_tokens))
-        on_trial(trials[-1])
-    return trials
+        results.append(
+            FaultResult(fault, tuple(red[id] for id in nearest_first([*red], hints.get(fault.name))), by_tokens)
+        )
+        on_result(results[-1])
+    return results
 
 
 def control(job: Job, changes: Sequence[Change]) -> Control:

@@ -28,10 +28,13 @@ def main(args: argparse.Namespace) -> int:
     except (EngineError, NotExercised, Unsupported) as error:
         print(f"specparity: nothing was recorded: {one_line(str(error))}", file=sys.stderr)
         return Status.FAILED if isinstance(error, EngineError) else Status.UNDECIDED
-    takes, info = recording.takes, recording.info
-    tokens, accepted = sum(len(take.tokens) for take in takes), sum(take.accepted or 0 for take in takes)
+    scored_outputs, info = recording.scored_outputs, recording.info
+    tokens, accepted = (
+        sum(len(scored.tokens) for scored in scored_outputs),
+        sum(scored.accepted or 0 for scored in scored_outputs),
+    )
     print(one_line(f"Recorded {info.name} {info.version} with {info.model} in {args.output}:"))
-    print(f"{len(takes)} requests, {tokens} tokens, {accepted} accepted drafts.")
+    print(f"{len(scored_outputs)} requests, {tokens} tokens, {accepted} accepted drafts.")
     if isinstance(recording.prompts, TextPrompts) and recording.prompts.left_out:
         print(one_line(f"Prompts left out: {recording.prompts.left_out}"))
     if not accepted:

@@ -8,7 +8,7 @@ from typing import TypeVar
 from specparity.engine.errors import insist
 from specparity.engine.requests import Output, Request
 from specparity.engine.scenario import Scenario
-from specparity.harness.baseline.noise import Take
+from specparity.harness.baseline.noise import ScoredOutput
 from specparity.harness.baseline.recording import Recording, write_recording
 from specparity.harness.baseline.scorer import ranked
 from specparity.harness.clients.calls import Call
@@ -40,22 +40,24 @@ def record(options: Options, path: Path) -> Recording:
 
 
 def _recording(subject: OutsideSubject) -> Recording:
-    info = subject.adapter.describe()
-    scorable = Feature.LOGPROBS in info.features and subject.stage.candidate().client.real_tokens
+    info = subject.driver.describe()
+    scorable = Feature.LOGPROBS in info.features and subject.pool.candidate().client.real_tokens
     insist(scorable, "a recording needs token ids and logprobs, and the engine does not show both")
     prompts = subject.make_prompts(PROMPT_COUNT, NEW_TOKENS)
     distinct = dict.fromkeys((*prompts.repetitive, *prompts.short, *prompts.long))
     requests = [Request(f"recorded-{number}", prompt, prompts.new_tokens) for number, prompt in enumerate(distinct)]
-    outputs = [subject.adapter.run(subject.settings, Scenario.together(each)).outputs[each.id] for each in requests]
-    takes = _in_its_turn(subject, lambda: tuple(_take(subject, *pair) for pair in zip(requests, outputs, strict=True)))
-    return Recording(info, subject.prompts, subject.noise, takes)
+    outputs = [subject.driver.run(subject.settings, Scenario.together(each)).outputs[each.id] for each in requests]
+    scored_outputs = _in_its_turn(
+        subject, lambda: tuple(_scored(subject, *pair) for pair in zip(requests, outputs, strict=True))
+    )
+    return Recording(info, subject.prompts, subject.noise, scored_outputs)
 
 
-def _take(subject: OutsideSubject, request: Request, output: Output) -> Take:
-    reference, call, tokens = subject.reference(subject.settings), Call(request), output.tokens
-    rows = tuple(ranked(row)[:DEPTH] for row in reference.rows(call, tokens))
-    cold_rows = tuple(ranked(reference.cold_row(call, tokens, position))[:DEPTH] for position in range(len(tokens)))
-    return Take(request, tokens, rows, output.acceptance, cold_rows)
+def _scored(subject: OutsideSubject, request: Request, output: Output) -> ScoredOutput:
+    scorer, call, tokens = subject.scorer(subject.settings), Call(request), output.tokens
+    rows = tuple(ranked(row)[:DEPTH] for row in scorer.rows(call, tokens))
+    cold_rows = tuple(ranked(scorer.cold_row(call, tokens, position))[:DEPTH] for position in range(len(tokens)))
+    return ScoredOutput(request, tokens, rows, output.acceptance, cold_rows)
 
 
 def _in_its_turn(subject: OutsideSubject, work: Callable[[], T]) -> T:

@@ -11,7 +11,7 @@ from specparity.harness.commands.explore import session
 from specparity.harness.core.options import Options
 from specparity.harness.core.verdicts import Ledger, Unsupported, Verdict
 from specparity.harness.judging.by_oracle import ReferenceSubject
-from specparity.harness.judging.case_runner import Examiner
+from specparity.harness.judging.case_runner import CaseRunner
 from specparity.harness.judging.narrowing import explain
 from specparity.harness.judging.trial import Trial, compare_with_bare
 from specparity.harness.plugin import outcomes
@@ -21,7 +21,7 @@ from specparity.harness.reports.records import Case
 class Replayer:
     def __init__(self, subject: ReferenceSubject, options: Options, overrides: Mapping[str, str | None]) -> None:
         """`overrides` are settings that replace a file's."""
-        self.subject, self.examiner, self.options, self.overrides = subject, Examiner(subject), options, overrides
+        self.subject, self.runner, self.options, self.overrides = subject, CaseRunner(subject), options, overrides
 
     def case(self, path: Path, trial: Trial) -> Case:
         """No evidence is required: a trial that has been shrunk no longer exercises all that it switches on."""
@@ -29,14 +29,14 @@ class Replayer:
         case = Case(session.case_id(path), Verdict.PASSED)
         try:
             trial = self.fitted(trial)
-            compare_with_bare(self.examiner.candidate(ledger, trial.settings, trial.scenario), self.examiner.judged)
+            compare_with_bare(self.runner.candidate(ledger, trial.settings, trial.scenario), self.runner.judged)
         except InputError as error:
             raise InputError(f"{path}: {error}") from error
         except Unsupported as error:
             case = outcomes.from_error(case.id, error, "")
         except Exception as error:
             if self.options.narrows:
-                explain(trial, error, self.examiner.judged, self.options)
+                explain(trial, error, self.runner.judged, self.options)
             case = session.failed(path, error, self.options)
         return replace(outcomes.with_counts(case, ledger), seconds=round(time.monotonic() - started, 4))
 
@@ -44,7 +44,7 @@ class Replayer:
         settings = replace(trial.settings, **self.overrides)  # type: ignore[arg-type]
         if not session.has_device(settings.device):
             raise Unsupported(f"it ran on {settings.device}, and torch sees no GPU; --device cpu replays it here")
-        bundled = self.subject.adapter.describe().adapters
+        bundled = self.subject.driver.describe().adapters
         for event in trial.scenario.events:
             # Any other name would be looked up on the disk and on the hub, and a file should not decide that.
             if isinstance(event, LoadAdapter) and bundled:

@@ -23,7 +23,7 @@ _FOR_REAL_CHECKPOINTS = (
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenCases:
     ids: tuple[str, ...]
     problems: tuple[str, ...]
     shard: Shard | None
@@ -66,7 +66,7 @@ def configured(args: argparse.Namespace) -> argparse.Namespace:
     return argparse.Namespace(**vars(args) | added)
 
 
-def choose(args: argparse.Namespace, ids: Sequence[str], *, to_run: bool = False) -> Choice:
+def choose(args: argparse.Namespace, ids: Sequence[str], *, to_run: bool = False) -> ChosenCases:
     previous = store.load(args.previous) if args.previous else None
     failed = store.load(args.failed) if args.failed else previous
     selectors = [*args.selectors, *[CHANGED] * args.changed, *[FAILED] * bool(args.failed)]
@@ -87,4 +87,4 @@ def choose(args: argparse.Namespace, ids: Sequence[str], *, to_run: bool = False
     if previous:
         left_out = set(ids) - set(chosen)
         previous = replace(previous, cases=tuple(case for case in previous.cases if case.id not in left_out))
-    return Choice(chosen, selection.problems, shard, previous, catalogue)
+    return ChosenCases(chosen, selection.problems, shard, previous, catalogue)

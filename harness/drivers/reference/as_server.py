@@ -15,8 +15,8 @@ from specparity.harness.core.features import EngineInfo, Feature
 from specparity.harness.core.protocol import Run
 from specparity.harness.core.verdicts import Finding, Unsupported
 from specparity.harness.drivers.reference.rank_processes import Reply
-from specparity.harness.drivers.reference.ranks import RanksAdapter
-from specparity.harness.drivers.served.driver import signs
+from specparity.harness.drivers.reference.ranks import RanksDriver
+from specparity.harness.drivers.served.driver import counters
 
 INSIDE_ONLY = frozenset({Feature.TRACE, Feature.EVICT, Feature.SCRIPTED_DRAWS})
 
@@ -42,7 +42,7 @@ def _metrics(trace: Trace) -> Passes:
     )
 
 
-class OutsideView(RanksAdapter):
+class AsServerDriver(RanksDriver):
     def describe(self) -> EngineInfo:
         info = super().describe()
         return replace(info, features=info.features - INSIDE_ONLY)
@@ -55,7 +55,7 @@ class OutsideView(RanksAdapter):
         assert inside.trace is not None
         outputs = {id: _as_reported(output, settings) for id, output in inside.outputs.items()}
         run = Run(inside.settings, scenario, outputs, most_at_once=inside.most_at_once)
-        return replace(run, signs=signs(run, Passes(0, 0, preempted=0), _metrics(inside.trace)))
+        return replace(run, counters=counters(run, Passes(0, 0, preempted=0), _metrics(inside.trace)))
 
     def disagreements(self, settings: Settings, replies: list[Reply]) -> Iterator[Finding]:
         """The ranks' logs are part of the trace."""

@@ -13,7 +13,7 @@ from specparity.engine.engine import Engine
 from specparity.engine.errors import InputError
 from specparity.engine.model.checkpoint import Checkpoint
 from specparity.engine.ranks.single import Ranks
-from specparity.engine.scenario import Abort, Event, Evict, LoadAdapter, Scenario, Submit, UnloadAdapter, Wait
+from specparity.engine.scenario import Abort, Evict, LoadAdapter, Scenario, ScenarioEvent, Submit, UnloadAdapter, Wait
 from specparity.engine.settings import DRAFT_CONFIG_KEYS, OWN_DRAFTER, Settings
 from specparity.engine.trace import Replayed
 from specparity.harness.core.checkpoints import locate
@@ -45,7 +45,7 @@ def most_steps(scenario: Scenario) -> int:
     return _STEPS_PER_TOKEN * sum(len(one.prompt) + one.max_new_tokens for one in scenario.requests)
 
 
-class ReferenceAdapter:
+class ReferenceDriver:
     """`model` and `draft` replace the bundled checkpoints that the settings name."""
 
     def __init__(self, model: Path | None = None, draft: Path | None = None) -> None:
@@ -119,7 +119,7 @@ class ReferenceAdapter:
             engine.recorder.emit(Replayed, key, graph.replays)
         return Run(settings, scenario, outputs, engine.recorder.trace, most_at_once=at_once)
 
-    def play(self, engine: Engine, event: Event, step_limit: int) -> None:
+    def play(self, engine: Engine, event: ScenarioEvent, step_limit: int) -> None:
         match event:
             case Submit(request):
                 engine.submit(request)

@@ -31,7 +31,7 @@ from specparity.engine.settings import Settings
 from specparity.engine.trace import Trace
 from specparity.harness.core.protocol import Run
 from specparity.harness.core.verdicts import Crash, Finding
-from specparity.harness.drivers.reference.driver import ReferenceAdapter
+from specparity.harness.drivers.reference.driver import ReferenceDriver
 from specparity.harness.faults.planting import planted
 
 
@@ -46,7 +46,7 @@ class Order:
     step_limit: int
 
 
-class Ending(IntEnum):
+class RankStatus(IntEnum):
     """The lower ones cause the higher ones."""
 
     BAD_INPUT = 0
@@ -60,7 +60,7 @@ class Ending(IntEnum):
 
 @dataclass(frozen=True)
 class Reply:
-    ending: Ending
+    status: RankStatus
     reason: str = ""
     log: Trace = field(default_factory=Trace)
     """Its collectives and accepted counts, as far as it came."""
@@ -106,31 +106,31 @@ def _connect(store: Path, rank: int, settings: Settings, wait: timedelta) -> Non
     dist.init_process_group(backend, store=meeting_point, rank=rank, world_size=size, timeout=wait)
 
 
-def _ending(error: Exception) -> Ending:
+def _status(error: Exception) -> RankStatus:
     if isinstance(error, InputError):
-        return Ending.BAD_INPUT
+        return RankStatus.BAD_INPUT
     cause = error.__cause__ or error
     if isinstance(cause, OutOfStep):
-        return Ending.OUT_OF_STEP
-    return Ending.LEFT_WAITING if isinstance(cause, PeerLost) else Ending.CRASHED
+        return RankStatus.OUT_OF_STEP
+    return RankStatus.LEFT_WAITING if isinstance(cause, PeerLost) else RankStatus.CRASHED
 
 
-def _play(adapter: ReferenceAdapter, order: Order, wait: timedelta) -> Reply:
-    ranks = SeveralRanks(order.settings, adapter.models(order.settings)[0], partial(dist.new_group, timeout=wait))
+def _play(driver: ReferenceDriver, order: Order, wait: timedelta) -> Reply:
+    ranks = SeveralRanks(order.settings, driver.models(order.settings)[0], partial(dist.new_group, timeout=wait))
     try:
-        run = adapter.run_rank(order.settings, order.scenario, order.step_limit, ranks)
+        run = driver.run_rank(order.settings, order.scenario, order.step_limit, ranks)
         ranks.finish()
-        return Reply(Ending.DONE, log=Trace(ranks.world.log), run=run)
+        return Reply(RankStatus.DONE, log=Trace(ranks.world.log), run=run)
     except Exception as error:
         traceback.print_exc()
         finding = error.finding if isinstance(error, Crash) else None
-        return Reply(_ending(error), str(error), Trace(ranks.world.log), crash=finding)
+        return Reply(_status(error), str(error), Trace(ranks.world.log), crash=finding)
     finally:
         ranks.world.handles.clear()  # with the last reference go the sockets, which frees any rank that still waits
 
 
 def serve(index: int, first_rank: int, pipes: list[Connection], folder: Path) -> None:
-    rank, adapter = first_rank + index, cache(ReferenceAdapter)
+    rank, driver = first_rank + index, cache(ReferenceDriver)
     _move_in(folder, rank)
     while True:
         store, wait, order = pipes[index].recv()
@@ -138,10 +138,10 @@ def serve(index: int, first_rank: int, pipes: list[Connection], folder: Path) ->
         try:
             _connect(store, rank, order.settings, wait)
             with planted(order.faults):
-                reply = _play(adapter(order.model, order.draft), order, wait)
+                reply = _play(driver(order.model, order.draft), order, wait)
         except RuntimeError as error:  # only from making the process groups
             traceback.print_exc()
-            reply = Reply(Ending.LEFT_WAITING, f"the ranks did not all meet: {error}")
+            reply = Reply(RankStatus.LEFT_WAITING, f"the ranks did not all meet: {error}")
         if dist.is_initialized():
             dist.destroy_process_group()
         pipes[index].send(reply)
@@ -186,7 +186,7 @@ class RankPool:
         except BaseException:
             self.stop()
             raise
-        if any(reply.ending in (Ending.DIED, Ending.HUNG) for reply in replies):
+        if any(reply.status in (RankStatus.DIED, RankStatus.HUNG) for reply in replies):
             self.stop()
         return replies
 
@@ -199,9 +199,11 @@ class RankPool:
             for rank in silent:
                 if reply := self._reply(rank):
                     replies[rank] = reply
-            if any(reply.ending is Ending.DIED for reply in replies.values()):
+            if any(reply.status is RankStatus.DIED for reply in replies.values()):
                 deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-        hung = Reply(Ending.HUNG, f"the engine hung: no answer after {time.monotonic() - started:.0f} s (--timeout)")
+        hung = Reply(
+            RankStatus.HUNG, f"the engine hung: no answer after {time.monotonic() - started:.0f} s (--timeout)"
+        )
         return [replies.get(rank, hung) for rank in range(count)]
 
     def _reply(self, rank: int) -> Reply | None:
@@ -214,7 +216,7 @@ class RankPool:
         if (code := process.exitcode) is None:
             return None
         cause = f"signal {-code}" if code < 0 else f"exit status {code}"
-        return Reply(Ending.DIED, f"the engine crashed: a process ended with {cause}")
+        return Reply(RankStatus.DIED, f"the engine crashed: a process ended with {cause}")
 
     def last_output(self, rank: int) -> str:
         return "\n".join(log_file(self._folder, rank).read_text(errors="replace").splitlines()[-_LAST_LINES:])

@@ -11,22 +11,22 @@ from specparity.engine.errors import InputError
 from specparity.engine.model.config import Config
 from specparity.engine.ranks.layout import UnsupportedSplit, check_split, leader, peers, places
 from specparity.engine.requests import Tokens
-from specparity.engine.scenario import Abort, Event, Scenario, Submit
+from specparity.engine.scenario import Abort, Scenario, ScenarioEvent, Submit
 from specparity.engine.settings import Settings
 from specparity.engine.trace import Released, Trace
 from specparity.harness.checks.policy.ranks import collectives_agree, counts_agree, hosts_agree
 from specparity.harness.core.options import Options
 from specparity.harness.core.protocol import Run
 from specparity.harness.core.verdicts import Crash, EngineError, Failure, Finding, Unsupported
-from specparity.harness.drivers.reference.driver import ReferenceAdapter, fitted, most_steps
-from specparity.harness.drivers.reference.rank_processes import Ending, Order, RankPool, Reply
+from specparity.harness.drivers.reference.driver import ReferenceDriver, fitted, most_steps
+from specparity.harness.drivers.reference.rank_processes import Order, RankPool, RankStatus, Reply
 
 
 def _replicas(settings: Settings) -> list[tuple[int, ...]]:
     return [peers(settings, leader(settings, replica), "stage", "shard") for replica in range(settings.dp)]
 
 
-class RanksAdapter(ReferenceAdapter):
+class RanksDriver(ReferenceDriver):
     """One rank runs in this process. More have a process each, in which `faults` are planted too."""
 
     def __init__(
@@ -65,12 +65,12 @@ class RanksAdapter(ReferenceAdapter):
         parts, step_limit = dealt(scenario, settings.dp), most_steps(scenario)
         orders = [Order(self.model, self.draft, self.faults, settings, part, step_limit) for part in parts]
         replies = pool.play([orders[place.replica] for place in places(settings)], self.timeout)
-        rank, worst = min(enumerate(replies), key=lambda pair: pair[1].ending)
-        if worst.ending is Ending.BAD_INPUT:
+        rank, worst = min(enumerate(replies), key=lambda pair: pair[1].status)
+        if worst.status is RankStatus.BAD_INPUT:
             raise InputError(worst.reason)
         if finding := min(self.disagreements(settings, replies), key=lambda finding: finding.step or 0, default=None):
             raise Failure(finding)
-        if worst.ending is not Ending.DONE:
+        if worst.status is not RankStatus.DONE:
             message = f"{worst.reason} (rank {rank})\nThat rank's last output:\n{pool.last_output(rank)}"
             raise Crash(message, worst.crash) if worst.crash else EngineError(message)
         return replies
@@ -80,7 +80,7 @@ class RanksAdapter(ReferenceAdapter):
             yield from counts_agree({rank: replies[rank].log for rank in members})
             traces = {rank: run.trace for rank in members if (run := replies[rank].run) and run.trace}
             yield from hosts_agree(traces) if traces else ()
-        whole = min(reply.ending for reply in replies) >= Ending.LEFT_WAITING
+        whole = min(reply.status for reply in replies) >= RankStatus.LEFT_WAITING
         yield from collectives_agree({rank: reply.log for rank, reply in enumerate(replies)}, whole)
 
     def _joined(self, settings: Settings, replies: list[Reply], replica: int) -> Run:
@@ -106,7 +106,7 @@ def dealt(scenario: Scenario, replicas: int) -> list[Scenario]:
         for request in scenario.requests
     }
 
-    def concerns(event: Event, replica: int) -> bool:
+    def concerns(event: ScenarioEvent, replica: int) -> bool:
         if isinstance(event, Submit | Abort):
             return homes[event.request.id if isinstance(event, Submit) else event.request_id] == replica
         return True

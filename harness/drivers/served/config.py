@@ -25,7 +25,7 @@ DAY = 86400
 
 
 @dataclass(frozen=True)
-class SideConfig:
+class EndpointConfig:
     connection: Connection
     command: Command | None = None
     own_model: bool = False
@@ -37,10 +37,10 @@ class SideConfig:
 
 
 @dataclass(frozen=True)
-class Config:
+class ServersConfig:
     engine: str
-    baseline: SideConfig
-    candidate: SideConfig
+    baseline: EndpointConfig
+    candidate: EndpointConfig
     settings: Settings
     options: Options
     """With what the file adds to them."""
@@ -62,7 +62,7 @@ class Config:
         return KEY_VARIABLE, *(str(side.connection.key_variable) for side in (self.baseline, self.candidate))
 
 
-def load_config(options: Options) -> Config:
+def load_config(options: Options) -> ServersConfig:
     insist(options.draft is None, "--draft is for the reference engine; an outside engine has its own drafter")
     insist(not options.faults, "faults can be planted in the reference engine only")
     if options.config is None:
@@ -74,7 +74,7 @@ def load_config(options: Options) -> Config:
         raise InputError(f"{options.config}: {error}") from error
 
 
-def _config(options: Options, table: Table, folder: Path) -> Config:
+def _config(options: Options, table: Table, folder: Path) -> ServersConfig:
     schema = table.get("schema", int)
     insist(schema in (None, SCHEMA), f"schema {schema} is not known; this release reads schema {SCHEMA}")
     options = _merged(options, table, folder)
@@ -92,7 +92,7 @@ def _config(options: Options, table: Table, folder: Path) -> Config:
     )
     baseline = replace(shared, role="baseline", url=options.baseline)
     candidate = replace(shared, url=options.candidate, args=_json_object(options.candidate_args))
-    config = Config(
+    config = ServersConfig(
         options.engine,
         _side(baseline, table.table("baseline"), folder),
         _side(candidate, table.table("candidate"), folder),
@@ -129,7 +129,7 @@ def _merged(options: Options, table: Table, folder: Path) -> Options:
     return options if options.precision is None else replace(options, precision=precision_named(options.precision))
 
 
-def _side(connection: Connection, table: Table, folder: Path) -> SideConfig:
+def _side(connection: Connection, table: Table, folder: Path) -> EndpointConfig:
     role = connection.role
     own_key = f"SPECPARITY_{role.upper()}_API_KEY"
     key_variable = table.get("key_variable", str) or (own_key if own_key in os.environ else KEY_VARIABLE)
@@ -149,11 +149,13 @@ def _side(connection: Connection, table: Table, folder: Path) -> SideConfig:
     except TypeError as error:
         raise InputError(f"{role}.args holds a date or a time, which JSON lacks; put it in quotes") from error
     if command is None or connection.url is not None:
-        return SideConfig(replace(connection, url=connection.url or url), own_model=bool(model))
+        return EndpointConfig(replace(connection, url=connection.url or url), own_model=bool(model))
     told = any(PORT in text for text in (*command.words, *command.env.values()))
     insist(url or told, f"{role}.command needs {PORT} in it, or else {role}.url")
     insist(told or PORT not in str(url), f"{role}.url holds {PORT}, but {role}.command does not")
-    return SideConfig(replace(connection, url=url or f"http://127.0.0.1:{PORT}", may_flush=True), command, bool(model))
+    return EndpointConfig(
+        replace(connection, url=url or f"http://127.0.0.1:{PORT}", may_flush=True), command, bool(model)
+    )
 
 
 def _command(table: Table, folder: Path, role: str) -> Command | None:

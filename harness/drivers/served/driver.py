@@ -8,7 +8,7 @@ from specparity.engine.requests import Output
 from specparity.engine.scenario import Abort, Evict, LoadAdapter, Scenario, Submit, Wait
 from specparity.engine.settings import OWN_DRAFTER, Settings
 from specparity.harness.clients.calls import Call, fresh_cache
-from specparity.harness.clients.checked import Guard
+from specparity.harness.clients.checked import CheckedClient
 from specparity.harness.clients.client import Client, Passes
 from specparity.harness.clients.threads import results, started
 from specparity.harness.core.evidence import Evidence
@@ -16,17 +16,17 @@ from specparity.harness.core.protocol import Run
 from specparity.harness.core.verdicts import NotExercised, Unsupported
 
 
-def observed(guard: Guard, asked: Settings, effective: Settings, scenario: Scenario) -> Run:
+def observed(checked: CheckedClient, asked: Settings, effective: Settings, scenario: Scenario) -> Run:
     """The scenario's outputs, with what the server's counters gained meanwhile."""
-    before = guard.passes()
-    run = play(guard, asked, scenario)
-    run = replace(run, settings=effective, asked=asked, acceptance_settings=guard.acceptance_settings())
-    return replace(run, signs=signs(run, before, guard.passes()))
+    before = checked.passes()
+    run = play(checked, asked, scenario)
+    run = replace(run, settings=effective, asked=asked, acceptance_settings=checked.acceptance_settings())
+    return replace(run, counters=counters(run, before, checked.passes()))
 
 
-def play(guard: Guard, settings: Settings, scenario: Scenario) -> Run:
+def play(checked: CheckedClient, settings: Settings, scenario: Scenario) -> Run:
     """A request that is aborted after n steps is given up after n tokens. Other counted waits wait for nothing."""
-    _refuse_what_is_missing(guard, scenario)
+    _refuse_what_is_missing(checked, scenario)
     cache = fresh_cache() if settings.prefix_cache else None
     calls = {request.id: Call(request, adapter, cache) for request, adapter in scenario.submissions()}
     patience = _steps_until_abort(scenario)
@@ -37,13 +37,13 @@ def play(guard: Guard, settings: Settings, scenario: Scenario) -> Run:
             case Submit(request):
                 call, after = calls[request.id], patience.get(request.id, request.max_new_tokens)
                 work = (
-                    partial(guard.abandon, call, after)
+                    partial(checked.abandon, call, after)
                     if after < request.max_new_tokens
-                    else partial(guard.generate, call)
+                    else partial(checked.generate, call)
                 )
                 at_once = max(at_once, 1 + sum(not future.done() for future in running.values()))
                 running[request.id] = started(work)
-                if not guard.client.concurrent:
+                if not checked.client.concurrent:
                     running[request.id].result()
             case Wait(None):
                 results(running.values())
@@ -66,13 +66,13 @@ def _steps_until_abort(scenario: Scenario) -> dict[str, int]:
     return patience
 
 
-def _refuse_what_is_missing(guard: Guard, scenario: Scenario) -> None:
-    info = guard.info
+def _refuse_what_is_missing(checked: CheckedClient, scenario: Scenario) -> None:
+    info = checked.info
     for event in scenario.events:
         if isinstance(event, Evict):
             raise Unsupported(f"{info.name} cannot be told to evict from one cache")
         if isinstance(event, LoadAdapter) and event.source not in info.adapters:
-            raise Unsupported(f"the {guard.role} has no adapter {event.source!r}")
+            raise Unsupported(f"the {checked.role} has no adapter {event.source!r}")
         if isinstance(event, Submit) and info.context is not None:
             size = len(event.request.prompt) + event.request.max_new_tokens
             if size >= info.context:
@@ -117,7 +117,7 @@ def _steps(output: Output, speculating: bool) -> int:
     return bins.total() if bins else 0
 
 
-def signs(run: Run, before: Passes | None, after: Passes | None) -> dict[str, int]:
+def counters(run: Run, before: Passes | None, after: Passes | None) -> dict[str, int]:
     """A kind of evidence that the server does not count has no entry."""
     found: dict[str, int] = {}
     if before and after:

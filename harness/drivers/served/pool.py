@@ -12,29 +12,29 @@ import httpx
 
 from specparity.engine.errors import InputError, insist
 from specparity.engine.settings import Settings
-from specparity.harness.clients.checked import Guard, close, opened
+from specparity.harness.clients.checked import CheckedClient, close, opened
 from specparity.harness.clients.client import Client, Connection
-from specparity.harness.clients.one_token import Stepwise
+from specparity.harness.clients.one_token import OneTokenClient
 from specparity.harness.clients.registry import find_client
 from specparity.harness.clients.threads import thread_of
 from specparity.harness.clients.web import LOOPBACK, root_url, without_key
 from specparity.harness.core.verdicts import Deferred, EngineError, Unsupported
 from specparity.harness.drivers.served.command import PORT, Command, Words
-from specparity.harness.drivers.served.config import Config, SideConfig
+from specparity.harness.drivers.served.config import EndpointConfig, ServersConfig
 from specparity.harness.drivers.served.driver import took_effect
 from specparity.harness.drivers.served.process import ForeignListener, Server
 
 
-class Stage:
-    def __init__(self, config: Config, *, baseline_optional: bool) -> None:
+class ServerPool:
+    def __init__(self, config: ServersConfig, *, baseline_optional: bool) -> None:
         kind = find_client(config.engine)
         self._config, self._optional = config, baseline_optional
         self.logs = log_folder(config)
-        self._candidate = Side(config, config.candidate, kind, self.logs)
-        self._baseline = Side(config, config.baseline, kind, self.logs) if config.baseline.given else None
-        self._twin: tuple[Guard, Guard] | None = None
+        self._candidate = Endpoint(config, config.candidate, kind, self.logs)
+        self._baseline = Endpoint(config, config.baseline, kind, self.logs) if config.baseline.given else None
+        self._twin: tuple[CheckedClient, CheckedClient] | None = None
         """A candidate, and the baseline that it supplies."""
-        self._waiting: Counter[tuple[Side, Words]] = Counter()
+        self._waiting: Counter[tuple[Endpoint, Words]] = Counter()
         self._turn = 0
         _refuse_one_server_twice(config)
 
@@ -47,29 +47,29 @@ class Stage:
     def one_model(self) -> bool:
         return self._baseline is None
 
-    def candidate(self, settings: Settings | None = None) -> Guard:
+    def candidate(self, settings: Settings | None = None) -> CheckedClient:
         """Without settings, whichever candidate is up."""
         side = self._candidate
         if settings is None and side.words is not None:
-            return side.guard(side.words)
-        return self._guard(side, settings or self._config.settings)
+            return side.checked(side.words)
+        return self._checked(side, settings or self._config.settings)
 
-    def took_effect(self, candidate: Guard, asked: Settings) -> Settings:
+    def took_effect(self, candidate: CheckedClient, asked: Settings) -> Settings:
         command = self._candidate.command
         axes = command.axes if command else frozenset()
         return candidate.run(lambda: took_effect(candidate.client, asked, self._config.settings, axes))
 
-    def baseline(self) -> Guard:
+    def baseline(self) -> CheckedClient:
         if self._baseline is not None:
             if self._candidate.command is None and self._candidate.words is None:
                 self.candidate()  # a baseline's client may have to match what the candidate shows
-            return self._guard(self._baseline, self._config.settings)
+            return self._checked(self._baseline, self._config.settings)
         candidate = self.candidate()
         if self._twin is None or self._twin[0] is not candidate:
             self._twin = candidate, self._baseline_from(candidate)
         return self._twin[1]
 
-    def either(self) -> Guard:
+    def either(self) -> CheckedClient:
         """For the tokenizer, which both sides share."""
         waiting = self._config.in_turn and self._candidate.words is not None
         return self.candidate() if waiting else self.baseline()
@@ -91,27 +91,27 @@ class Stage:
         for side in self._sides():
             side.stop()
 
-    def _baseline_from(self, candidate: Guard) -> Guard:
+    def _baseline_from(self, candidate: CheckedClient) -> CheckedClient:
         client = candidate.while_loading(candidate.client.without_speculation)
         if client is None:
             insist(self._optional, "give --baseline URL, a server without speculation, or --recording FILE")
-            return Guard(Stepwise(candidate.client, by_equality=True), info=candidate.info)
+            return CheckedClient(OneTokenClient(candidate.client, by_equality=True), info=candidate.info)
         thread_of(client, thread_of(candidate.client))
-        return Guard(client, self._config.options.precision)
+        return CheckedClient(client, self._config.options.precision)
 
-    def _sides(self) -> tuple[Side, ...]:
+    def _sides(self) -> tuple[Endpoint, ...]:
         return (self._candidate,) if self._baseline is None else (self._candidate, self._baseline)
 
-    def _guard(self, side: Side, settings: Settings) -> Guard:
+    def _checked(self, side: Endpoint, settings: Settings) -> CheckedClient:
         words = () if side.command is None else side.command.render(settings)
         rivals = self._sides() if self._config.in_turn else (side,)
         if side.words != words and any(rival.words is not None for rival in rivals):
             self._waiting[side, words] += 1
             raise Deferred(f"the {side.role} is not up with these settings in turn {self._turn}")
-        return side.guard(words)
+        return side.checked(words)
 
 
-def log_folder(config: Config) -> Path | None:
+def log_folder(config: ServersConfig) -> Path | None:
     if config.baseline.command is None and config.candidate.command is None:
         return None
     folder = config.options.logs or Path(tempfile.mkdtemp(prefix="specparity-logs-"))
@@ -124,7 +124,7 @@ def log_folder(config: Config) -> Path | None:
     return folder
 
 
-def _refuse_one_server_twice(config: Config) -> None:
+def _refuse_one_server_twice(config: ServersConfig) -> None:
     """Two URLs may be one when the sides differ in what they ask for, or never run together."""
     first, second = config.baseline.connection, config.candidate.connection
     if config.in_turn or not (first.url and second.url) or PORT in first.url + second.url:
@@ -148,47 +148,47 @@ MAX_PORTS = 4
 DYING_SECONDS = 1
 
 
-class Side:
-    def __init__(self, config: Config, side: SideConfig, kind: type[Client], logs: Path | None) -> None:
+class Endpoint:
+    def __init__(self, config: ServersConfig, side: EndpointConfig, kind: type[Client], logs: Path | None) -> None:
         self.role, self.command = side.connection.role, side.command
         self.words: Words | None = None
         """The command that is up, and () for an engine that we only connect to."""
         self._config, self._connection, self._kind, self._logs = config, side.connection, kind, logs
         self._server: Server | None = None
-        self._guard: Guard | None = None
+        self._checked: CheckedClient | None = None
         self._failed: dict[Words, str] = {}
         self._refused: dict[Words, str] = {}
         self._delegates = False
         self._stalls = self._restarts = 0
 
-    def guard(self, words: Words) -> Guard:
+    def checked(self, words: Words) -> CheckedClient:
         """The client for this command. A server of ours that died or hung is started again."""
-        if self._guard is not None and self.words == words:
-            self._recover(self._guard, words)
+        if self._checked is not None and self.words == words:
+            self._recover(self._checked, words)
         if words in self._failed:
             raise EngineError(self._failed[words])
         if words in self._refused:
             raise Unsupported(self._refused[words])
-        if self._guard is None or self.words != words:
+        if self._checked is None or self.words != words:
             self.stop()
-            self._guard = self._start(words)
+            self._checked = self._start(words)
             self.words = words
-        return self._guard
+        return self._checked
 
     def stop(self) -> None:
-        guard, server = self._guard, self._server
-        self._guard = self._server = self.words = None
+        checked, server = self._checked, self._server
+        self._checked = self._server = self.words = None
         try:
-            if guard is not None:
-                close(guard.client)
+            if checked is not None:
+                close(checked.client)
         finally:
             if server is not None:
                 server.stop()
 
-    def _recover(self, guard: Guard, words: Words) -> None:
-        stalled, broke = guard.stalled, guard.broke
-        self._stalls = (0 if guard.generated else self._stalls) + stalled
-        guard.stalled = guard.broke = guard.generated = False
+    def _recover(self, checked: CheckedClient, words: Words) -> None:
+        stalled, broke = checked.stalled, checked.broke
+        self._stalls = (0 if checked.generated else self._stalls) + stalled
+        checked.stalled = checked.broke = checked.generated = False
         if self._stalls >= MAX_STALLS:
             self._failed[words] = f"{self.role}: not asked, as its last {MAX_STALLS} calls got no answer in time"
         if self._server is not None and (stalled or not self._server.alive(DYING_SECONDS * broke)):
@@ -197,14 +197,14 @@ class Side:
                 self._failed[words] = f"{self.role}: it died or hung {self._restarts} times; see {self._server.log}"
             self.stop()
 
-    def _start(self, words: Words) -> Guard:
+    def _start(self, words: Words) -> CheckedClient:
         connection, client = self._connection, None
         try:
             if self.command is not None and self._logs is not None:
                 log = self._logs / f"{self.role}.log"
                 connection = replace(connection, url=self._healthy(self.command, words, log).url, log=log)
             client = self._client(connection)
-            return Guard(client, self._config.options.precision)
+            return CheckedClient(client, self._config.options.precision)
         except BaseException as error:
             if isinstance(error, EngineError):
                 self._failed[words] = str(error)
