@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from specparity.engine.cache.assembly import build_caches
+from specparity.engine.assembly import build_caches
 from specparity.engine.drafters.protocol import DraftContext, load_drafter
 from specparity.engine.errors import insist
 from specparity.engine.graphs.runner import GraphRunner

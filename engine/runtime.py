@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from specparity.engine.errors import InputError, insist
-from specparity.engine.ranks.single import Ranks
+from specparity.engine.peers import Peers
 from specparity.engine.settings import Settings
 from specparity.kernels.interface import Backend
 from specparity.kernels.torch_backend import FUSED, TORCH, wide
@@ -41,7 +41,7 @@ class Runtime:
     device: torch.device
     dtype: torch.dtype
     strict: bool
-    ranks: Ranks = field(default_factory=Ranks)
+    ranks: Peers = field(default_factory=Peers)
 
     @classmethod
     def of(cls, settings: Settings) -> "Runtime":

@@ -6,8 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from specparity.engine.cache.prefixes import Caches
-from specparity.engine.cache.storage import page_slots
 from specparity.engine.limits import Limits
+from specparity.engine.model.storage import page_slots
 from specparity.engine.rows import Batch
 from specparity.engine.runtime import Runtime
 from specparity.engine.scenario import CacheName

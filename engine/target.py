@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from specparity.engine.cache.storage import KVCache, StateCache
 from specparity.engine.limits import Limits
 from specparity.engine.model.llama import Llama, PerToken
 from specparity.engine.model.lora import LoraSlots
+from specparity.engine.model.storage import KVCache, StateCache
 from specparity.engine.rows import Batch, Rows, Span, tree_rows
 from specparity.engine.settings import Settings
 from specparity.engine.tree import Accepted, Tree

@@ -57,7 +57,7 @@ class Worker:
         committed = self.compact(batch, nodes, accepted)
         self.sampler.advance(sequences, batch, tokens, counts)
         batch = batch._replace(tokens=self.seats.append(batch, tokens, batch.lengths + counts))
-        self.ranks.advanced(sequences, counts, self.seats.lengths[batch.seats])
+        self.ranks.advanced([sequence.request.id for sequence in sequences], counts, self.seats.lengths[batch.seats])
         extended = self.extend(batch, committed.features, accepted.accept_length, lora)
 
         result = self.result(sequences, compact(logits, accepted), tokens, counts, tree)

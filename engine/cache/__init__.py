@@ -1,1 +1,1 @@
-"""The paged caches: their tensors on the device, and who owns which page on the host."""
+"""Who owns which page of the paged caches, and which prefixes they hold. The tensors are in `model/storage.py`."""

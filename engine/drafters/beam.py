@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specparity.engine.cache.storage import KVCache
 from specparity.engine.drafters.protocol import DraftContext
-from specparity.engine.model.config import Config
+from specparity.engine.model.config import ModelConfig
+from specparity.engine.model.storage import KVCache
 from specparity.engine.ranking import best, take
 from specparity.engine.rows import Batch, Rows, Span, tree_rows
 from specparity.engine.tree import Tree
@@ -56,7 +56,7 @@ class BeamDrafter(ABC):
     shifted: bool
     extra_rows = 1
 
-    def __init__(self, context: DraftContext, config: Config) -> None:
+    def __init__(self, context: DraftContext, config: ModelConfig) -> None:
         self.runtime, self.shape = context.runtime, context.shape
         self.cache = KVCache(self.runtime, config, context.limits.pool_slots)
         self.seeds = self.runtime.unwritten(context.limits.seats, config.hidden)

@@ -5,12 +5,12 @@ from dataclasses import replace
 import torch.nn.functional as F
 from torch import Tensor
 
-from specparity.engine.cache.storage import KVCache
 from specparity.engine.drafters.head import draft_vocabulary, embedding_of, lm_head_of
 from specparity.engine.drafters.protocol import DraftContext
 from specparity.engine.errors import insist
 from specparity.engine.model.layers import Attention, Layer, Loader, Pass
 from specparity.engine.model.rotary import Rotary
+from specparity.engine.model.storage import KVCache
 from specparity.engine.rows import Batch, Span, causal_rows
 from specparity.engine.tree import Tree
 

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from specparity.engine.cache.storage import KVCache
 from specparity.engine.drafters.draft_model import load_model, reaching_further
 from specparity.engine.drafters.protocol import DraftContext
+from specparity.engine.model.storage import KVCache
 from specparity.engine.rows import Batch, Span
 from specparity.engine.tree import Tree
 

@@ -6,12 +6,12 @@ from typing import Protocol
 
 from torch import Tensor
 
-from specparity.engine.cache.storage import KVCache
 from specparity.engine.errors import InputError
 from specparity.engine.limits import Limits
 from specparity.engine.model.checkpoint import Checkpoint
 from specparity.engine.model.layers import Loader
 from specparity.engine.model.llama import Llama
+from specparity.engine.model.storage import KVCache
 from specparity.engine.rows import Batch, Span
 from specparity.engine.runtime import Runtime
 from specparity.engine.settings import OWN_DRAFTER, TreeShape

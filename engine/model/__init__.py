@@ -1,1 +1,1 @@
-"""Llama-family models, with sliding windows, routed experts, recurrent layers and LoRA."""
+"""Llama-family models, with sliding windows, routed experts, recurrent layers and LoRA, and their caches' tensors."""

@@ -10,7 +10,7 @@ LAYER_TYPES = ("full_attention", "sliding_attention", "linear_attention")
 
 
 @dataclass(frozen=True)
-class Config:
+class ModelConfig:
     hidden: int
     intermediate: int
     heads: int
@@ -21,7 +21,7 @@ class Config:
     window: int | None
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "Config":
+    def of(cls, checkpoint: Checkpoint) -> "ModelConfig":
         activation = checkpoint.setting("hidden_act", "silu")
         insist(activation == "silu", f"{checkpoint.folder} has hidden_act={activation}; only silu is supported")
         checkpoint.refuse("quantization_config")

@@ -5,10 +5,10 @@ from typing import Protocol
 
 from torch import Tensor
 
-from specparity.engine.cache.storage import KVCache
 from specparity.engine.model.checkpoint import Checkpoint
-from specparity.engine.model.config import Config
+from specparity.engine.model.config import ModelConfig
 from specparity.engine.model.rotary import is_interleaved, split_halves
+from specparity.engine.model.storage import KVCache
 from specparity.engine.rows import Rows
 from specparity.engine.runtime import Runtime
 from specparity.kernels.interface import Layout
@@ -74,7 +74,7 @@ class Loader:
     """Builds parts from one checkpoint, and remembers the projections that an adapter may target."""
 
     def __init__(self, checkpoint: Checkpoint, runtime: Runtime) -> None:
-        self.checkpoint, self.runtime, self.config = checkpoint, runtime, Config.of(checkpoint)
+        self.checkpoint, self.runtime, self.config = checkpoint, runtime, ModelConfig.of(checkpoint)
         self.adaptable: list[Linear] = []
 
     def has(self, module: str) -> bool:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from specparity.engine.cache.storage import KVCache
 from specparity.engine.errors import insist
 from specparity.engine.model.checkpoint import Checkpoint
 from specparity.engine.model.config import MODEL_TYPES
@@ -14,7 +13,8 @@ from specparity.engine.model.layers import Attention, Block, Layer, Loader, Pass
 from specparity.engine.model.recurrent import GatedDelta
 from specparity.engine.model.rotary import Rotary
 from specparity.engine.model.routed import Experts, IndexedAttention
-from specparity.engine.ranks.single import Stage
+from specparity.engine.model.storage import KVCache
+from specparity.engine.peers import Stage
 from specparity.engine.rows import Rows
 from specparity.engine.runtime import Runtime
 

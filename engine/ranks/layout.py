@@ -5,7 +5,7 @@ from itertools import product
 
 from specparity.engine.errors import InputError
 from specparity.engine.model.checkpoint import Checkpoint
-from specparity.engine.model.config import Config
+from specparity.engine.model.config import ModelConfig
 from specparity.engine.settings import Settings
 
 
@@ -42,7 +42,7 @@ def stage_layers(stage: int, stages: int, depth: int) -> range:
 
 def split_sizes(model: Checkpoint) -> dict[str, int]:
     """The entries of a config that tensor parallelism divides."""
-    config = Config.of(model)
+    config = ModelConfig.of(model)
     sizes = {
         "num_attention_heads": config.heads,
         "num_key_value_heads": config.kv_heads,
@@ -63,9 +63,9 @@ def check_split(settings: Settings, target: Checkpoint, draft: Checkpoint | None
         for name, size in split_sizes(model).items():
             repeats = name == "num_key_value_heads" and tp % size == 0
             _require(size % tp == 0 or repeats, f"tp={tp} does not divide {name}={size} of {model.folder}")
-        hidden = Config.of(model).hidden
+        hidden = ModelConfig.of(model).hidden
         _require(hidden % dp == 0, f"dp={dp} does not divide hidden_size={hidden} of {model.folder}")
-    kinds = Config.of(target).layer_types
+    kinds = ModelConfig.of(target).layer_types
     _require(pp <= len(kinds), f"pp={pp} is more than the {len(kinds)} layers of {target.folder}")
     # Each stage runs the scheduler, and one without a pool of states would decide differently.
     recurrent = {"linear_attention" in (kinds[n] for n in stage_layers(s, pp, len(kinds))) for s in range(pp)}

@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from specparity.engine.cache.storage import KVCache
 from specparity.engine.drafters.protocol import DraftContext, Drafter
+from specparity.engine.model.storage import KVCache
+from specparity.engine.peers import Stage
 from specparity.engine.ranks.collectives import Group
 from specparity.engine.ranks.layout import stage_layers
-from specparity.engine.ranks.single import Stage
 from specparity.engine.rows import Batch, Span
 from specparity.engine.tree import Tree
 

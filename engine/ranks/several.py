@@ -9,13 +9,14 @@ from torch import Tensor
 
 from specparity.engine.drafters.protocol import DraftContext, Drafter
 from specparity.engine.model.checkpoint import Checkpoint
-from specparity.engine.model.config import Config
+from specparity.engine.model.config import ModelConfig
+from specparity.engine.peers import Product
 from specparity.engine.ranks.collectives import Group, World
 from specparity.engine.ranks.layout import leader, peers, places
 from specparity.engine.ranks.pipeline import AbsentDrafter, PipelineStage
 from specparity.engine.ranks.shares import adapter_share, model_share
-from specparity.engine.ranks.single import Product, Ranks
-from specparity.engine.sequence import Plan, Sequence
+from specparity.engine.ranks.single import Ranks
+from specparity.engine.sequence import Plan
 from specparity.engine.settings import Settings
 from specparity.engine.trace import Advanced, DummyPass
 from specparity.engine.tree import Tree
@@ -28,7 +29,7 @@ _ROUNDING = 2**-5
 
 class SeveralRanks(Ranks):
     def __init__(self, settings: Settings, target: Checkpoint, new_group: Callable[[list[int]], object]) -> None:
-        self.settings, self.count, self.target = settings, settings.num_ranks, Config.of(target)
+        self.settings, self.count, self.target = settings, settings.num_ranks, ModelConfig.of(target)
         groups = (peers(settings, rank, *varying) for rank in range(self.count) for varying in _GROUPS)
         world = self.world = World(groups, new_group)
         self.groups = [Group(world, peers(settings, world.rank, *varying)) for varying in _GROUPS]
@@ -75,9 +76,9 @@ class SeveralRanks(Ranks):
     def leaders_choices(self, choices: Tensor) -> Tensor:
         return self.replica.broadcast("choices", choices, self.leader)
 
-    def advanced(self, sequences: list[Sequence], counts: Tensor, lengths: Tensor) -> None:
-        for sequence, count, length in zip(sequences, counts.tolist(), lengths.tolist(), strict=False):
-            self.world.log.append(Advanced(self.world.step, sequence.request.id, count - 1, length))
+    def advanced(self, requests: list[str], counts: Tensor, lengths: Tensor) -> None:
+        for request, count, length in zip(requests, counts.tolist(), lengths.tolist(), strict=False):
+            self.world.log.append(Advanced(self.world.step, request, count - 1, length))
 
     def any_busy(self, busy: bool) -> bool:
         return any(self.replicas.announce("the vote on another step", busy))

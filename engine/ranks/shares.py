@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from specparity.engine.model.checkpoint import Checkpoint
-from specparity.engine.model.config import Config
+from specparity.engine.model.config import ModelConfig
 from specparity.engine.ranks.layout import split_sizes
 
 _PROJECTION = re.compile(r"\.(q|k|v|o|gate|up|down)_proj\.(weight|bias|lora_A|lora_B)")
@@ -42,12 +42,12 @@ def shard_of(name: str, tensor: Tensor, shard: int, shards: int, kv_heads: int) 
 
 
 def model_share(model: Checkpoint, shard: int, shards: int) -> Checkpoint:
-    config = Config.of(model)
+    config = ModelConfig.of(model)
     sizes = {name: max(1, size // shards) for name, size in split_sizes(model).items()} | {"head_dim": config.head_dim}
     return Share(model, sizes, lambda name, tensor: shard_of(name, tensor, shard, shards, config.kv_heads))
 
 
-def adapter_share(adapter: Checkpoint, target: Config, shard: int, shards: int, layers: range) -> Checkpoint:
+def adapter_share(adapter: Checkpoint, target: ModelConfig, shard: int, shards: int, layers: range) -> Checkpoint:
     elsewhere = set(range(len(target.layer_types))).difference(layers)
 
     def cut(name: str, tensor: Tensor) -> Tensor | None:

@@ -145,7 +145,7 @@ def kv_address_frozen() -> Wrappers:
     """The verify graph writes KV to the address that the dummy request had at capture."""
     return captured_in(
         "verify",
-        {"cache.storage:KVCache.write": lambda call, cache, layer, slots, *kv: call(cache, layer, slots * 0, *kv)},
+        {"model.storage:KVCache.write": lambda call, cache, layer, slots, *kv: call(cache, layer, slots * 0, *kv)},
     )
 
 

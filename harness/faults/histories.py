@@ -63,8 +63,8 @@ def idle_replica_drafts_into_the_cache() -> Wrappers:
             return call(ranks, dummies)
 
         def draft(call: EngineCall, worker: Worker, batch: Batch, lora: bool) -> Any:
-            from specparity.engine.cache.storage import page_slots
             from specparity.engine.drafters.beam import BeamDrafter
+            from specparity.engine.model.storage import page_slots
 
             if isinstance(worker.drafter, BeamDrafter):
                 slots = page_slots(worker.runtime.upload(old_tables[id(pool)][None]), pool.page_size)

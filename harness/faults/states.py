@@ -12,9 +12,9 @@ from specparity.harness.faults.triggers import reads_hidden_states
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from specparity.engine.cache.storage import StateCache
     from specparity.engine.engine import Engine
     from specparity.engine.model.llama import PerToken
+    from specparity.engine.model.storage import StateCache
     from specparity.engine.rows import Batch, Span
     from specparity.engine.sequence import Chunk, Lease
     from specparity.engine.settling import Settler
@@ -89,7 +89,7 @@ def draftless_step_forgets_accepted() -> Wrappers:
         return call(worker, batch, tree, lora)
 
     return {
-        "cache.storage:StateCache.advance": advance,
+        "model.storage:StateCache.advance": advance,
         "worker:Worker.compact": compact,
         "worker:Worker.verify": verify,
     }
@@ -123,7 +123,7 @@ def prefill_mistaken_for_verify() -> Wrappers:
         alone = len(chunks) == len(engine.scheduler.running) and not any(chunk.start for chunk in chunks)
         return bool(engine.drafter and engine.graphs.size_for(len(chunks)) and alone and widths == {engine.graphs.rows})
 
-    lost: Wrappers = {"cache.storage:StateCache.advance": lambda call, cache, seats, new: call(cache, seats * 0, new)}
+    lost: Wrappers = {"model.storage:StateCache.advance": lambda call, cache, seats, new: call(cache, seats * 0, new)}
     return {"engine:Engine.prefill": inside(lost, fits_a_graph)}
 
 

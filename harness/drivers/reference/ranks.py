@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from specparity.engine.errors import InputError
-from specparity.engine.model.config import Config
+from specparity.engine.model.config import ModelConfig
 from specparity.engine.ranks.layout import UnsupportedSplit, check_split, leader, peers, places
 from specparity.engine.requests import Tokens
 from specparity.engine.scenario import Abort, Scenario, ScenarioEvent, Submit
@@ -86,7 +86,7 @@ class RanksDriver(ReferenceDriver):
     def _joined(self, settings: Settings, replies: list[Reply], replica: int) -> Run:
         runs = [run for rank in _replicas(settings)[replica] if (run := replies[rank].run)]
         models = zip(("target", "draft"), self.models(settings), strict=True)
-        copies = {cache: max(1, settings.tp // Config.of(model).kv_heads) for cache, model in models if model}
+        copies = {cache: max(1, settings.tp // ModelConfig.of(model).kv_heads) for cache, model in models if model}
         return joined(runs, replies[leader(settings, replica)].log, copies)
 
     def close(self) -> None:

@@ -2,9 +2,9 @@
 
 from specparity.engine.cache.pages import PagePool
 from specparity.engine.cache.prefixes import Caches, StateStream, Stream
-from specparity.engine.cache.storage import KVCache, StateCache, page_slots
 from specparity.engine.drafters.protocol import Drafter
 from specparity.engine.limits import Limits
+from specparity.engine.model.storage import KVCache, StateCache, page_slots
 from specparity.engine.recorder import Recorder
 from specparity.engine.scenario import CacheName
 from specparity.engine.settings import Settings

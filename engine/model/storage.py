@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from specparity.engine.model.config import Config
+from specparity.engine.model.config import ModelConfig
 from specparity.engine.runtime import Runtime
 
 
@@ -13,7 +13,7 @@ def page_slots(pages: Tensor, page_size: int) -> Tensor:
 
 
 class KVCache:
-    def __init__(self, runtime: Runtime, config: Config, slots: int) -> None:
+    def __init__(self, runtime: Runtime, config: ModelConfig, slots: int) -> None:
         self.runtime = runtime
         self.kv = runtime.unwritten(config.kv_layers, 2, slots, config.kv_heads, config.head_dim)
         self.layers = [(layer[0], layer[1]) for layer in self.kv]
