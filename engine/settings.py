@@ -5,12 +5,54 @@ from dataclasses import dataclass, fields, replace
 
 from specparity.engine.errors import insist
 
-TARGETS = ("dense", "window", "moe", "hybrid")
-TREE_DRAFTERS = ("eagle", "eagle3", "mtp", "draft_model")
-PARALLEL_DRAFTERS = ("pard", "dflash")
-DRAFTERS = (*TREE_DRAFTERS, *PARALLEL_DRAFTERS, "ngram")
+
+@dataclass(frozen=True)
+class TargetTraits:
+    recurrent: bool = False
+    """It has recurrent layers, so a prefix can be reused only up to a saved state."""
+    routed: bool = False
+    """It chooses experts, or positions to attend to, for each token."""
+
+
+@dataclass(frozen=True)
+class DrafterTraits:
+    trees: bool = False
+    """It can draft with topk > 1."""
+    parallel: bool = False
+    """It drafts all steps in one pass."""
+    checkpoint: bool = True
+    """It is a model, with weights and a KV cache."""
+
+    def extra_rows(self, num_steps: int) -> int:
+        """The most rows that it may add to a request's share of a batch."""
+        return num_steps if self.parallel else int(self.checkpoint)
+
+
 OWN_DRAFTER = "target"
-"""The target as its own draft model. It is not in `DRAFTERS`, whose length decides case ids."""
+"""The target as its own draft model."""
+TARGET_TRAITS = {
+    "dense": TargetTraits(),
+    "window": TargetTraits(),
+    "moe": TargetTraits(routed=True),
+    "hybrid": TargetTraits(recurrent=True),
+}
+DRAFTER_TRAITS = {
+    "eagle": DrafterTraits(trees=True),
+    "eagle3": DrafterTraits(trees=True),
+    "mtp": DrafterTraits(trees=True),
+    "draft_model": DrafterTraits(trees=True),
+    "pard": DrafterTraits(parallel=True),
+    "dflash": DrafterTraits(parallel=True),
+    "ngram": DrafterTraits(checkpoint=False),
+    OWN_DRAFTER: DrafterTraits(trees=True),
+}
+"""A new drafter is a row here, and a file in the `drafters/` of `engine`, `harness/oracle` and `golden/recipe`."""
+PARALLEL_DRAFTERS = tuple(name for name, traits in DRAFTER_TRAITS.items() if traits.parallel)
+
+# Those of release 0.1.0. Suites combine them into cases, so a longer tuple would rename cases: add to the tables only.
+TARGETS = ("dense", "window", "moe", "hybrid")
+DRAFTERS = ("eagle", "eagle3", "mtp", "draft_model", "pard", "dflash", "ngram")
+
 COMMIT_POLICIES = ("all_reusable", "per_request", "per_conversation")
 BACKENDS = ("torch", "triton", "fused")
 DTYPES = ("float64", "float32", "bfloat16", "float16")
@@ -25,8 +67,6 @@ DRAFT_CONFIG_KEYS: dict[str, type] = {
 }
 
 _CHOICES = {
-    "target": TARGETS,
-    "drafter": (*DRAFTERS, OWN_DRAFTER, None),
     "commit_policy": COMMIT_POLICIES,
     "backend": BACKENDS,
     "dtype": DTYPES,
@@ -125,7 +165,7 @@ class Settings:
     """Every rank but a replica's leader rounds its logits in its own way, as other kernels would."""
 
     def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
+        for name, choices in ({"target": (*TARGET_TRAITS,), "drafter": (*DRAFTER_TRAITS, None)} | _CHOICES).items():
             value = getattr(self, name)
             insist(value in choices, f"{name}={value!r} is not one of {', '.join(map(str, choices))}")
         for name in (field.name for field in fields(self) if field.type is bool):
@@ -135,7 +175,7 @@ class Settings:
             fits = value is None or (type(value) is int and 1 <= value <= limit)
             insist(fits, f"{name}={value!r} is not a whole number from 1 to {limit}")
         insist(
-            self.topk == 1 or self.drafter in (*TREE_DRAFTERS, OWN_DRAFTER, None),
+            self.topk == 1 or self.drafter is None or DRAFTER_TRAITS[self.drafter].trees,
             f"drafter={self.drafter} proposes chains only, so topk={self.topk} is impossible",
         )
         insist(self.backend != "triton" or self.dtype != "float64", "backend=triton has no float64 kernels")

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, WeakSet
 
+from specparity.engine.settings import TARGET_TRAITS
 from specparity.harness.core.verdicts import Phase
 from specparity.harness.faults.definition import Basis, EngineCall, Wrappers, fault
 
@@ -85,7 +86,7 @@ def padding_stalls_the_indexer() -> Wrappers:
 
     def decode(call: EngineCall, engine: Engine, leases: list[Lease]) -> Any:
         padded = engine.graphs.size_for(len(leases)) not in (None, len(leases))
-        if padded and engine.drafter and engine.settings.target == "moe":
+        if padded and engine.drafter and TARGET_TRAITS[engine.settings.target].routed:
             stalled.add(engine.scheduler)
         return call(engine, leases)
 

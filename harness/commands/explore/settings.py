@@ -1,4 +1,4 @@
-"""Seeded choices."""
+"""The engine settings that `explore` tries: drawn from a seed, over every target and drafter."""
 
 import math
 from collections.abc import Sequence
@@ -7,15 +7,7 @@ from random import Random
 from typing import TypeVar
 
 from specparity.engine.scenario import Scenario
-from specparity.engine.settings import (
-    COMMIT_POLICIES,
-    DRAFTERS,
-    OWN_DRAFTER,
-    TARGETS,
-    TREE_DRAFTERS,
-    Settings,
-    TreeShape,
-)
+from specparity.engine.settings import COMMIT_POLICIES, DRAFTER_TRAITS, OWN_DRAFTER, TARGET_TRAITS, Settings, TreeShape
 
 T = TypeVar("T")
 
@@ -53,20 +45,21 @@ _VARIED_TOGETHER = (
 
 
 def _speculation(choose: SeededRandom, base: Settings) -> Settings:
-    drafter = choose.among((*DRAFTERS, OWN_DRAFTER, None))
+    drafter = choose.among((*DRAFTER_TRAITS, None))
     if drafter is None:
         return replace(base, drafter=None)
-    steps = choose.among((3, 2, 1, 2, 3, 4, 5))
-    topk = choose.among((1, 2, 2, 3, 4, 4, 8)) if drafter in (*TREE_DRAFTERS, OWN_DRAFTER) else 1
+    traits, steps = DRAFTER_TRAITS[drafter], choose.among((3, 2, 1, 2, 3, 4, 5))
+    topk = choose.among((1, 2, 2, 3, 4, 4, 8)) if traits.trees else 1
     most = min(TreeShape.most_nodes(steps, topk), _MOST_NODES)
     nodes = choose.between(steps + 1, most) if topk > 1 and choose.one_in(2) else None
-    config = (choose.among(_DRAFT_CONFIGS),) if drafter != "ngram" and choose.one_in(4) else ()
+    config = (choose.among(_DRAFT_CONFIGS),) if traits.checkpoint and choose.one_in(4) else ()
     return replace(base, drafter=drafter, num_steps=steps, topk=topk, num_draft_tokens=nodes, draft_config=config)
 
 
 def _runnable(settings: Settings) -> Settings:
     """A drafter has no recurrent layers and no trace of its routing, and ranks have graphs on a CPU only."""
-    if settings.drafter == OWN_DRAFTER and settings.target in ("hybrid", "moe"):
+    target = TARGET_TRAITS[settings.target]
+    if settings.drafter == OWN_DRAFTER and (target.recurrent or target.routed):
         settings = replace(settings, target="dense")
     return replace(settings, graphs=False) if settings.num_ranks > 1 and settings.device != "cpu" else settings
 
@@ -82,7 +75,7 @@ def features(choose: SeededRandom, base: Settings, backends: tuple[str, ...], se
         pp=1 + (split == "pp"),
         dp=1 + (split == "dp"),
         rank_noise=split == "tp" and not choose.one_in(4),
-        target=choose.among(TARGETS),
+        target=choose.among(tuple(TARGET_TRAITS)),
         page_size=choose.among((1, 1, 2, 3, 4, 4, 8, 16)),
         graphs=graphs,
         graph_sizes=sizes,
@@ -109,7 +102,7 @@ def varied(choose: SeededRandom, parent: Settings, fresh: Settings) -> Settings:
 
 def block_size(settings: Settings) -> int:
     """The unit in which a prefix is reused."""
-    return settings.state_interval if settings.target == "hybrid" else settings.page_size
+    return settings.state_interval if TARGET_TRAITS[settings.target].recurrent else settings.page_size
 
 
 def least_pool(settings: Settings, longest: int) -> int:
