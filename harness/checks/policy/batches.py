@@ -1,18 +1,18 @@
-"""Steps stay within their limits, in the order that the settings ask for, and warm-up has run the largest."""
+"""Scheduling: batches stay within their limits, no request starves, and warm-up runs the largest batch."""
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-from specparity.engine.settings import PARALLEL_DRAFTERS, Settings
+from specparity.engine.settings import DRAFTER_TRAITS, Settings
 from specparity.engine.trace import Admitted, Decoded, Forward, Launched, Prefilled, Released, Settled
 from specparity.harness.checks.judged_run import JudgedRun
 from specparity.harness.core.evidence import Evidence
 from specparity.harness.core.verdicts import Finding, Phase
 
 _EVERY_SIZE_BELOW = 64
-"""From here on, warm-up may double its size."""
+"""Warm-up must run every batch size below this. From here on it may double the size."""
 
 
 def _too_many(what: str, step: int, most: int | None, actual: int) -> Iterator[Finding]:
@@ -44,6 +44,7 @@ def _launch(run: JudgedRun, event: Launched, running: set[str], last_size: int) 
 
 
 def steps_keep_their_limits(run: JudgedRun) -> Iterator[Finding]:
+    """No step exceeds a limit of the settings, and a request that is still running gets its step's result."""
     assert run.trace is not None
     settings, evidence, last_size = run.settings, run.evidence, 0
     running: set[str] = set()
@@ -79,7 +80,7 @@ def steps_keep_their_limits(run: JudgedRun) -> Iterator[Finding]:
 
 
 def every_pass_is_shown(run: JudgedRun) -> Iterator[Finding]:
-    """The checks of sizes read the `Forward` events, so those must cover the rows of every step."""
+    """Each step's rows appear in `Forward` events. The checks of batch sizes read those, and would pass on none."""
     assert run.trace is not None
     shown: Counter[tuple[int, str]] = Counter()
     for forward in run.trace.of(Forward):
@@ -93,13 +94,13 @@ def every_pass_is_shown(run: JudgedRun) -> Iterator[Finding]:
 
 
 def row_bound(settings: Settings, padded: bool = False) -> int | None:
-    """The largest batch that can occur: parallel drafting adds K rows to a request, and other models one.
+    """The most rows in one forward pass: the token budget, plus the rows that the drafter adds to each request.
 
-    Requests may be too few and too short to fill the budget, but a graph's padding can.
+    Requests may be too few and too short to fill the budget. A batch that is `padded` for a graph can still fill it.
     """
     if settings.max_num_batched_tokens is None:
         return None
-    extra = settings.num_steps if settings.drafter in PARALLEL_DRAFTERS else settings.drafter not in (None, "ngram")
+    extra = DRAFTER_TRAITS[settings.drafter].extra_rows(settings.num_steps) if settings.drafter else 0
     shape, budget = settings.shape, settings.max_num_batched_tokens
     longest = max(settings.max_model_len or budget, shape.num_draft_tokens, shape.topk)
     return (budget if padded else min(budget, settings.max_num_seqs * longest)) + settings.max_num_seqs * extra
@@ -127,38 +128,38 @@ def warm_up_covers_every_batch(run: JudgedRun) -> Iterator[Finding]:
             yield Finding(Phase.WARMUP, "warm-up skips sizes", step=0, actual=f"none between {low} and {high} rows")
     for event in passes:
         if event.rows > largest[event.model]:
-            claim, expected = (
-                f"the {event.model} ran a batch larger than any in warm-up",
-                f"{largest[event.model]} rows",
-            )
+            claim = f"the {event.model} ran a batch larger than any in warm-up"
+            expected = f"{largest[event.model]} rows"
             yield Finding(Phase.WARMUP, claim, step=event.step, expected=expected, actual=f"{event.rows} rows")
 
 
 @dataclass
 class _Running:
     prefill_end: int
-    missing: int
-    """Tokens up to its limit, less one for each step in flight."""
+    remaining: int
+    """Tokens that it may still generate, counting one for each step in flight as generated."""
     emits: bool
-    """Its prefill gives a token, as that of a resumed request does not."""
+    """Whether its prefill gives a token. After a preemption it does not."""
     decoding: bool = False
 
 
 def _advance(event: Launched, running: dict[str, _Running]) -> Iterator[Finding]:
-    ready = {request for request, one in running.items() if one.decoding and one.missing > 0}
+    ready = {request for request, one in running.items() if one.decoding and one.remaining > 0}
     if event.decodes and (starved := ready.difference(event.decodes)):
         yield Finding(Phase.ACCOUNTING, "a step leaves out a request that could decode", min(starved), event.step)
     for request in running.keys() & event.decodes:
-        if running[request].missing <= 0:
+        if running[request].remaining <= 0:
             yield Finding(Phase.ACCOUNTING, "a step is spent on a request that is at its limit", request, event.step)
-        running[request].missing -= 1
+        running[request].remaining -= 1
     for request, _, end in event.prefills:
         if (one := running.get(request)) and end == one.prefill_end:
             one.decoding = True
-            one.missing -= one.emits
+            if one.emits:
+                one.remaining -= 1
 
 
 def every_request_advances(run: JudgedRun) -> Iterator[Finding]:
+    """A decode step includes every request that has tokens left to generate, and no other."""
     assert run.trace is not None and run.settings.max_model_len
     running: dict[str, _Running] = {}
     for event in run.trace.events:
@@ -172,6 +173,6 @@ def every_request_advances(run: JudgedRun) -> Iterator[Finding]:
             case Launched():
                 yield from _advance(event, running)
             case Decoded() if event.request in running:
-                running[event.request].missing -= len(event.tokens) - 1
+                running[event.request].remaining -= len(event.tokens) - 1
             case Released():
                 running.pop(event.request, None)

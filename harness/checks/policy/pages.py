@@ -1,4 +1,4 @@
-"""Every page has one owner at every step, and no request holds too few or far too many."""
+"""KV pages: each is free, cached or in use at every step, and no request holds too few or far too many."""
 
 import math
 from collections import Counter, defaultdict
@@ -13,7 +13,7 @@ from specparity.harness.core.verdicts import Finding, Phase
 
 
 def _ownership(event: Pages, published: set[int], running: set[str]) -> Iterator[tuple[str, set[int] | set[str]]]:
-    """Each claim with what breaks it."""
+    """Each possible finding, with the pages or requests that it is true of."""
     holders = Counter(chain.from_iterable(event.held.values()))
     owners = [*event.free, *event.idle, *holders]
     owned = set(owners)
@@ -26,8 +26,8 @@ def _ownership(event: Pages, published: set[int], running: set[str]) -> Iterator
     yield "a published block lies in a free page", published.intersection(event.free)
 
 
-def _amounts(run: JudgedRun, event: Pages, lengths: dict[str, int]) -> Iterator[Finding]:
-    """An engine may reserve ahead for a few steps at their largest."""
+def _page_counts(run: JudgedRun, event: Pages, lengths: dict[str, int]) -> Iterator[Finding]:
+    """A request's pages cover its tokens, and at most four full draft trees more, which an engine may reserve."""
     shape, size = run.settings.shape, run.settings.page_size
     ahead = 4 * (shape.num_draft_tokens + shape.num_steps * (shape.topk + 1))
     for request, pages in event.held.items() if event.cache != "state" else ():
@@ -66,23 +66,23 @@ def pages_have_one_owner(run: JudgedRun) -> Iterator[Finding]:
                         actual = f"{event.cache} cache: " + ", ".join(sorted(map(str, culprits))[:8])
                         yield Finding(Phase.ACCOUNTING, claim, step=event.step, actual=actual)
                         return
-                yield from _amounts(run, event, lengths)
+                yield from _page_counts(run, event, lengths)
 
 
 def pressure_evicts_no_more_than_it_needs(run: JudgedRun) -> Iterator[Finding]:
-    """After an eviction for room no page is free, unless something else has freed one since the last report."""
+    """An eviction to make room leaves no page free, unless something else freed one since the last `Pages` event."""
     assert run.trace is not None
-    pressed: set[str] = set()
-    excused: set[str] = set()
+    evicted: set[str] = set()
+    freed: set[str] = set()
     for event in run.trace.events:
         match event:
             case Evicted():
-                (pressed if event.cause == "pressure" else excused).add(event.cache)
+                (evicted if event.cause == "pressure" else freed).add(event.cache)
             case Released():
-                excused.update(get_args(CacheName))
+                freed.update(get_args(CacheName))
             case Pages():
-                if event.free and event.cache in pressed - excused:
+                if event.free and event.cache in evicted - freed:
                     claim, actual = "blocks were evicted for room that nobody took", f"{len(event.free)} free pages"
                     yield Finding(Phase.CACHE_REUSE, claim, step=event.step, actual=f"{event.cache} cache: {actual}")
-                pressed.discard(event.cache)
-                excused.discard(event.cache)
+                evicted.discard(event.cache)
+                freed.discard(event.cache)

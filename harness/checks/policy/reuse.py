@@ -1,7 +1,7 @@
-"""A request skips exactly the prefix that every cache backs, and blocks are published as the policy says.
+"""The prefix cache: a hit is the longest prefix that all caches still hold, and blocks enter by the commit policy.
 
-What the caches hold is taken from the trace, so any order of eviction is right. What a block *is* comes from its
-request's tokens and adapter, and never from the engine's keys.
+To *publish* a block is to insert it into the prefix cache. The trace says what is held, so any eviction order passes.
+A block is identified by its request's tokens and LoRA adapter, never by the engine's own keys, which may be the bug.
 """
 
 from collections.abc import Iterator
@@ -14,10 +14,12 @@ from specparity.harness.core.evidence import Evidence
 from specparity.harness.core.verdicts import Finding, Phase
 
 BlockKey = tuple[bytes, Tokens]
-"""The adapter's weights, and every token on which the block's contents depend."""
+"""A hash of the LoRA adapter's weights, and every token on which the block's contents depend."""
 
 
 class _Cache:
+    """One cache's blocks. A hit needs the `whole_chain` of KV blocks before it, but only the last recurrent state."""
+
     def __init__(self, size: int, shifted: bool, whole_chain: bool, adapters: dict[str | None, bytes]) -> None:
         self.size, self.shifted, self.whole_chain, self.adapters = size, shifted, whole_chain, adapters
         self.pages: dict[int, BlockKey] = {}
@@ -38,6 +40,8 @@ class _Cache:
 
 
 class _Audit:
+    """Follows the trace, and keeps its own record of what each cache holds."""
+
     def __init__(self, run: JudgedRun, names: set[str]) -> None:
         self.run, self.settings = run, run.settings
         page_size, shifted = self.settings.page_size, bool(run.drafter and run.drafter.shifted)
@@ -52,9 +56,9 @@ class _Audit:
         self.prefill_ends: dict[str, int] = {}
         self.publishable: dict[str, int] = {}
         self.due: dict[str, int] = {}
-        """For each request that advanced in this step, the position from which its blocks are now due."""
+        """For each request that advanced in this step, the position from which its blocks must now be published."""
         self.new_turn: RequestStory | None = None
-        """The request whose result is being settled, if that ended its prompt."""
+        """The request whose prefill has just ended, which makes it its conversation's latest turn."""
 
     def admitted(self, event: Admitted, story: RequestStory) -> Iterator[Finding]:
         end = self.prefill_ends[event.request] = story.prefill_end(event.known)
@@ -87,30 +91,29 @@ class _Audit:
         cache.blocks.add(block)
         if event.end > self.publishable[event.request]:
             claim = f"a {event.cache} block was published before the commit policy allows"
-            allowed, actual = (
-                f"blocks up to position {self.publishable[event.request]}",
-                f"one that ends at {event.end}",
-            )
+            allowed = f"blocks up to position {self.publishable[event.request]}"
+            actual = f"one that ends at {event.end}"
             yield story.finding(Phase.CACHE_REUSE, claim, event.step, expected=allowed, actual=actual)
 
     def evicted(self, event: Evicted) -> Iterator[Finding]:
         cache = self.caches[event.cache]
         if (block := cache.pages.pop(event.page, None)) is not None:
             cache.blocks.discard(block)
-            cache.superseded.update([block] if event.cause == "superseded" else [])
+            if event.cause == "superseded":
+                cache.superseded.add(block)
         self.run.evidence[Evidence.EVICTIONS] += event.cause == "pressure"
         self.run.evidence[Evidence.SUPERSEDED] += event.cause == "superseded"
         if event.cause == "superseded" and not (block and self.is_outdated(cache, block)):
             yield Finding(Phase.CACHE_REUSE, "a block was superseded that no new turn had outdated", step=event.step)
 
     def is_outdated(self, cache: _Cache, block: BlockKey) -> bool:
-        """It belongs to another turn of the new turn's conversation, and not to the new turn's prompt."""
+        """Whether `per_conversation` may drop the block: it is from another turn, and not in the new turn's prompt."""
         turn, end = self.new_turn, len(block[1]) - cache.shifted
         if self.settings.commit_policy != "per_conversation" or turn is None or turn.request.conversation is None:
             return False
-        talk = (one for one in self.run.stories.values() if one.request.conversation == turn.request.conversation)
+        turns = (one for one in self.run.stories.values() if one.request.conversation == turn.request.conversation)
         in_prompt = end <= len(turn.request.prompt) and cache.block(turn, end) == block
-        return not in_prompt and any(cache.block(other, end) == block for other in talk if other is not turn)
+        return not in_prompt and any(cache.block(other, end) == block for other in turns if other is not turn)
 
     def settled(self, event: Settled) -> Iterator[Finding]:
         for name, cache in self.caches.items():
@@ -119,9 +122,8 @@ class _Audit:
                 for end in range((start // cache.size + 1) * cache.size, self.publishable[request] + 1, cache.size):
                     block = cache.block(story, end)
                     if block not in cache.blocks and block not in cache.superseded:
-                        yield story.finding(
-                            Phase.CACHE_REUSE, f"a {name} block was not published", event.step, position=end
-                        )
+                        claim = f"a {name} block was not published"
+                        yield story.finding(Phase.CACHE_REUSE, claim, event.step, position=end)
                         break
             cache.superseded.clear()
         self.due.clear()
