@@ -3,28 +3,28 @@
 import argparse
 from pathlib import Path
 
+from specparity.engine.settings import TARGET_TRAITS
 from specparity.golden.recipe import adapters, drafters, targets
 from specparity.golden.recipe.core import make_core
 from specparity.golden.recipe.tokenizer import save_tokenizer
 
-RECIPES = (
-    *(targets.dense, targets.window, targets.moe, targets.hybrid),
-    *(drafters.eagle, drafters.eagle3, drafters.mtp, drafters.pard, drafters.dflash, drafters.draft_model),
-    *(adapters.lora_a, adapters.lora_b, adapters.lora_repeat),
-)
+RECIPES = {
+    **{name: getattr(targets, name) for name in TARGET_TRAITS},
+    **{name: drafters.recipe(name).build for name in drafters.DRAFTERS},
+    **{recipe.__name__: recipe for recipe in (adapters.lora_a, adapters.lora_b, adapters.lora_repeat)},
+}
 
 
 def main(argv: list[str] | None = None) -> None:
-    recipes = {recipe.__name__: recipe for recipe in RECIPES}
     parser = argparse.ArgumentParser(prog="python -m specparity.golden.recipe", description=__doc__)
     parser.add_argument("folder", type=Path, metavar="DIR")
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(recipes)}")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(RECIPES)}")
     args = parser.parse_args(argv)
-    if unknown := [name for name in args.names if name not in recipes]:
-        parser.error(f"no model is named {unknown[0]!r}; choose from {', '.join(recipes)}")
+    if unknown := [name for name in args.names if name not in RECIPES]:
+        parser.error(f"no model is named {unknown[0]!r}; choose from {', '.join(RECIPES)}")
     core = make_core()
-    for name in args.names or recipes:
-        checkpoint = recipes[name](core)
+    for name in args.names or RECIPES:
+        checkpoint = RECIPES[name](core)
         try:
             checkpoint.save(args.folder / name)
         except OSError as error:

@@ -8,14 +8,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from specparity.engine.settings import TARGET_TRAITS
 from specparity.golden.recipe.checkpoint import Checkpoint
-from specparity.golden.recipe.drafting import STEPS, Sequences, chain, lookup
+from specparity.golden.recipe.drafters import DRAFTERS, recipe
+from specparity.golden.recipe.drafters.parts import STEPS, Sequences
 from specparity.golden.recipe.draw import Draw
 from specparity.golden.recipe.forward import Pass, generate, merged, run
 from specparity.golden.recipe.layout import FIRST_WORD, VOCAB
 
-TARGETS = ("dense", "window", "moe", "hybrid")
-DRAFTERS = ("eagle", "eagle3", "mtp", "draft_model", "pard", "dflash")
+TARGETS = tuple(TARGET_TRAITS)
 PROMPT_LENGTH = 24
 
 
@@ -34,8 +35,18 @@ def with_wrong_states(sequences: Sequences) -> Sequences:
 def accepted(name: str, drafter: Checkpoint, sequences: Sequences) -> Tensor:
     """How many drafts are right in a row, from every generated token as the root."""
     roots = range(PROMPT_LENGTH, sequences.tokens.shape[1] - STEPS)
-    right = [chain(name, drafter, sequences, n) == sequences.tokens[:, n + 1 : n + 1 + STEPS] for n in roots]
+    chain = recipe(name).chain
+    right = [chain(drafter, sequences, n) == sequences.tokens[:, n + 1 : n + 1 + STEPS] for n in roots]
     return torch.cat(right).cumprod(1).sum(1)
+
+
+def lookup(tokens: list[int]) -> list[int]:
+    """N-gram drafts: what followed the most recent occurrence of the longest suffix, of up to three tokens."""
+    for size in (3, 2, 1):
+        for stop in range(len(tokens) - 1, size - 1, -1):
+            if tokens[stop - size : stop] == tokens[-size:]:
+                return tokens[stop : stop + STEPS]
+    return []
 
 
 def accepted_by_lookup(sequences: Sequences) -> Tensor:

@@ -1,4 +1,4 @@
-"""The four targets. They differ only in layers 1 to 3, so one set of drafters serves them all."""
+"""The targets, named as in `Settings.target`. They differ only in layers 1 to 3, so the same drafters serve all."""
 
 import torch
 
