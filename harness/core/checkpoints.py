@@ -23,9 +23,10 @@ def files_hash(root: Path, paths: Iterable[Path]) -> str:
 
 
 @cache
-def models_hash() -> str:
-    """Of the bundled models, as goldens and reports store it."""
-    return files_hash(MODELS, (*MODELS.glob("*/*.json"), *MODELS.glob("*/*.safetensors")))
+def models_hash(*names: str) -> str:
+    """A hash of the named bundled models, or of all of them, as goldens and reports store it."""
+    files = (*MODELS.glob("*/*.json"), *MODELS.glob("*/*.safetensors"))
+    return files_hash(MODELS, (file for file in files if not names or file.parent.name in names))
 
 
 def contents_digest(folder: Path) -> bytes:

@@ -1,1 +1,1 @@
-"""Goldens: the oracle's answers on the bundled models, kept as snapshots so that no engine can bless its own bug."""
+"""Goldens: snapshots of the oracle's tokens, accepted drafts and KV on the bundled models. No engine writes them."""

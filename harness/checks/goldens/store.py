@@ -1,4 +1,4 @@
-"""Which goldens there are, their file format, and a read-only way to them."""
+"""The list of goldens, their file format, and reading them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from specparity.engine.requests import Request, Tokens
-from specparity.engine.settings import TARGETS, Settings
+from specparity.engine.settings import DRAFTERS, TARGETS, Settings
 from specparity.harness.core.checkpoints import GOLDEN, models_hash
 
 if TYPE_CHECKING:
@@ -22,6 +22,8 @@ SNAPSHOTS = GOLDEN / "snapshots"
 DIGITS = 3
 PRECISION = 10.0**-DIGITS
 UPDATE = "./run golden"
+RELEASED_MODELS = (*TARGETS, *(name for name in DRAFTERS if name != "ngram"), "lora_a", "lora_b", "lora_repeat")
+"""What the key `models` is a hash of. It counts only in a golden without `used_models`, as release 0.1.0 wrote them."""
 
 _EAGLE = tuple(Settings(topk=topk) for topk in (1, 2, 4, 8))
 _TWO_DRAFTERS = (Settings(topk=4), Settings(drafter="draft_model", topk=4))
@@ -65,7 +67,7 @@ def close(one: Any, other: Any) -> bool:
 
 
 def unusable(name: str, cause: str) -> AssertionError:
-    """It fails the case, but is no finding about the engine."""
+    """The error for a missing or stale golden. It fails the case, but does not blame the engine."""
     return AssertionError(f"the golden {name}.json {cause}; `{UPDATE}` writes it from the oracle")
 
 
@@ -78,23 +80,27 @@ def load(name: str) -> dict[str, Any]:
         raise unusable(name, f"cannot be read ({error})") from None
     if not isinstance(golden, dict) or golden.get("schema") != SCHEMA:
         raise unusable(name, f"is not of schema {SCHEMA}")
-    if golden.get("models") != models_hash():
+    if isinstance(used := golden.get("used_models"), dict) and used:
+        if changed := [model for model, stored in used.items() if stored != models_hash(model)]:
+            raise unusable(name, f"was written for other models: {', '.join(changed)} changed")
+    elif golden.get("models") != models_hash(*RELEASED_MODELS):
         raise unusable(name, "was written for other models")
     return golden
 
 
 def request_digest(request: Request, adapter: str | None) -> str:
-    """Of what the answer depends on, so that a changed workload is told from a wrong engine."""
+    """A hash of what the output depends on, so that a changed workload is not taken for a wrong engine."""
     question = request.prompt, request.max_new_tokens, request.ignore_eos, adapter
     return hashlib.sha256(repr(question).encode()).hexdigest()[:12]
 
 
-def spelled(paths: Iterable[Tokens]) -> str:
+def paths_text(paths: Iterable[Tokens]) -> str:
+    """Each step's accepted drafts, as in `5 7 | - | 9`."""
     return " | ".join(" ".join(map(str, path)) or "-" for path in paths)
 
 
 def kv_summary(kv: Array) -> Array:
-    """For the keys and the values of each layer, a fixed projection of unit length that every position moves."""
+    """One number for each layer's keys and one for its values: a fixed projection, to which every position adds."""
     rows = kv.reshape(2 * len(kv), -1).astype(float)
     weights = np.sin(np.arange(rows.shape[1], dtype=float) ** 2)
     summary: Array = rows @ (weights / np.linalg.norm(weights))

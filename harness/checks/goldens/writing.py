@@ -14,19 +14,7 @@ from syrupy.types import SnapshotIndex
 from specparity.engine.requests import Request, Tokens
 from specparity.engine.scenario import Abort, Evict, Scenario, Submit, Wait
 from specparity.engine.settings import Settings
-from specparity.harness.checks.goldens.store import (
-    DIGITS,
-    SCHEMA,
-    SNAPSHOTS,
-    SPECULATIONS,
-    close,
-    kv_summary,
-    label,
-    load,
-    request_digest,
-    serialize,
-    spelled,
-)
+from specparity.harness.checks.goldens import store
 from specparity.harness.checks.numbers import first_difference
 from specparity.harness.checks.subject import HasOracle, Subject
 from specparity.harness.core.checkpoints import models_hash
@@ -38,11 +26,11 @@ _WIDEST_MARGIN = 99.0
 
 
 def _rounded(values: Iterable[float]) -> list[float]:
-    return [round(min(float(value), _WIDEST_MARGIN), DIGITS) + 0.0 for value in values]
+    return [round(min(float(value), _WIDEST_MARGIN), store.DIGITS) + 0.0 for value in values]
 
 
 def _steps(drafter: DraftOracle, settings: Settings, tokens: Tokens, adapter: str | None, root: int) -> dict[str, Any]:
-    """The accepted drafts of each step, as far as the output shows them, and how narrowly its tree was decided."""
+    """The accepted drafts of each step, as far as the output shows them, its tree's margin, and the draft KV."""
     roots = tuple(range(root, len(tokens) - 1))
     proposals = dict(zip(roots, drafter.trees(tokens, adapter, roots, settings.shape), strict=True))
     paths, margins = [], []
@@ -52,7 +40,7 @@ def _steps(drafter: DraftOracle, settings: Settings, tokens: Tokens, adapter: st
         root += len(paths[-1]) + 1
     kv = drafter.kv(tokens, adapter)
     assert kv is not None
-    return {"paths": spelled(paths), "margins": _rounded(margins), "kv": _rounded(kv_summary(kv))}
+    return {"paths": store.paths_text(paths), "margins": _rounded(margins), "kv": _rounded(store.kv_summary(kv))}
 
 
 def _answer(subject: HasOracle, target: str, workload: str, request: Request, adapter: str | None) -> dict[str, Any]:
@@ -60,30 +48,33 @@ def _answer(subject: HasOracle, target: str, workload: str, request: Request, ad
     output = oracle.generate(request, adapter)
     tokens, best = request.prompt + output, oracle.score(request, output, adapter).logprobs
     reading = oracle.read(tokens[:-1], adapter)
-    narrowest_route = np.minimum.accumulate(reading.routing_margin)[len(request.prompt) - 1 :]
+    routing_margins = np.minimum.accumulate(reading.routing_margin)[len(request.prompt) - 1 :]
     drafts = {}
-    for settings in (replace(one, target=target) for one in SPECULATIONS[workload]):
+    for settings in (replace(one, target=target) for one in store.SPECULATIONS[workload]):
         drafter = subject.draft_oracle(settings)
         assert drafter is not None
-        drafts[label(settings)] = _steps(drafter, settings, tokens, adapter, len(request.prompt))
+        drafts[store.label(settings)] = _steps(drafter, settings, tokens, adapter, len(request.prompt))
     return {
-        "request": request_digest(request, adapter),
+        "request": store.request_digest(request, adapter),
         "adapter": adapter,
         "tokens": list(output),
-        "margins": _rounded(np.minimum(best[:, 0] - best[:, 1], narrowest_route)),
-        "kv": _rounded(kv_summary(reading.kv)),
+        "margins": _rounded(np.minimum(best[:, 0] - best[:, 1], routing_margins)),
+        "kv": _rounded(store.kv_summary(reading.kv)),
         "drafts": drafts,
     }
 
 
 def _add_reusable(scenario: Scenario, answers: dict[str, Any]) -> None:
-    """How much of each prompt each stream backs, at one token a page. Only where requests come in whole waves."""
+    """Adds how many tokens of each prompt the target's and the drafter's cache hold, at page size 1.
+
+    Only for scenarios that let each batch finish before the next arrives: otherwise it depends on the scheduler.
+    """
     if any(isinstance(event, Abort) or (isinstance(event, Wait) and event.steps) for event in scenario.events):
         return
     held: dict[str, list[tuple[str | None, Tokens, int]]] = {"target": [], "draft": [], "state": []}
-    wave: list[tuple[str | None, Tokens, int]] = []
+    batch: list[tuple[str | None, Tokens, int]] = []
 
-    def backed(cache: str, adapter: str | None, prompt: Tokens, shift: int) -> int:
+    def cached(cache: str, adapter: str | None, prompt: Tokens, shift: int) -> int:
         same = (
             min(first_difference(prompt, tokens) - shift, kept) for own, tokens, kept in held[cache] if own == adapter
         )
@@ -92,14 +83,14 @@ def _add_reusable(scenario: Scenario, answers: dict[str, Any]) -> None:
     for event in scenario.events:
         if isinstance(event, Submit):
             answer, prompt = answers[event.request.id], event.request.prompt
-            streams = {"target": ("target", 0), "plain draft": ("draft", 0), "shifted draft": ("draft", 1)}
+            caches = {"target": ("target", 0), "plain draft": ("draft", 0), "shifted draft": ("draft", 1)}
             answer["reusable"] = {
-                name: backed(cache, answer["adapter"], prompt, shift) for name, (cache, shift) in streams.items()
+                name: cached(cache, answer["adapter"], prompt, shift) for name, (cache, shift) in caches.items()
             }
             tokens = prompt + tuple(answer["tokens"])
-            wave.append((answer["adapter"], tokens, len(tokens) - 1))
+            batch.append((answer["adapter"], tokens, len(tokens) - 1))
         elif isinstance(event, Wait):
-            held, wave = {cache: entries + wave for cache, entries in held.items()}, []
+            held, batch = {cache: entries + batch for cache, entries in held.items()}, []
         elif isinstance(event, Evict):
             held[event.cache] = [
                 (adapter, tokens, min(kept, event.keep)) for adapter, tokens, kept in held[event.cache]
@@ -118,7 +109,11 @@ def oracle_golden(subject: Subject, name: str) -> dict[str, Any]:
         if request.sampling.greedy and request.id not in aborted
     }
     _add_reusable(scenario, answers)
-    return {"schema": SCHEMA, "models": models_hash(), "requests": answers}
+    used = {target, *(settings.drafter for settings in store.SPECULATIONS[workload])}
+    used |= {answer["adapter"] for answer in answers.values()}
+    header = {"schema": store.SCHEMA, "models": models_hash(*store.RELEASED_MODELS)}
+    hashes = {model: models_hash(model) for model in sorted(filter(None, used))}
+    return header | {"used_models": hashes, "requests": answers}
 
 
 class GoldenExtension(SingleFileSnapshotExtension):
@@ -129,20 +124,21 @@ class GoldenExtension(SingleFileSnapshotExtension):
 
     @classmethod
     def dirname(cls, *, test_location: PyTestLocation) -> str:
-        return str(SNAPSHOTS)
+        return str(store.SNAPSHOTS)
 
     @classmethod
     def get_snapshot_name(cls, *, test_location: PyTestLocation, index: SnapshotIndex = 0) -> str:
         return str(index)
 
     def serialize(self, data: Any, **options: Any) -> str:
-        return serialize(data)
+        return store.serialize(data)
 
     def matches(self, *, serialized_data: Any, snapshot_data: Any) -> bool:
-        return close(json.loads(serialized_data), json.loads(snapshot_data))
+        """Ignores `models`, which also covers models that this golden does not use."""
+        return store.close(*(json.loads(text) | {"models": None} for text in (serialized_data, snapshot_data)))
 
 
 def stored(snapshot: SnapshotAssertion, name: str) -> SnapshotAssertion:
     if not snapshot.update_snapshots:
-        load(name)  # says in one line why a golden is unusable
+        store.load(name)  # says in one line why a golden is unusable
     return snapshot(name=name, extension_class=GoldenExtension)
