@@ -16,8 +16,8 @@ from torch import Tensor
 from specparity.engine.settings import DEVICES
 from specparity.harness.commands.acceptance.counting import ENGINE
 from specparity.harness.core.verdicts import Status
-from specparity.harness.oracle.architecture import Shapes, read_decoder
-from specparity.harness.oracle.config import CheckpointConfig
+from specparity.harness.oracle.architecture import read_decoder
+from specparity.harness.oracle.checkpoint import CheckpointConfig, Shapes
 
 PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 80, 128, 256
 LIMIT_SECONDS = 300

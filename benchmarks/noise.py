@@ -3,18 +3,19 @@
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import zip_longest
 
 import numpy as np
 
-from specparity.engine.settings import OWN_DRAFTER, PARALLEL_DRAFTERS, TARGETS, TREE_DRAFTERS
+from specparity.engine.settings import DRAFTER_TRAITS, TARGETS
 from specparity.harness.checks.asserts.same import token_logits
 from specparity.harness.checks.judged_run import JudgedRun
 from specparity.harness.checks.model.drafts import expected_trees
 from specparity.harness.core.options import Options
-from specparity.harness.judging.by_oracle import ReferenceSubject
+from specparity.harness.judging.by_oracle import reference_subject
 from specparity.harness.workloads import Workloads
 
-DRAFTERS = (*TREE_DRAFTERS, *PARALLEL_DRAFTERS, OWN_DRAFTER)
+DRAFTERS = tuple(name for name, traits in DRAFTER_TRAITS.items() if traits.checkpoint)
 
 
 def errors(run: JudgedRun) -> Iterator[tuple[float, float, float]]:
@@ -37,14 +38,15 @@ def errors(run: JudgedRun) -> Iterator[tuple[float, float, float]]:
 
 
 def main(device: str = "cpu", *dtypes: str) -> None:
-    print("| dtype | backend | logit | cached value |", " | ".join(DRAFTERS), "|\n" + "| --- " * 11 + "|")
+    print("| dtype | backend | logit | cached value |", " | ".join(DRAFTERS), "|")
+    print("| --- " * (4 + len(DRAFTERS)) + "|")
     for backend in ("triton", "fused") if device == "cuda" else ("torch",):
         for dtype in dtypes or ("float32", "float16", "bfloat16"):
-            subject = ReferenceSubject(Options(device=device, dtype=dtype, backend=backend))
+            subject = reference_subject(Options(device=device, dtype=dtype, backend=backend))
             make = Workloads(subject.prompts, subject.driver.describe(), subject.decode, "eagle")
             worst = []
-            for target, drafter in zip((*TARGETS, "moe", "hybrid", "dense"), DRAFTERS, strict=True):
-                topk = 1 if drafter in PARALLEL_DRAFTERS else 4
+            for target, drafter in zip_longest((*TARGETS, "moe", "hybrid"), DRAFTERS, fillvalue="dense"):
+                topk = 4 if DRAFTER_TRAITS[drafter].trees else 1
                 settings = replace(subject.settings, target=target, drafter=drafter, topk=topk)
                 runs = (subject.driver.run(settings, make[name]) for name in ("long", "concurrent", "toggle"))
                 worst.append(np.max([one for run in runs for one in errors(JudgedRun(subject, run))], 0))

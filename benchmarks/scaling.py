@@ -10,7 +10,7 @@ import torch
 from specparity.engine.requests import Request
 from specparity.engine.scenario import Scenario
 from specparity.harness.core.options import Options
-from specparity.harness.judging.by_oracle import ReferenceSubject
+from specparity.harness.judging.by_oracle import reference_subject
 from specparity.harness.judging.case_runner import CaseRunner
 from specparity.harness.prompts.tiny import random_prompt
 
@@ -43,7 +43,7 @@ def usage() -> tuple[float, float, float]:
 def measure(requests: int, context: int) -> tuple[float, float, float]:
     """What the engine, the oracle and the checks add to `usage`."""
     torch.set_num_threads(1)
-    runner = CaseRunner(ReferenceSubject(Options()))
+    runner = CaseRunner(reference_subject(Options()))
     settings = replace(runner.subject.settings, topk=4, page_size=4)
     runner.judged(settings, Scenario.together(Request("warm", (5,), 4)))
     user, system, megabytes = usage()

@@ -2,14 +2,41 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal
 
 from specparity.engine.constraints import Automaton
 from specparity.engine.errors import insist
 
 Tokens = tuple[int, ...]
 FinishReason = Literal["stop", "length", "abort"]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """What the harness knows about an optional field of a request. All its lists of such fields derive from this."""
+
+    words: str
+    """Its name in a narrowed failure. Fields with the same words are switched off together."""
+    feature: str | None = None
+    """The `Feature` that an engine needs for it."""
+    shapes_logits: bool = False
+    only_when_sampling: bool = False
+    tries: tuple[Any, ...] = ()
+    """The values that `explore` draws."""
+
+
+def _penalty(*tries: float) -> dict[str, Parameter]:
+    return _is("a penalty", "penalties", shapes_logits=True, tries=tries)
+
+
+def _of_samples(feature: str, *tries: Any) -> dict[str, Parameter]:
+    return _is("sampling", feature, only_when_sampling=True, tries=tries)
+
+
+def _is(*args: Any, **keywords: Any) -> dict[str, Parameter]:
+    return {"parameter": Parameter(*args, **keywords)}
 
 
 @dataclass(frozen=True)
@@ -20,14 +47,14 @@ class Sampling:
     Ties go to the lowest token id.
     """
 
-    temperature: float = 0.0
-    top_k: int | None = None
-    top_p: float = 1.0
-    repetition_penalty: float = 1.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    seed: int | None = None
-    draws: tuple[tuple[float, float], ...] = ()
+    temperature: float = field(default=0.0, metadata=_is("sampling", "sampling", tries=(1.0, 0.6, 2.0, 0.01)))
+    top_k: int | None = field(default=None, metadata=_of_samples("sampling", None, 1, 3, 20, 1000))
+    top_p: float = field(default=1.0, metadata=_of_samples("sampling", 1.0, 1.0, 0.9, 0.3))
+    repetition_penalty: float = field(default=1.0, metadata=_penalty(1.0, 1.5, 0.7))
+    frequency_penalty: float = field(default=0.0, metadata=_penalty(0.0, 1.5, -1.5))
+    presence_penalty: float = field(default=0.0, metadata=_penalty(0.0, 1.0, -1.5))
+    seed: int | None = field(default=None, metadata=_of_samples("seed", 0, 1, 2, 3, -1, 1 << 40))
+    draws: tuple[tuple[float, float], ...] = field(default=(), metadata=_of_samples("scripted_draws"))
     """Scripted uniform draws for the first output tokens: one to accept a draft, one to sample a token."""
 
     def __post_init__(self) -> None:
@@ -60,15 +87,15 @@ class Request:
     adapter: str | None = None
     """The name under which the scenario loaded a LoRA adapter."""
     sampling: Sampling = Sampling()
-    ignore_eos: bool = False
-    stop_tokens: Tokens = ()
-    stop_strings: tuple[str, ...] = ()
-    logprobs: int | None = None
+    ignore_eos: bool = field(default=False, metadata=_is("ignore_eos"))
+    stop_tokens: Tokens = field(default=(), metadata=_is("a stop token", "stop_tokens"))
+    stop_strings: tuple[str, ...] = field(default=(), metadata=_is("a stop string", "stop_strings"))
+    logprobs: int | None = field(default=None, metadata=_is("logprobs", "logprobs"))
     """Return each token's logprob, and this many of the most likely tokens."""
-    prompt_logprobs: bool = False
-    constraint: Automaton | None = None
-    conversation: str | None = None
-    options: tuple[tuple[str, str], ...] = ()
+    prompt_logprobs: bool = field(default=False, metadata=_is("prompt logprobs", "prompt_logprobs"))
+    constraint: Automaton | None = field(default=None, metadata=_is("a constraint", "constraints", shapes_logits=True))
+    conversation: str | None = field(default=None, metadata=_is("a conversation"))
+    options: tuple[tuple[str, str], ...] = field(default=(), metadata=_is("an option", shapes_logits=True))
     """An outside engine's own generation options, as names with JSON values."""
 
     def __post_init__(self) -> None:
@@ -76,6 +103,25 @@ class Request:
         insist(self.max_new_tokens >= 1, f"request {self.id!r} has max_new_tokens={self.max_new_tokens}")
         insist(all(self.stop_strings), f"request {self.id!r} has an empty stop string")
         insist((self.logprobs or 0) >= 0, f"request {self.id!r} has logprobs={self.logprobs}")
+
+
+_FIELDS: dict[str, Any] = {one.name: one for record in (Sampling, Request) for one in fields(record) if one.metadata}
+PARAMETERS: dict[str, Parameter] = {name: one.metadata["parameter"] for name, one in _FIELDS.items()}
+SHAPING = tuple(name for name, parameter in PARAMETERS.items() if parameter.shapes_logits)
+
+
+def parameters_set(request: Request, names: Iterable[str] = PARAMETERS) -> dict[str, Any]:
+    """Those of the named parameters that are not at their default, with their values."""
+    values = {name: getattr(request.sampling if hasattr(Sampling, name) else request, name) for name in names}
+    return {name: value for name, value in values.items() if value != _FIELDS[name].default}
+
+
+def without(request: Request, names: Collection[str]) -> Request:
+    """The request with these parameters at their default."""
+    own, of_sampling = (
+        {name: _FIELDS[name].default for name in names if hasattr(record, name)} for record in (Request, Sampling)
+    )
+    return replace(request, sampling=replace(request.sampling, **of_sampling), **own)
 
 
 @dataclass(frozen=True)

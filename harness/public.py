@@ -16,12 +16,13 @@ from specparity.harness.checks.goldens.matching import assert_matches_golden
 from specparity.harness.checks.goldens.store import GOLDENS
 from specparity.harness.checks.outputs.acceptance import assert_acceptance_is_the_oracles
 from specparity.harness.clients.calls import Call, Refused, Row
-from specparity.harness.clients.client import Client, Connection
+from specparity.harness.clients.client import Client, Connection, Passes
 from specparity.harness.core.evidence import Evidence
 from specparity.harness.core.features import EngineInfo, Feature
 from specparity.harness.core.verdicts import EngineError, Unsupported
 from specparity.harness.plugin.cells import each, listed, matrix, pairs
 from specparity.harness.plugin.conformance import ClientTests
+from specparity.harness.prompts.records import Chat
 
 __all__ = [
     "DRAFTERS",
@@ -31,6 +32,7 @@ __all__ = [
     "Acceptance",
     "Automaton",
     "Call",
+    "Chat",
     "Client",
     "ClientTests",
     "Connection",
@@ -42,6 +44,7 @@ __all__ = [
     "Grammar",
     "LoadAdapter",
     "Output",
+    "Passes",
     "Refused",
     "Request",
     "Row",

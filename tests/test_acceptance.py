@@ -19,13 +19,13 @@ from specparity.harness.cli import main
 from specparity.harness.clients.client import Client
 from specparity.harness.commands.acceptance import capacity, counting
 from specparity.harness.core.checkpoints import MODELS
+from specparity.harness.drivers.folders import edited_copy
 from specparity.harness.drivers.reference.driver import ReferenceDriver
-from specparity.harness.drivers.reference.edited import edited_copy
 from specparity.harness.oracle import Oracle, accepted_path
 from specparity.harness.oracle import target as oracle_target
+from specparity.harness.oracle.checkpoint import Weights
 from specparity.harness.oracle.decoder import Decoder
 from specparity.harness.oracle.memo import Memo
-from specparity.harness.oracle.weights import Weights
 from specparity.harness.prompts import Chat, FolderTokenizer, Message
 from specparity.harness.prompts.records import Prompts
 

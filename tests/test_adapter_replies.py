@@ -31,7 +31,7 @@ from specparity.harness.core.options import Options
 from specparity.harness.core.protocol import Run
 from specparity.harness.core.verdicts import EngineError, Failure, NotExercised, Unsupported
 from specparity.harness.drivers.served.driver import took_effect
-from specparity.harness.judging.by_oracle import ReferenceSubject
+from specparity.harness.judging.by_oracle import reference_subject
 
 ENGINES = ("sglang", "vllm")
 SHAPES = {"sglang": Settings(topk=4, dtype="float32"), "vllm": Settings(dtype="float32")}
@@ -39,7 +39,7 @@ SHAPES = {"sglang": Settings(topk=4, dtype="float32"), "vllm": Settings(dtype="f
 
 @cache
 def subject():
-    return ReferenceSubject(Options())
+    return reference_subject(Options())
 
 
 @pytest.fixture

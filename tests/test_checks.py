@@ -25,7 +25,7 @@ from specparity.harness.core.checkpoints import MODELS
 from specparity.harness.core.options import Options
 from specparity.harness.core.verdicts import EngineError, Failure, NotExercised
 from specparity.harness.faults.definition import wrapped
-from specparity.harness.judging.by_oracle import ReferenceSubject
+from specparity.harness.judging.by_oracle import reference_subject
 from specparity.harness.judging.case_runner import CaseRunner
 from specparity.harness.prompts.tiny import random_prompt
 
@@ -34,7 +34,7 @@ PROMPT = random_prompt(0, 14)
 
 @pytest.fixture(scope="module")
 def play():
-    runner = CaseRunner(ReferenceSubject(Options()))
+    runner = CaseRunner(reference_subject(Options()))
 
     def judged(*events, **settings):
         scenario = Scenario(tuple(Submit(one) if isinstance(one, Request) else one for one in events))
@@ -174,7 +174,7 @@ def test_a_wrongly_accepted_draft_is_not_drawn_as_expected(play):
 
 
 def test_a_wrong_cached_value_names_its_layer():
-    subject = ReferenceSubject(Options())
+    subject = reference_subject(Options())
     run = subject.driver.run(subject.settings, Scenario.together(Request("r", PROMPT, 2)))
     next(run.trace.of(Released)).kv["target"][2:, 1, 5] += 1
     with pytest.raises(Failure, match=r"(?s)position 5.*in V of attention layer 2"):

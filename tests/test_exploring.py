@@ -18,7 +18,7 @@ from specparity.harness.core.options import Options
 from specparity.harness.core.verdicts import Crash, Finding, Phase
 from specparity.harness.drivers.reference.driver import fitted
 from specparity.harness.drivers.reference.ranks import RanksDriver
-from specparity.harness.judging.by_oracle import ReferenceSubject
+from specparity.harness.judging.by_oracle import reference_subject
 from specparity.harness.judging.case_runner import CaseRunner
 from specparity.harness.judging.trial import Trial, load_trial, save_trial
 from specparity.harness.oracle import Oracle
@@ -31,7 +31,7 @@ NOT_VARIED = {"device", "dtype", "attention"}
 
 
 def generated(seed, count):
-    steering = Steering(ReferenceSubject(Options()), seed)
+    steering = Steering(reference_subject(Options()), seed)
     return [steering.next_trial() for _ in range(count)]
 
 
@@ -69,7 +69,7 @@ def test_the_seed_decides_the_trials(quick_oracle):
 
 
 def test_a_history_is_read_from_the_run_and_steers_what_follows(quick_oracle):
-    subject = ReferenceSubject(Options())
+    subject = reference_subject(Options())
     steering, requests = Steering(subject, 0), (Request(f"r{n}", (5, 9, n), 16, ignore_eos=True) for n in range(3))
     trial = Trial(Settings(max_total_tokens=32, chunk_size=2, prefix_cache=False), Scenario.together(*requests))
     reached = steering.note(trial, trial.examine(CaseRunner(subject).judged))

@@ -17,7 +17,7 @@ from specparity.harness.core.verdicts import EngineError, Failure
 from specparity.harness.drivers.reference.driver import ReferenceDriver
 from specparity.harness.faults.definition import BrokenWrapper, Fault, wrapped
 from specparity.harness.faults.planting import catalogue, planted
-from specparity.harness.judging.by_oracle import ReferenceSubject
+from specparity.harness.judging.by_oracle import reference_subject
 from specparity.harness.prompts.tiny import tiny_prompts
 
 TREE = Settings(topk=4, graphs=True, graph_sizes=(1, 2))
@@ -34,7 +34,7 @@ SGLANG = [
 
 @pytest.fixture(scope="module")
 def subject():
-    return ReferenceSubject(Options())
+    return reference_subject(Options())
 
 
 @pytest.fixture(scope="module")

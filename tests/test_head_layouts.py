@@ -32,7 +32,7 @@ from specparity.harness.core.checkpoints import MODELS, locate
 from specparity.harness.core.features import Feature
 from specparity.harness.core.options import Options
 from specparity.harness.core.verdicts import Ledger
-from specparity.harness.judging.by_oracle import ReferenceSubject
+from specparity.harness.judging.by_oracle import reference_subject
 from specparity.harness.judging.case_runner import CaseRunner
 from specparity.harness.oracle import Oracle, drafter_kind
 from specparity.harness.oracle.architecture import refuse_unreadable
@@ -96,7 +96,7 @@ def serve(draft, **settings):
     """Holds every draft and cached value of the engine to the oracle's, in float64."""
     options = Options(model=str(MODELS / "dense"), draft=str(draft), dtype="float64")
     scenario = Scenario.together(*(Request(str(size), TOKENS[:size], 8, ignore_eos=True) for size in (3, 14)))
-    with closing(ReferenceSubject(options)) as subject:
+    with closing(reference_subject(options)) as subject:
         trees = Feature.TREES in subject.driver.describe().features
         settings = replace(subject.settings, topk=2 if trees else 1, **settings)
         CaseRunner(subject, options).candidate(Ledger(), settings, scenario)

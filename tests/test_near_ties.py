@@ -11,8 +11,7 @@ from specparity.harness import Acceptance, Request
 from specparity.harness.core.checkpoints import MODELS
 from specparity.harness.oracle import Oracle, accepted_path, accepted_per_step
 from specparity.harness.oracle.acceptance import Continuation, compare
-from specparity.harness.oracle.near_ties import SPARE_NODES, Bracket
-from specparity.harness.oracle.tree import Growth
+from specparity.harness.oracle.tree import SPARE_NODES, NearTieBuilder, TreeBuilder
 from specparity.harness.prompts.tiny import random_prompt
 
 VOCABULARY, NOISE = 12, 0.2
@@ -41,13 +40,13 @@ def test_no_error_within_the_noise_leaves_the_bracket(seed, shape, spread):
     for depth in range(shape.num_steps):
         ranked = sorted(range(VOCABULARY), key=lambda token: -exact((*following, token)))
         following += (ranked[(seed >> 2 * depth) % 4 // 2],)
-    counts = grown(Bracket(0, 0, following, shape, NOISE), shape, shape.topk + SPARE_NODES, exact).accepted()
+    counts = grown(NearTieBuilder(0, 0, following, shape, NOISE), shape, shape.topk + SPARE_NODES, exact).accepted()
     for engine in range(12):
 
         def error(path, engine=engine):
             return Random(f"{engine}{path}").choice((-0.499, 0.499)) * NOISE * bool(path)
 
-        tree = grown(Growth(0, 0, None, 0.0), shape, shape.topk, lambda p: exact(p) + error(p) - error(p[:-1]))
+        tree = grown(TreeBuilder(0, 0, None, 0.0), shape, shape.topk, lambda p: exact(p) + error(p) - error(p[:-1]))
         assert len(accepted_path(tree.proposal(shape.num_draft_tokens).tree, following)) in counts
 
 

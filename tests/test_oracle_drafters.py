@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from specparity.engine.errors import InputError
 from specparity.engine.requests import Request
-from specparity.engine.settings import DRAFTERS, PARALLEL_DRAFTERS, TREE_DRAFTERS, TreeShape
+from specparity.engine.settings import DRAFTER_TRAITS, DRAFTERS, PARALLEL_DRAFTERS, TreeShape
 from specparity.engine.trace import DraftTree
 from specparity.harness.core.checkpoints import MODELS
 from specparity.harness.oracle import Oracle, accepted_path, accepted_per_step, drafter_kind, drafting
@@ -20,7 +20,8 @@ from specparity.harness.oracle import Oracle, accepted_path, accepted_per_step, 
 TOKENS = tuple(random.Random(1).choices(range(3, 256), k=14))
 ROOTS = (1, 7, 8, 13)
 TREE, CHAIN = TreeShape(4, 2, 9), TreeShape(3, 1, 4)
-MODEL_DRAFTERS = (*TREE_DRAFTERS, *PARALLEL_DRAFTERS)
+MODEL_DRAFTERS = tuple(kind for kind in DRAFTERS if DRAFTER_TRAITS[kind].checkpoint)
+TREE_DRAFTERS = tuple(kind for kind in DRAFTERS if DRAFTER_TRAITS[kind].trees)
 
 
 def silu(x):
@@ -341,7 +342,7 @@ def test_ngram_takes_the_longest_and_then_the_latest_match(oracle, tokens, draft
 
 
 @pytest.mark.parametrize("kind", MODEL_DRAFTERS)
-def test_leaning_returns_a_noisy_tree_and_only_within_the_slack(tmp_path, oracle, kind):
+def test_a_preferred_tree_comes_back_only_within_the_tolerance(tmp_path, oracle, kind):
     torch.manual_seed(0)
 
     def shaken(tensors):
@@ -351,26 +352,26 @@ def test_leaning_returns_a_noisy_tree_and_only_within_the_slack(tmp_path, oracle
     question = (tokens, None, tuple(range(1, 40)), TREE if kind in TREE_DRAFTERS else CHAIN)
     drafter = oracle.drafter(kind, MODELS / kind)
     noisy = tuple(one.tree for one in oracle.drafter(kind, variant(kind, tmp_path, tensors=shaken)).trees(*question))
-    own, far, near = (drafter.trees(*question, lean=noisy, slack=slack) for slack in (0, 20, 0.01))
+    own, far, near = (drafter.trees(*question, prefer=noisy, tolerance=tolerance) for tolerance in (0, 20, 0.01))
     moved = 0
-    for theirs, plain, leaned, barely in zip(noisy, own, far, near, strict=True):
-        assert (set(leaned.tree.paths), set(leaned.tree.expanded)) == (set(theirs.paths), set(theirs.expanded))
-        shared = scored(plain.tree).keys() & scored(leaned.tree).keys()
-        assert all(scored(leaned.tree)[path] == pytest.approx(scored(plain.tree)[path]) for path in shared)
+    for theirs, plain, preferred, barely in zip(noisy, own, far, near, strict=True):
+        assert (set(preferred.tree.paths), set(preferred.tree.expanded)) == (set(theirs.paths), set(theirs.expanded))
+        shared = scored(plain.tree).keys() & scored(preferred.tree).keys()
+        assert all(scored(preferred.tree)[path] == pytest.approx(scored(plain.tree)[path]) for path in shared)
         if plain.margin > 0.01:
             assert set(barely.tree.paths) == set(plain.tree.paths)
             moved += set(theirs.paths) != set(plain.tree.paths)
     assert moved
 
 
-def test_the_margin_is_the_slack_that_changes_a_chain(oracle):
+def test_the_margin_is_the_tolerance_that_changes_a_chain(oracle):
     drafter, shape = oracle.drafter("eagle", MODELS / "eagle"), TreeShape(1, 1, 2)
     (first,), (two,) = (drafter.trees(TOKENS, None, (7,), one) for one in (shape, TreeShape(1, 2, 3)))
     assert first.margin == pytest.approx(two.tree.scores[1] - two.tree.scores[2])
     second = DraftTree((TOKENS[7], two.tree.tokens[2]), (-1, 0), (0.0, 0.0))
     for factor, expected in ((0.99, first.tree), (1.01, second)):
-        (leaned,) = drafter.trees(TOKENS, None, (7,), shape, lean=(second,), slack=factor * first.margin)
-        assert leaned.tree.tokens == expected.tokens
+        (preferred,) = drafter.trees(TOKENS, None, (7,), shape, prefer=(second,), tolerance=factor * first.margin)
+        assert preferred.tree.tokens == expected.tokens
 
 
 def test_the_accepted_path_is_the_longest_prefix():

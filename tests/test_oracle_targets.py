@@ -18,8 +18,8 @@ from specparity.engine.settings import TARGETS
 from specparity.harness.checks.numbers import sampling_distribution
 from specparity.harness.core.checkpoints import MODELS
 from specparity.harness.oracle import Oracle
-from specparity.harness.oracle.cuts import cut
 from specparity.harness.oracle.memo import Memo
+from specparity.harness.oracle.routing import top_k
 
 TOKENS = tuple(random.Random(0).choices(range(3, 64), k=24))
 SIZES = {
@@ -224,7 +224,7 @@ def test_impossible_routing_has_infinite_regret(damage):
 
 
 def test_a_cut_breaks_ties_towards_the_lowest():
-    columns, lead = cut(torch.tensor([[1.0, 3, 1, 1], [0, 5, 2, 4]]), 2)
+    columns, lead = top_k(torch.tensor([[1.0, 3, 1, 1], [0, 5, 2, 4]]), 2)
     assert (columns.tolist(), lead.tolist()) == ([[0, 1], [1, 3]], [0, 2])
 
 

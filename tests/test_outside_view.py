@@ -29,14 +29,14 @@ from specparity.harness import (
 )
 from specparity.harness.checks.judge import judge
 from specparity.harness.clients.client import Passes
+from specparity.harness.core import tolerance
 from specparity.harness.core.checkpoints import MODELS
 from specparity.harness.core.options import Options
 from specparity.harness.core.verdicts import Failure
 from specparity.harness.drivers.reference.driver import ReferenceDriver
 from specparity.harness.faults.definition import wrapped
 from specparity.harness.faults.planting import planted
-from specparity.harness.judging import by_oracle
-from specparity.harness.judging.by_oracle import ReferenceSubject
+from specparity.harness.judging.by_oracle import reference_subject
 from specparity.harness.judging.case_runner import CaseRunner
 from specparity.harness.prompts import FolderTokenizer
 from specparity.harness.prompts.tiny import random_prompt
@@ -48,7 +48,7 @@ DEEP_TREE = "test_deep_runs[topk=4,num_steps=5,num_draft_tokens=16]"
 
 
 def test_an_outsider_sees_and_does_only_what_servers_allow():
-    play = CaseRunner(ReferenceSubject(Options(observe="outputs"))).judged
+    play = CaseRunner(reference_subject(Options(observe="outputs"))).judged
     dropped = Scenario((*ONE.events, Submit(Request("gone", PROMPT, 30, logprobs=1)), Wait(2), Abort("gone")))
     chain, tree = (play(Settings(target="moe", topk=topk), dropped) for topk in (1, 4))
     assert chain.trace is None and not chain.settings.strict and chain.outputs["r"].routing is None
@@ -118,7 +118,7 @@ def test_counts_that_near_ties_excuse_are_no_evidence(project, monkeypatch):
     (project.root / "waivers.toml").write_text(f'[[waiver]]\ncases = "{DEEP_TREE}"\nreason = "ancestors"\nlink = "x"')
     result = project.cli("run", DEEP_TREE, *OUTSIDE, "--dtype=bfloat16", "--waivers=waivers.toml")
     assert "passes again" not in result.out
-    monkeypatch.setitem(by_oracle._DRAFT_ERRORS, "float32", 50.0)
+    monkeypatch.setitem(tolerance._DRAFT_ERRORS, "float32", 50.0)
     result = project.cli("run", "test_alone", *OUTSIDE, "--dtype=float32")
     assert result.status == 3 and f"never happened: {Evidence.FIRM_STEPS}" in result.out
 
@@ -261,13 +261,13 @@ def test_a_replay_that_was_only_announced_is_seen():
         runner.recorder.emit(Dispatched, batch, runner.key_for(batch))
         return Buffers.first(forward(batch.lora, *inputs), batch.size)
 
-    play = CaseRunner(ReferenceSubject(Options())).judged
+    play = CaseRunner(reference_subject(Options())).judged
     with wrapped({"graphs.runner:GraphRunner.run": eagerly}), pytest.raises(Failure, match="not replayed as often"):
         play(Settings(graphs=True, graph_sizes=(2,)), ONE)
 
 
 def test_a_trace_without_its_passes_is_seen():
-    subject = ReferenceSubject(Options())
+    subject = reference_subject(Options())
     run = subject.driver.run(Settings(), ONE)
     silent = Trace([event for event in run.trace.events if not isinstance(event, Forward)])
     with pytest.raises(Failure, match="the trace lacks a pass of the target"):
@@ -284,5 +284,5 @@ def test_a_release_waits_for_no_download(monkeypatch):
 
     released = []
     with wrapped({"engine:Engine.on_release": on_release}):
-        run = CaseRunner(ReferenceSubject(Options())).judged(Settings(target="moe", overlap=True), ONE)
+        run = CaseRunner(reference_subject(Options())).judged(Settings(target="moe", overlap=True), ONE)
     assert released and run.outputs["r"].routing

@@ -19,7 +19,7 @@ from specparity.harness.core.verdicts import EngineError, Failure, Unsupported
 from specparity.harness.drivers.reference.driver import ReferenceDriver
 from specparity.harness.drivers.reference.ranks import RanksDriver, dealt
 from specparity.harness.faults.planting import planted
-from specparity.harness.judging.by_oracle import ReferenceSubject
+from specparity.harness.judging.by_oracle import reference_subject
 from specparity.harness.judging.case_runner import CaseRunner
 
 BRIEF = Scenario.together(Request("r", (5, 6, 7, 8), 10, ignore_eos=True))
@@ -27,7 +27,7 @@ BRIEF = Scenario.together(Request("r", (5, 6, 7, 8), 10, ignore_eos=True))
 
 @pytest.fixture(scope="module")
 def subject():
-    subject = ReferenceSubject(Options())
+    subject = reference_subject(Options())
     yield subject
     subject.close()
 

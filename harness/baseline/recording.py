@@ -4,7 +4,6 @@ import json
 import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from specparity.engine.errors import InputError, insist
 from specparity.engine.requests import Acceptance, Request, Tokens
@@ -12,6 +11,7 @@ from specparity.harness.baseline.noise import Noise, ScoredOutput
 from specparity.harness.clients.calls import Row
 from specparity.harness.core.features import EngineInfo
 from specparity.harness.core.files import read_text, write_whole
+from specparity.harness.core.validation import check_counts, check_schema, validated
 from specparity.harness.prompts.records import Prompts
 
 SCHEMA = 1
@@ -29,7 +29,7 @@ class Recording:
 
 
 def write_recording(recording: Recording, path: Path) -> None:
-    """JSON with one take a line, so that a new recording diffs by request."""
+    """JSON with one output a line, so that a new recording diffs by request."""
     info = recording.info
     head = {
         "kind": KIND,
@@ -43,27 +43,67 @@ def write_recording(recording: Recording, path: Path) -> None:
     write_whole(path, "{" + ",\n".join([*lines, f'"takes": [\n{rows}\n]']) + "}\n")
 
 
+@dataclass(frozen=True)
+class _StoredEngine:
+    name: str
+    version: str
+    model: str
+    precision: str
+    identity: dict[str, str]
+
+
+@dataclass(frozen=True)
+class _StoredOutput:
+    prompt: Tokens
+    max_new_tokens: int
+    tokens: Tokens
+    accepted: int | None
+    top_logprobs: tuple[Row, ...]
+    cold_top_logprobs: tuple[Row, ...]
+    accepted_per_step: tuple[int, ...] | None = None
+    histogram: tuple[int, ...] | None = None
+
+    def __post_init__(self) -> None:
+        for rows in (self.top_logprobs, self.cold_top_logprobs):
+            fits = self.tokens and len(rows) == len(self.tokens) and all(rows)
+            insist(fits, f"it has {len(self.tokens)} tokens and {sum(map(bool, rows))} rows of logprobs")
+        listed = (token for row in (*self.top_logprobs, *self.cold_top_logprobs) for token, _ in row)
+        counts = (self.accepted or 0, *(self.accepted_per_step or ()), *(self.histogram or ()))
+        check_counts("its tokens and counts", (*self.prompt, *self.tokens, *listed, *counts))
+
+    def scored(self, number: int) -> ScoredOutput:
+        request, finer = (
+            Request(f"recorded-{number}", self.prompt, self.max_new_tokens),
+            (self.accepted_per_step, self.histogram),
+        )
+        acceptance = None if self.accepted is None else Acceptance(self.accepted, None, *finer)
+        return ScoredOutput(request, self.tokens, self.top_logprobs, acceptance, self.cold_top_logprobs)
+
+
+@dataclass(frozen=True)
+class _RecordingFile:
+    engine: _StoredEngine
+    noise: Noise
+    prompts: Prompts
+    takes: tuple[_StoredOutput, ...]
+
+
 def read_recording(path: Path) -> Recording:
     text = read_text(path, MAX_RECORDING_BYTES)
     try:
         stored = json.loads(text)
         insist(isinstance(stored, dict) and stored.get("kind") == KIND, "`specparity record` did not write this file")
-        insist(stored["schema"] == SCHEMA, f"it has schema {stored['schema']!r}, and this release reads {SCHEMA}")
-        engine, prompts = stored["engine"], stored["prompts"]
-        identity = {name: str(value) for name, value in engine["identity"].items()}
-        name, version, model, precision = (str(engine[key]) for key in ("name", "version", "model", "precision"))
-        short, long, repetitive, odd = (tuple(map(_ids, _some(prompts[group]))) for group in GROUPS)
-        worst, mean, worst_logprob = (_number(stored["noise"][key]) for key in ("worst", "mean", "worst_logprob"))
-        return Recording(
-            EngineInfo(name, version, model, frozenset(), precision, identity=identity),
-            Prompts(short, long, repetitive, odd, max(_count(prompts["new_tokens"]), 1)),
-            Noise(worst, mean, worst_logprob, _count(stored["noise"]["positions"])),
-            tuple(_scored(number, scored) for number, scored in enumerate(_some(stored["takes"]))),
-        )
+        check_schema(stored, SCHEMA)
+        file = validated(_RecordingFile, stored, extra_keys=True)
+        groups = [getattr(file.prompts, group) for group in GROUPS]
+        insist(file.takes and all(group and all(group) for group in groups), "a list of prompts or outputs is empty")
+        check_counts("its prompts", (token for group in groups for prompt in group for token in prompt))
+        outputs = tuple(one.scored(number) for number, one in enumerate(file.takes))
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError) as error:
-        raise InputError(f"{path}: the recording is damaged: {type(error).__name__}: {error}") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: the recording is damaged: {error}") from error
+    return Recording(EngineInfo(**vars(file.engine), features=frozenset()), file.prompts, file.noise, outputs)
 
 
 def _stored(scored: ScoredOutput) -> dict[str, object]:
@@ -82,39 +122,3 @@ def _stored(scored: ScoredOutput) -> dict[str, object]:
 
 def _rounded(row: Row) -> Row:
     return tuple((token, round(score, 5)) for token, score in row if math.isfinite(score))
-
-
-def _scored(number: int, stored: dict[str, Any]) -> ScoredOutput:
-    request = Request(f"recorded-{number}", _ids(stored["prompt"]), _count(stored["max_new_tokens"]))
-    tokens, accepted = _ids(stored["tokens"]), stored["accepted"]
-    rows, cold_rows = (tuple(map(_row, stored[key])) for key in ("top_logprobs", "cold_top_logprobs"))
-    for count in (len(rows), len(cold_rows)):
-        insist(count == len(tokens), f"take {number} has {len(tokens)} tokens and {count} rows of logprobs")
-    finer = (stored.get(key) for key in ("accepted_per_step", "histogram"))
-    per_step, histogram = (None if counts is None else tuple(map(_count, counts)) for counts in finer)
-    acceptance = None if accepted is None else Acceptance(_count(accepted), None, per_step, histogram)
-    return ScoredOutput(request, tokens, rows, acceptance, cold_rows)
-
-
-def _row(values: Any) -> Row:
-    return tuple((_count(token), _number(score)) for token, score in _some(values))
-
-
-def _some(values: Any) -> list[Any]:
-    insist(isinstance(values, list) and values, "the recording is damaged: a list is missing or empty")
-    return list(values)
-
-
-def _ids(values: Any) -> Tokens:
-    return tuple(map(_count, _some(values)))
-
-
-def _count(value: Any) -> int:
-    insist(_number(value) == int(value) and 0 <= value < 1 << 32, f"the recording is damaged: {value} is no count")
-    return int(value)
-
-
-def _number(value: Any) -> float:
-    valid = type(value) in (int, float) and math.isfinite(value)
-    insist(valid, f"the recording is damaged: {str(value)[:40]!r} is not a number")
-    return float(value)

@@ -7,32 +7,32 @@ from specparity.harness.checks.model import caches, drafts, graphs, passes
 from specparity.harness.checks.numbers import first_difference
 from specparity.harness.checks.outputs import endings, logprobs, tokens
 from specparity.harness.checks.outputs.acceptance import acceptance_is_the_oracles, own_drafts_are_accepted
-from specparity.harness.checks.policy import batches, pages, reuse
-from specparity.harness.checks.policy.batches import every_request_advances
-from specparity.harness.checks.policy.ranks import count_meetings, devices_match_their_host, each_replica
+from specparity.harness.checks.policy import batches, pages, ranks, reuse
+from specparity.harness.checks.policy.ranks import count_collectives, each_replica
 from specparity.harness.checks.subject import Subject
 from specparity.harness.core.evidence import Evidence
-from specparity.harness.core.protocol import Run
+from specparity.harness.core.protocol import Observation, Run
 from specparity.harness.core.verdicts import EngineError, Failure, Finding, Phase, Unsupported
 
 _DEEP = 4
 
-ON_THE_TRACE = (
-    graphs.graphs_fit_their_batches,
-    batches.steps_keep_their_limits,
-    batches.every_pass_is_shown,
-    batches.warm_up_covers_every_batch,
-    every_request_advances,
-    devices_match_their_host,
-    pages.pages_have_one_owner,
-    pages.pressure_evicts_no_more_than_it_needs,
-    reuse.reuse_is_exact,
-    drafts.trees_match,
-    passes.passes_match,
-    passes.acceptance_is_reported,
-    endings.outputs_are_whole,
-    caches.caches_match,
-)
+ON_THE_TRACE = {
+    graphs.graphs_fit_their_batches: {Observation.GRAPHS},
+    batches.steps_keep_their_limits: {Observation.SCHEDULE},
+    batches.every_pass_is_shown: {Observation.SCHEDULE},
+    batches.warm_up_covers_every_batch: {Observation.SCHEDULE},
+    batches.every_request_advances: {Observation.SCHEDULE},
+    ranks.devices_match_their_host: {Observation.SCHEDULE},
+    pages.pages_have_one_owner: {Observation.SCHEDULE},
+    pages.pressure_evicts_no_more_than_it_needs: {Observation.SCHEDULE},
+    reuse.reuse_is_exact: {Observation.SCHEDULE},
+    drafts.trees_match: {Observation.TREES},
+    passes.passes_match: {Observation.TREES, Observation.LOGITS},
+    passes.acceptance_is_reported: {Observation.TREES},
+    endings.outputs_are_whole: {Observation.SCHEDULE},
+    caches.caches_match: {Observation.KV},
+}
+"""Each check with the observations that it needs, in the order in which they run."""
 ON_THE_OUTPUTS = (
     tokens.constraints_hold,
     tokens.greedy_tokens_are_best,
@@ -69,8 +69,8 @@ def _refuse_nonsense(subject: Subject, played: Run) -> None:
 def _earliest(run: JudgedRun) -> Finding | None:
     """Within a step the trace's finding goes first: a wrong output is only the symptom of what it shows."""
     for replica in each_replica(run) if run.trace and run.oracle else ():
-        count_meetings(replica)
-        for check in ON_THE_TRACE:
+        count_collectives(replica)
+        for check in (check for check, needed in ON_THE_TRACE.items() if needed <= run.played.observed):
             replica.findings += list(check(replica))
     symptoms = [finding for check in ON_THE_OUTPUTS for finding in check(run)]
     return min((*sorted(run.findings, key=_order), *sorted(symptoms, key=_order)), key=_step, default=None)

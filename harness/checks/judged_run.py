@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from specparity.engine.requests import Output, Request, Tokens
+from specparity.engine.requests import SHAPING, Output, Request, Tokens, parameters_set
 from specparity.engine.trace import Admitted, Decoded, Prefilled, Released, Trace
 from specparity.harness.checks.numbers import first_difference
 from specparity.harness.checks.subject import HasOracle, Subject
@@ -67,8 +67,7 @@ class RequestStory:
     @property
     def plain_greedy(self) -> bool:
         """Each token is the highest of the model's own logits."""
-        sampling = self.request.sampling
-        return sampling.greedy and not (sampling.penalized or self.request.constraint or self.request.options)
+        return self.request.sampling.greedy and not parameters_set(self.request, SHAPING)
 
     @property
     def repeatable(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from specparity.engine.requests import Output, Request, Sampling
+from specparity.engine.requests import SHAPING, Output, Request, Sampling, parameters_set, without
 from specparity.harness.core.features import EngineInfo
 from specparity.harness.core.verdicts import EngineError, NotExercised, Unsupported
 
@@ -37,14 +37,13 @@ class Call:
     @property
     def shaped(self) -> bool:
         """Whether the request changes the model's own scores."""
-        request = self.request
-        return request.sampling.penalized or bool(request.options) or request.constraint is not None
+        return bool(parameters_set(self.request, SHAPING))
 
     def asking(self, **changes: Any) -> "Call":
         return replace(self, request=replace(self.request, **changes))
 
     def unshaped(self) -> "Call":
-        return self.asking(sampling=Sampling(), options=(), constraint=None)
+        return replace(self, request=without(replace(self.request, sampling=Sampling()), SHAPING))
 
 
 LOOKAHEAD = 16

@@ -12,6 +12,7 @@ from specparity.engine.errors import InputError
 from specparity.engine.requests import Acceptance, FinishReason, Output, Request, Tokens
 from specparity.harness.clients.calls import Call, Refused, Row, Stalled
 from specparity.harness.clients.client import Client, Connection
+from specparity.harness.clients.parameters import passed_on
 from specparity.harness.clients.web import Web
 from specparity.harness.core.features import EngineInfo, Feature
 from specparity.harness.core.verdicts import EngineError
@@ -227,17 +228,11 @@ def _completion(request: Request) -> dict[str, Any]:
         body["samplers"].insert(0, "dry")
     if sampling.penalized:
         body["samplers"].insert(0, "penalties")
-        body |= {
-            "repeat_last_n": len(request.prompt) + request.max_new_tokens,  # newer builds refuse -1
-            "repeat_penalty": sampling.repetition_penalty,
-            "frequency_penalty": sampling.frequency_penalty,
-            "presence_penalty": sampling.presence_penalty,
-        }
-    if request.stop_strings:
-        body["stop"] = request.stop_strings
+        body |= {"repeat_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
+        body["repeat_last_n"] = len(request.prompt) + request.max_new_tokens  # newer builds refuse -1
     if request.logprobs is not None:
         body["n_probs"] = max(request.logprobs, 1)
-    return body | {name: json.loads(value) for name, value in request.options}
+    return body | passed_on(request, "llamacpp")
 
 
 def _output(request: Request, reply: dict[str, Any], reproduce: str) -> Output:

@@ -4,26 +4,20 @@ from collections.abc import Iterator
 from dataclasses import MISSING, fields
 from typing import Any
 
-from specparity.engine.requests import Output, Request, Sampling, Tokens
+from specparity.engine.requests import PARAMETERS, Output, Request, Sampling, Tokens
 from specparity.harness.clients.calls import Call
 from specparity.harness.core.features import EngineInfo, Feature
 
 _NESTED = (Request, Sampling)
 _OPTIONAL = {"cache", "request.adapter", "request.conversation"}
 """They change no output: the first and the last allow reuse, and `Call.adapter` stands for the second."""
-_OF_SAMPLES = {f"request.sampling.{name}" for name in ("top_k", "top_p", "seed", "draws")}
-_FEATURES = {
-    **dict.fromkeys(("repetition_penalty", "frequency_penalty", "presence_penalty"), Feature.PENALTIES),
-    **dict.fromkeys(("temperature", "top_k", "top_p"), Feature.SAMPLING),
-    **{name: Feature[name.upper()] for name in ("stop_tokens", "stop_strings", "logprobs", "prompt_logprobs", "seed")},
-    "constraint": Feature.CONSTRAINTS,
-    "adapter": Feature.LORA,
-}
+_OF_SAMPLES = {f"request.sampling.{name}" for name, one in PARAMETERS.items() if one.only_when_sampling}
 
 
 def is_listed(field: str, info: EngineInfo) -> bool:
-    """Whether the adapter says that its engine has what this field asks for."""
-    return bool(info.options) if field == "options" else _FEATURES.get(field) in info.features
+    """Whether the client says that its engine has what this field asks for."""
+    feature = PARAMETERS[field].feature if field in PARAMETERS else {"adapter": Feature.LORA}.get(field)
+    return bool(info.options) if field == "options" else feature in info.features
 
 
 class Reads:

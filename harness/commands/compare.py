@@ -43,7 +43,9 @@ def main(args: argparse.Namespace) -> int:
     for kind, group in groupby(changes, lambda change: change.kind):
         lines = [str(change) for change in group]
         hidden = 0 if args.verbose else max(0, len(lines) - SHOWN_OF_A_KIND)
-        print(*lines[: len(lines) - hidden], *[f"{kind}: {hidden:,} more"] * bool(hidden), sep="\n")
+        print(*lines[: len(lines) - hidden], sep="\n")
+        if hidden:
+            print(f"{kind}: {hidden:,} more")
     regressions = sum(change.regression for change in changes)
     shared = len({case.label for case in old.cases} & {case.label for case in new.cases})
     totals = [counted(regressions, "regression"), f"{counted(shared, 'case')} in both reports"]

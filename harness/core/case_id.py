@@ -1,7 +1,10 @@
 """Case ids: `suites/FILE::TEST[axis=value,...]`, wherever the package is installed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+
+from specparity.engine.errors import insist
 
 PACKAGE = Path(__file__).resolve().parents[2]
 BUNDLED_SUITES = PACKAGE / "suites"
@@ -39,3 +42,32 @@ def case_id(nodeid: str, path: Path | None = None) -> str:
 def only(id: str) -> str:
     """The selector of this one case. Without brackets, an id would select every cell of its test."""
     return id if "[" in id or "::" not in id else f"{id}[{DEFAULT_CELL}]"
+
+
+@dataclass(frozen=True)
+class Suites:
+    """The folder that cases come from, with or without the bundled suites beside it."""
+
+    folder: Path = BUNDLED_SUITES
+    with_bundled: bool = False
+
+    @classmethod
+    def named(cls, values: Sequence[Path]) -> "Suites":
+        """From the values of `--suites`. A folder of the user's that is called `bundled` still stands for itself."""
+        own = [path for path in dict.fromkeys(values) if str(path) != "bundled" or path.is_dir()]
+        insist(len(own) <= 1, "--suites takes one folder of yours, and `bundled` beside it")
+        insist(all(map(Path.is_dir, own)), f"--suites {own[0] if own else ''} is not a folder")
+        both = len(own) == 1 < len(set(values))
+        for file in own[0].glob("test_*.py") if both and own[0].resolve().name == BUNDLED_SUITES.name else ():
+            insist(not (BUNDLED_SUITES / file.name).exists(), f"{file} has the name of a bundled suite; rename it")
+        return cls(own[0] if own else BUNDLED_SUITES, both)
+
+    @property
+    def flags(self) -> list[str]:
+        return [] if self.folder.resolve() == BUNDLED_SUITES else [f"--suites={self.folder}"]
+
+    def case_id(self, nodeid: str) -> str:
+        """pytest names a file outside its root by the file's name alone."""
+        file = nodeid.partition("::")[0]
+        path = self.folder.resolve().parent / file if "/" in file else BUNDLED_SUITES / file
+        return case_id(nodeid, path if self.with_bundled else None)

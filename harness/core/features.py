@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TYPE_CHECKING
 
-from specparity.engine.requests import Tokens
+from specparity.engine.requests import PARAMETERS, Tokens, parameters_set
 from specparity.engine.scenario import Abort, Evict, LoadAdapter, Scenario
 from specparity.engine.settings import Settings
 from specparity.harness.core.verdicts import Unsupported
@@ -77,18 +77,9 @@ def features_needed(settings: Settings, scenario: Scenario) -> Iterator[Feature]
     if settings.graphs:
         yield Feature.GRAPHS
     for request in scenario.requests:
-        asked = {
-            Feature.STOP_TOKENS: request.stop_tokens,
-            Feature.STOP_STRINGS: request.stop_strings,
-            Feature.LOGPROBS: request.logprobs is not None,
-            Feature.PROMPT_LOGPROBS: request.prompt_logprobs,
-            Feature.SAMPLING: not request.sampling.greedy,
-            Feature.SEED: request.sampling.seed is not None,
-            Feature.SCRIPTED_DRAWS: request.sampling.draws,
-            Feature.PENALTIES: request.sampling.penalized,
-            Feature.CONSTRAINTS: request.constraint,
-        }
-        yield from (feature for feature, wanted in asked.items() if wanted)
+        parameters = (PARAMETERS[name] for name in parameters_set(request))
+        asked = {one.feature for one in parameters if not (one.only_when_sampling and request.sampling.greedy)}
+        yield from (feature for feature in Feature if feature in asked)
 
 
 def check_offered(info: EngineInfo, features: Iterable[Feature]) -> None:

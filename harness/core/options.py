@@ -51,6 +51,7 @@ class Options:
     observe: str = field(
         default="trace", metadata=_flag("outputs shows the reference engine only as a server is seen", choices=LEVELS)
     )
+    oracle: bool = field(default=False, metadata=_flag("hold a server to the oracle on --model and --draft"))
 
     def __post_init__(self) -> None:
         insist(0 < self.timeout < math.inf, f"--timeout {self.timeout} is not a positive number of seconds")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from enum import StrEnum
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from specparity.engine.requests import Output, Request, Tokens
 from specparity.engine.scenario import Scenario
@@ -16,8 +17,22 @@ if TYPE_CHECKING:
     from specparity.engine.trace import Array
 
 
+class Observation(StrEnum):
+    """A part of what a trace can show. A check runs only where its parts were observed."""
+
+    TREES = "trees"
+    """Each step's drafts and accepted path."""
+    LOGITS = "logits"
+    KV = "kv"
+    GRAPHS = "graphs"
+    SCHEDULE = "schedule"
+    """Launches, pages and ranks. Only the reference engine shows these, and is held to its own policy for them."""
+
+
 @dataclass(frozen=True)
 class Run:
+    """What a driver saw of one scenario."""
+
     settings: Settings
     """As they took effect."""
     scenario: Scenario
@@ -35,6 +50,10 @@ class Run:
     acceptance_settings: Mapping[str, object] = field(default_factory=dict)
     """The engine's own settings that make it accept other drafts than its drafter and shape imply."""
 
+    @property
+    def observed(self) -> frozenset[Observation]:
+        return frozenset(Observation if self.trace else ())
+
 
 class Driver(Protocol):
     def describe(self) -> EngineInfo: ...
@@ -46,6 +65,17 @@ class Driver(Protocol):
         """
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class TakesTurns(Protocol):
+    """A driver whose servers cannot all be up at once, so that it defers cases."""
+
+    def begin_case(self, case_id: str) -> None:
+        """Called before every attempt at a case."""
+
+    def next_turn(self) -> None:
+        """Called before each new round over the deferred cases."""
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,24 @@ class Tolerance:
         return float(min(limits)) * self.scale
 
 
+_BUNDLED_ERRORS = {"float64": (1e-9, 1e-9), "float32": (3e-4, 1e-4), "float16": (0.45, 0.1), "bfloat16": (3.0, 0.8)}
+"""The errors allowed in a logit and in a cached value. docs/methods.md gives the measurements."""
+_REAL_ERRORS = {"float64": (1e-8, 1e-8), "float32": (5e-3, 5e-3), "float16": (0.5, 0.5), "bfloat16": (4.0, 4.0)}
+_DRAFT_ERRORS = {"float64": 1e-9, "float32": 2e-4, "float16": 0.125, "bfloat16": 1.0}
+"""The same for the scores of three draft steps by the noisiest bundled drafter, which is a whole model."""
+
+
+def against_the_oracle(dtype: str, num_steps: int, drafter_noise: float, *, bundled: bool) -> Tolerance:
+    """`drafter_noise` is a bundled drafter's error as a share of the noisiest one's."""
+    logit, kv = (_BUNDLED_ERRORS if bundled else _REAL_ERRORS)[dtype]
+    draft = 2 * logit * num_steps
+    if bundled:
+        draft = _DRAFT_ERRORS[dtype] * drafter_noise * math.sqrt(max(num_steps / 3, 1))
+    if dtype == "float64":
+        return Tolerance(logit, regret=0, kv=kv, between_settings=logit, draft=draft)
+    return Tolerance(logit, regret=2 * logit, kv=kv, draft=draft)
+
+
 def mean_error_limit(scale: float, count: int) -> float:
     """The mean size of `count` Laplace errors exceeds this with a chance below `TEST_ALPHA` (a sub-gamma bound)."""
     rate = -math.log(TEST_ALPHA) / count

@@ -1,7 +1,6 @@
-"""An outside engine with its reference, its tolerance and its prompts."""
+"""A server that is held to a baseline: the same model without speculation, live or from a recording."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 
@@ -17,9 +16,9 @@ from specparity.harness.clients.calls import Call, Refused
 from specparity.harness.core.features import EngineInfo, Feature, features_needed
 from specparity.harness.core.protocol import Run
 from specparity.harness.core.tolerance import Tolerance
-from specparity.harness.core.verdicts import EngineError, NotExercised, Unsupported
+from specparity.harness.core.verdicts import NotExercised, Unsupported
 from specparity.harness.drivers.served.config import ServersConfig
-from specparity.harness.drivers.served.driver import observed, play
+from specparity.harness.drivers.served.driver import ServedDriver, play
 from specparity.harness.drivers.served.pool import ServerPool
 from specparity.harness.prompts import read_prompts, text_prompts
 from specparity.harness.prompts.groups import TextPrompts
@@ -31,10 +30,10 @@ PROMPT_COUNTS = {(False, False): 2, (False, True): 12, (True, False): 8, (True, 
 """Prompts a group, by whether they are the user's own and whether the run is --full."""
 
 
-class OutsideSubject:
+class BaselineSubject:
     def __init__(self, config: ServersConfig, *, baseline_optional: bool = False) -> None:
         options = config.options
-        insist(not config.bundled, "a bundled configuration has the goldens, and needs no recording")
+        insist(not config.by_oracle, "this configuration is held to the oracle, and needs no recording")
         insist(not (options.recording and options.prompts), "a recording brings its own prompts; leave --prompts out")
         if options.prompts is not None:
             read_prompts(options.prompts)  # a bad file should not cost the start of a server
@@ -81,12 +80,6 @@ class OutsideSubject:
             facts |= {"noise": "not measured", "sensitivity": "without logprobs, outputs must be equal"}
         return facts if self.pool.logs is None else facts | {"logs": str(self.pool.logs)}
 
-    def begin_case(self, case_id: str) -> None:
-        self.driver.journal.begin_case(case_id)
-
-    def next_turn(self) -> None:
-        self.pool.next_turn()
-
     def close(self) -> None:
         self.pool.close()
 
@@ -110,7 +103,7 @@ class OutsideSubject:
             self.pool.close()
             info = self._meet_candidate()
         self.noise.refuse_beyond(str(info.precision))
-        self.driver = PairAdapter(self.pool, self._scorer, info)
+        self.driver = ServedDriver(self.pool, info, _PlainRuns(self.pool, self._scorer))
         self._scorer.regret_limit = self.tolerance(self.settings).regret
 
     def _meet_candidate(self) -> EngineInfo:
@@ -201,62 +194,15 @@ def common_ground(baseline: EngineInfo, candidate: EngineInfo) -> EngineInfo:
     )
 
 
-class RunCache:
-    """What the candidate did in a case that was then deferred. The next attempt gets the same runs, in order."""
+class _PlainRuns:
+    """Plays the runs without speculation on the baseline, each once."""
 
-    def __init__(self) -> None:
-        self._case = ""
-        self._ended: defaultdict[tuple[str, Settings, Scenario], list[Run | EngineError]] = defaultdict(list)
-        self._asked: Counter[tuple[Settings, Scenario]] = Counter()
-
-    def begin_case(self, case_id: str) -> None:
-        self._case = case_id
-        self._asked.clear()
-
-    def run(self, settings: Settings, scenario: Scenario, run: Callable[[Settings, Scenario], Run]) -> Run:
-        ended, number = self._ended[self._case, settings, scenario], self._asked[settings, scenario]
-        if number == len(ended):
-            try:
-                ended.append(run(settings, scenario))
-            except EngineError as error:
-                ended.append(error)
-        self._asked[settings, scenario] += 1
-        if isinstance(result := ended[number], EngineError):
-            raise result
-        return result
-
-
-class PairAdapter:
-    def __init__(self, pool: ServerPool, scorer: BaselineScorer, info: EngineInfo) -> None:
-        self.journal = RunCache()
-        self._pool, self._scorer, self._info = pool, scorer, info
+    def __init__(self, pool: ServerPool, scorer: BaselineScorer) -> None:
+        self._pool, self._scorer = pool, scorer
         self._plays: dict[tuple[Scenario, bool], Mapping[str, Output]] = {}
 
-    def describe(self) -> EngineInfo:
-        return self._info
-
-    def run(self, settings: Settings, scenario: Scenario) -> Run:
-        if settings.drafter is None:
-            return self._baseline(settings, scenario)
-        try:
-            if self._pool.may_defer:
-                return self.journal.run(settings, scenario, self._candidate)
-            return self._candidate(settings, scenario)
-        except Refused:
-            # It is no fault of speculation if the baseline refuses the same requests.
-            self._baseline(settings.as_plain(), scenario)
-            raise
-
-    def close(self) -> None:
-        self._pool.close()
-
-    def _candidate(self, settings: Settings, scenario: Scenario) -> Run:
-        checked = self._pool.candidate(settings)
-        effective = self._pool.took_effect(checked, settings)
-        return observed(checked, settings, effective, scenario)
-
-    def _baseline(self, settings: Settings, scenario: Scenario) -> Run:
-        """Without a prefix cache, a request's output depends on the request alone, and the reference may know it."""
+    def __call__(self, settings: Settings, scenario: Scenario) -> Run:
+        """Without a prefix cache, a request's output depends on the request alone, and the scorer may know it."""
         try:
             if settings.prefix_cache or any(isinstance(event, Abort) for event in scenario.events):
                 return Run(settings, scenario, self._played(settings, scenario))
@@ -266,7 +212,7 @@ class PairAdapter:
             reason = f"it is refused without speculation too: {str(error).splitlines()[0]}"
             options = (name for request in scenario.requests for name, _ in request.options)
             if listed := ", ".join(dict.fromkeys((*features_needed(settings, scenario), *options))):
-                raise NotExercised(f"{listed} went unjudged, although the adapter lists it: {reason}") from error
+                raise NotExercised(f"{listed} went unjudged, although the client lists it: {reason}") from error
             raise Unsupported(reason) from error
 
     def _played(self, settings: Settings, scenario: Scenario) -> Mapping[str, Output]:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from specparity.engine.errors import InputError
-from specparity.engine.requests import Request, Sampling
+from specparity.engine.requests import PARAMETERS, Request, without
 from specparity.engine.scenario import Abort, Evict, LoadAdapter, Scenario, ScenarioEvent, Submit, UnloadAdapter, Wait
 from specparity.engine.settings import Settings
 from specparity.harness.core.options import Options
@@ -90,20 +90,9 @@ _OFF = Settings(prefix_cache=False, drafter=None)
 _TREE = ("topk", "num_draft_tokens", "num_steps", "drafter")
 _KEPT = ("device", "dtype")
 _AXES = tuple(field.name for field in fields(Settings) if field.name not in (*_TREE, *_KEPT))
-_NOT_PENALIZED: Mapping[str, Any] = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
-
 _WITHOUT: Mapping[str, Callable[[Request], Request]] = {
-    "sampling": lambda one: replace(
-        one, sampling=Sampling(**{name: getattr(one.sampling, name) for name in _NOT_PENALIZED})
-    ),
-    "a penalty": lambda one: replace(one, sampling=replace(one.sampling, **_NOT_PENALIZED)),
-    "a constraint": lambda one: replace(one, constraint=None),
-    "logprobs": lambda one: replace(one, logprobs=None),
-    "prompt logprobs": lambda one: replace(one, prompt_logprobs=False),
-    "a stop token": lambda one: replace(one, stop_tokens=()),
-    "a stop string": lambda one: replace(one, stop_strings=()),
-    "a conversation": lambda one: replace(one, conversation=None),
-    "ignore_eos": lambda one: replace(one, ignore_eos=False),
+    one.words: partial(without, names=[name for name, other in PARAMETERS.items() if other.words == one.words])
+    for one in PARAMETERS.values()
 }
 _EVENTS = {"an adapter": (LoadAdapter, UnloadAdapter), "an abort": (Abort,), "an eviction": (Evict,)}
 _NUMBERS = ("no", "one", "two", "three", "four", "five", "six", "seven", "eight")
@@ -185,7 +174,7 @@ def _settings_left(settings: Settings) -> Iterator[str]:
         if name == "topk" and value > 1:
             yield "topk > 1"
         elif name == "drafter" and value == Settings.drafter:
-            yield from ["speculation"] * (settings.topk == 1)
+            yield from ["speculation"] if settings.topk == 1 else []
         elif value != getattr(_OFF, name):
             yield name if value is True else f"{name}={value}"
 
@@ -198,7 +187,7 @@ def needs(trial: Trial) -> str:
     parts += [name for name, edit in _WITHOUT.items() if any(edit(request) != request for request in requests)]
     count = len(requests)
     last = f"{_NUMBERS[count] if count < len(_NUMBERS) else count} request{'s' * (count != 1)}"
-    last += " that arrive apart" * (count > 1 and _arrive_apart(events))
+    last += " that arrive apart" if count > 1 and _arrive_apart(events) else ""
     return f"needs {', '.join(parts)} and {last}" if parts else f"needs only {last}"
 
 

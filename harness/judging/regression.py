@@ -14,13 +14,13 @@ from specparity.harness.clients.checked import CheckedClient
 from specparity.harness.clients.one_token import OneTokenClient
 from specparity.harness.core.tolerance import loss_limit, mean_error_limit
 from specparity.harness.core.verdicts import Failure, Finding, Ledger, Phase, Unsupported
-from specparity.harness.judging.by_baseline import OutsideSubject
+from specparity.harness.judging.by_baseline import BaselineSubject
 
 COMPARED = "recorded drafts compared"
 
 
 class Recorded:
-    def __init__(self, subject: OutsideSubject, ledger: Ledger) -> None:
+    def __init__(self, subject: BaselineSubject, ledger: Ledger) -> None:
         self._subject, self._scored_outputs, self._ledger = subject, subject.scored_outputs, ledger
 
     @property

@@ -5,11 +5,12 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 import shlex
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,10 @@ from specparity.engine.scenario import Abort, Evict, LoadAdapter, Scenario, Scen
 from specparity.engine.settings import Settings
 from specparity.harness.checks.asserts.same import assert_same_speculation
 from specparity.harness.checks.judged_run import JudgedRun
+from specparity.harness.core.case_id import BUNDLED_SUITES
 from specparity.harness.core.files import read_text, write_whole
 from specparity.harness.core.options import OF_ITS_MODELS, OF_THE_ENGINE, Options, as_public_flags
-from specparity.harness.core.records import from_json, known, to_json
+from specparity.harness.core.validation import check_schema, to_json, unvalidated, validated
 from specparity.harness.core.verdicts import NotExercised
 
 Play = Callable[[Settings, Scenario], JudgedRun]
@@ -54,20 +56,39 @@ MOST_BYTES = 1 << 22
 MOST_EVENTS = 4096
 MOST_TOKENS = 1 << 18
 """Of all requests together, of a pool and of a step; and the most steps of a wait."""
-_EVENTS: dict[str, type] = {
-    "submit": Request,
-    "wait": Wait,
-    "abort": Abort,
-    "evict": Evict,
-    "load_adapter": LoadAdapter,
-    "unload_adapter": UnloadAdapter,
-}
+
+
+@dataclass(frozen=True)
+class _StoredEvent:
+    """Exactly one of these is given."""
+
+    submit: Request | None = None
+    wait: Wait | None = None
+    abort: Abort | None = None
+    evict: Evict | None = None
+    load_adapter: LoadAdapter | None = None
+    unload_adapter: UnloadAdapter | None = None
+
+    def __post_init__(self) -> None:
+        insist(sum(one is not None for one in vars(self).values()) == 1, 'it must have one key, such as "submit"')
+
+    @property
+    def event(self) -> ScenarioEvent:
+        return Submit(self.submit) if self.submit else next(filter(None, vars(self).values()))
+
+
+@dataclass(frozen=True)
+class _ReplayFile:
+    kind: str
+    schema: int
+    events: tuple[_StoredEvent, ...]
+    settings: Settings = field(default_factory=Settings)
+    note: Any = ""
 
 
 def _stored(event: ScenarioEvent) -> str:
-    record = event.request if isinstance(event, Submit) else event
-    name = next(name for name, kind in _EVENTS.items() if isinstance(record, kind))
-    return json.dumps({name: to_json(record)})
+    name = re.sub("(?<=.)([A-Z])", r"_\1", type(event).__name__).lower()
+    return json.dumps({name: to_json(event.request if isinstance(event, Submit) else event)})
 
 
 def check_writable(folder: Path) -> None:
@@ -91,15 +112,6 @@ def save_trial(trial: Trial, note: str, folder: Path) -> Path:
     return path
 
 
-def _event(stored: Any, place: str) -> ScenarioEvent:
-    insist(isinstance(stored, dict) and len(stored) == 1, f'{place} must be an object with one key, such as "submit"')
-    ((name, values),) = stored.items()
-    known(name, list(_EVENTS), place)
-    record = from_json(_EVENTS[name], values, f"{place}.{name}")
-    event: ScenarioEvent = Submit(record) if isinstance(record, Request) else record
-    return event
-
-
 def _check_size(trial: Trial) -> None:
     settings, events = trial.settings, trial.scenario.events
     lengths = [len(request.prompt) + request.max_new_tokens for request in trial.scenario.requests]
@@ -116,17 +128,13 @@ def _check_size(trial: Trial) -> None:
         insist(size <= MOST_TOKENS, f"{what}: {size:,} is above the limit of {MOST_TOKENS:,}")
 
 
-def _trial(stored: Any) -> Trial:
+def _trial(stored: Any, bundled: bool) -> Trial:
     insist(isinstance(stored, dict) and stored.get("kind") == KIND, f'it is no replay file: its "kind" is not "{KIND}"')
-    schema = from_json(int, stored.get("schema"), "schema")
-    insist(schema == SCHEMA, f"it has schema {schema}, and this release reads schema {SCHEMA}")
-    for name in stored:
-        known(name, ["kind", "schema", "note", "settings", "events"], "the file")
-    settings, events = from_json(Settings, stored.get("settings", {}), "settings"), stored.get("events")
-    insist(settings.attention is None, "a replay file may not name code to run; give --attention instead")
-    insist(isinstance(events, list), '"events" must be a list')
-    insist(len(events) <= MOST_EVENTS, f"{len(events):,} events are above the limit of {MOST_EVENTS:,}")
-    trial = Trial(settings, Scenario(tuple(_event(event, f"events[{n}]") for n, event in enumerate(events))))
+    check_schema(stored, SCHEMA)
+    file = unvalidated(_ReplayFile, stored) if bundled else validated(_ReplayFile, stored)
+    insist(file.settings.attention is None, "a replay file may not name code to run; give --attention instead")
+    insist(len(file.events) <= MOST_EVENTS, f"{len(file.events):,} events are above the limit of {MOST_EVENTS:,}")
+    trial = Trial(file.settings, Scenario(tuple(one.event for one in file.events)))
     _check_size(trial)
     return trial
 
@@ -141,7 +149,9 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def load_trial(path: Path) -> Trial:
     text = read_text(path, MOST_BYTES)
     try:
-        return _trial(json.loads(text, object_pairs_hook=_without_repeats))
+        return _trial(
+            json.loads(text, object_pairs_hook=_without_repeats), path.resolve().is_relative_to(BUNDLED_SUITES)
+        )
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     except json.JSONDecodeError as error:

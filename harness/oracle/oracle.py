@@ -1,4 +1,4 @@
-"""What the target must say."""
+"""The target's correct logits, KV, logprobs and greedy output for a request."""
 
 from __future__ import annotations
 
@@ -10,20 +10,20 @@ from typing import TYPE_CHECKING
 import torch
 
 from specparity.engine.errors import insist
-from specparity.engine.requests import Request, Tokens
+from specparity.engine.requests import SHAPING, Request, Tokens, parameters_set
 from specparity.harness.core.protocol import Scores
-from specparity.harness.oracle.config import MAX_SIZE, CheckpointConfig
-from specparity.harness.oracle.cuts import cut
-from specparity.harness.oracle.drafting import DraftOracle, open_drafter
+from specparity.harness.oracle.checkpoint import MAX_SIZE, CheckpointConfig
+from specparity.harness.oracle.drafting import DraftOracle
 from specparity.harness.oracle.memo import Memo
+from specparity.harness.oracle.routing import top_k
 from specparity.harness.oracle.rules import Rules
 from specparity.harness.oracle.target import Routing, Target, frozen, open_model
 
 if TYPE_CHECKING:
     from specparity.engine.trace import Array
 
-WHOLE_VOCABULARY = 1024
-BEST = 256
+WHOLE_VOCABULARY, BEST = 1024, 256
+"""Scores list every token of a vocabulary up to the first size, and otherwise this many of the best."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Reading:
     routing_regret: Array
     """[tokens]: how far the worst forced choice lies below one that was passed over. Infinite if it is impossible."""
     routing_margin: Array
-    """[tokens]: the smallest gap at any of the oracle's own routing cuts."""
+    """[tokens]: the smallest gap between an expert or position that the oracle chose and one that it did not."""
 
 
 class Oracle:
@@ -69,7 +69,7 @@ class Oracle:
 
     @torch.inference_mode()
     def score(self, request: Request, tokens: Tokens, adapter: str | None, routing: Routing | None = None) -> Scores:
-        """A token that the constraint forbids keeps its id and its raw logprob."""
+        """The logprobs before each of the output `tokens`. One that the constraint forbids keeps its raw logprob."""
         key = (_question(request), tokens, adapter, routing)
         if known := self._scores.get(key):
             return known
@@ -78,7 +78,7 @@ class Oracle:
         logits = self.target.decoder.logits(hidden[len(request.prompt) - 1 :][: len(tokens)])
         raw = logprobs = logits.log_softmax(1)
         rules = Rules(request, self.vocab_size, logits)
-        if request.sampling.penalized or request.constraint:
+        if parameters_set(request, SHAPING):
             for row, token in zip(logits, tokens, strict=True):
                 row.copy_(rules.apply(row))
                 rules.advance(token)
@@ -86,7 +86,7 @@ class Oracle:
         if self.vocab_size <= WHOLE_VOCABULARY:
             ids = logprobs.argsort(dim=1, descending=True, stable=True)
         else:
-            best, _ = cut(logprobs, BEST)
+            best, _ = top_k(logprobs, BEST)
             ids = best.gather(1, logprobs.gather(1, best).argsort(dim=1, descending=True, stable=True))
         scores = Scores(frozen(ids), frozen(logprobs.gather(1, ids)), frozen(raw.gather(1, ids)))
         return self._scores.put(key, scores, 3 * ids.nbytes + 8 * len(request.prompt))
@@ -108,20 +108,18 @@ class Oracle:
             if len(output) == request.max_new_tokens or (token in self.eos_tokens and not request.ignore_eos):
                 return self._outputs.put(key, tuple(output), 40 * (len(request.prompt) + len(output)))
             position = len(context.positions)
-            context = decoder.extend(context, decoder.ids([position]), context.sight.new_ones(1, position + 1))
+            context = decoder.extend(context, decoder.ids([position]), context.mask.new_ones(1, position + 1))
             hidden = decoder.run(decoder.embed(decoder.ids([token])), context)
 
     def drafter(self, kind: str, folder: Path | None) -> DraftOracle:
         if (kind, folder) not in self._drafters:
-            self._drafters[kind, folder] = open_drafter(kind, folder, self.target)
+            self._drafters[kind, folder] = DraftOracle(kind, folder, self.target)
         return self._drafters[kind, folder]
 
 
 def _question(request: Request) -> Hashable:
     """The part of a request that its logprobs depend on."""
-    sampling = request.sampling
-    penalties = (sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty)
-    return request.prompt, penalties, request.constraint, request.options
+    return request.prompt, *parameters_set(request, SHAPING).items()
 
 
 def _eos_tokens(folder: Path) -> Tokens:

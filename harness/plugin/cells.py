@@ -118,8 +118,7 @@ def cell_id(cell: Cell) -> str:
 
 def settable_axes(options: Options) -> frozenset[str]:
     if options.outside:
-        command = load_config(options).candidate.command
-        return frozenset() if command is None else command.axes
+        return load_config(options).axes
     fixed = {"target", "drafter"} if options.model else set()
     if options.model and not options.draft:
         fixed |= {"topk", "num_draft_tokens"}

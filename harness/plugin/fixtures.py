@@ -18,6 +18,7 @@ from specparity.harness.clients.registry import find_client
 from specparity.harness.core.evidence import Evidence
 from specparity.harness.core.features import Feature, check_offered
 from specparity.harness.core.options import Options
+from specparity.harness.core.protocol import TakesTurns
 from specparity.harness.core.verdicts import Failure, Finding, Ledger, Phase, Unsupported
 from specparity.harness.drivers.served.config import load_config
 from specparity.harness.plugin.cells import DEFAULTS, Cell, cell_id, settable_axes
@@ -33,7 +34,11 @@ if TYPE_CHECKING:
 
 
 def _option_names(options: Options) -> tuple[str, ...]:
-    return find_client(load_config(options).engine).option_names if options.outside else ()
+    return (
+        find_client(load_config(options).engine).option_names
+        if options.outside and not load_config(options).options.oracle
+        else ()
+    )
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -63,7 +68,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     if not items:
         return
     servers = load_config(options) if options.outside else None
-    paired = servers and not servers.bundled
+    paired = servers and not servers.by_oracle
     present = {
         "specparity_cpu_runner": not (options.from_outside or options.model),
         "specparity_replayed": not (options.outside or options.model),
@@ -84,14 +89,14 @@ def specparity_cell() -> Cell:
 @pytest.fixture(scope="session")
 def specparity_runner(pytestconfig: pytest.Config) -> Iterator[CaseRunner]:
     from specparity.harness.judging.case_runner import CaseRunner
-    from specparity.harness.judging.open import Turns, open_subject
+    from specparity.harness.judging.open import open_subject
 
     options = pytestconfig.stash[OPTIONS]
     subject = open_subject(options)
     try:
         pytestconfig.stash[ENVIRONMENT].update(subject.environment())
-        if isinstance(subject, Turns):
-            pytestconfig.stash[NEXT_TURN] = subject.next_turn
+        if isinstance(subject.driver, TakesTurns):
+            pytestconfig.stash[NEXT_TURN] = subject.driver.next_turn
         yield CaseRunner(subject, options)
         pytestconfig.stash[ENVIRONMENT].update(subject.environment())  # Servers may have started since.
     finally:
@@ -117,10 +122,8 @@ def settings(specparity_runner: CaseRunner, specparity_cell: Cell) -> Settings:
 @pytest.fixture
 def run(request: pytest.FixtureRequest, specparity_runner: CaseRunner, ledger: Ledger) -> Callable[..., JudgedRun]:
     """`run(settings, scenario)` plays a scenario and holds it to every check."""
-    from specparity.harness.judging.open import Turns
-
-    if isinstance(specparity_runner.subject, Turns):
-        specparity_runner.subject.begin_case(request.node.nodeid)
+    if isinstance(specparity_runner.subject.driver, TakesTurns):
+        specparity_runner.subject.driver.begin_case(request.node.nodeid)
     return partial(specparity_runner.candidate, ledger)
 
 
@@ -187,16 +190,14 @@ def needs(specparity_runner: CaseRunner, ledger: Ledger) -> Callable[..., None]:
 @pytest.fixture(scope="session")
 def specparity_cpu_runner(specparity_runner: CaseRunner) -> Callable[[Path | None, Path | None], CaseRunner]:
     """It follows the run's own examiner, which has planted the faults in this process."""
-    from specparity.harness.judging.by_oracle import ReferenceSubject
+    from specparity.harness.judging.by_oracle import reference_subject
     from specparity.harness.judging.case_runner import CaseRunner
 
     @lru_cache(1)
     def runner(model: Path | None, draft: Path | None) -> CaseRunner:
         options = replace(specparity_runner.options, device="cpu", dtype="float64", backend=None, attention=None)
         options = replace(options, model=str(model) if model else None, draft=str(draft) if draft else None)
-        subject = ReferenceSubject(replace(options, faults=()))
-        subject.driver.faults = options.faults
-        return CaseRunner(subject, options)
+        return CaseRunner(reference_subject(options, already_planted=True), options)
 
     return runner
 
@@ -221,7 +222,7 @@ def serve(
 @pytest.fixture
 def edited(tmp_path: Path) -> Callable[..., Path]:
     """`edited(name, tensors, **config)` is a changed copy of a bundled checkpoint."""
-    from specparity.harness.drivers.reference.edited import edited_copy
+    from specparity.harness.drivers.folders import edited_copy
 
     return partial(edited_copy, tmp_path)
 
@@ -284,10 +285,10 @@ def engine_option(request: pytest.FixtureRequest, specparity_runner: CaseRunner)
 @pytest.fixture
 def scored_outputs(specparity_runner: CaseRunner, ledger: Ledger) -> Recorded:
     """Outputs that the reference has scored: the recording's, or else the baseline's in the controls."""
-    from specparity.harness.judging.by_baseline import OutsideSubject
+    from specparity.harness.judging.by_baseline import BaselineSubject
     from specparity.harness.judging.regression import Recorded
 
-    assert isinstance(specparity_runner.subject, OutsideSubject)
+    assert isinstance(specparity_runner.subject, BaselineSubject)
     return Recorded(specparity_runner.subject, ledger)
 
 

@@ -5,15 +5,15 @@ import io
 import os
 import shlex
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from specparity.engine.errors import InputError, insist
-from specparity.harness.core.case_id import BUNDLED_SUITES, case_id
+from specparity.engine.errors import InputError
+from specparity.harness.core.case_id import BUNDLED_SUITES, PACKAGE, Suites
 from specparity.harness.core.options import Options, as_pytest_flags
 from specparity.harness.core.verdicts import Verdict
 from specparity.harness.plugin import workers
@@ -23,6 +23,7 @@ from specparity.harness.reports.records import RED, Case, Report
 
 PLUGINS = ("xdist.plugin", "syrupy", "specparity.harness.plugin", "no:cacheprovider", "no:unraisableexception")
 MOST_RESTARTS = 32
+_OURS = Suites()
 _PYTEST_BROKE = (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR)
 
 
@@ -31,7 +32,7 @@ class Job:
     options: Options
     ids: tuple[str, ...]
     """In the order in which they run."""
-    suites: Path = BUNDLED_SUITES
+    suites: Suites = _OURS
     required: tuple[str, ...] = ()
     waivers: Path | None = None
     workers: int = 0
@@ -41,15 +42,16 @@ class Job:
     stop_at_first: bool = False
 
 
-def run_pytest(options: Options, suites: Path, plugin: object, *extra: str) -> tuple[int, str]:
+def run_pytest(options: Options, suites: Suites, plugin: object, *extra: str) -> tuple[int, str]:
     """pytest's exit code and what it would have printed."""
-    suites = suites.resolve()
+    folder = suites.folder.resolve()
+    folders = (BUNDLED_SUITES, folder) if suites.with_bundled else (folder,)
     args = [
         f"--config-file={os.devnull}",
-        f"--rootdir={suites.parent}",
-        f"--confcutdir={suites}",
+        f"--rootdir={folder.parent}",
+        f"--confcutdir={folder}",
         # As an argument of its own, xdist would refuse to send the folder through a gateway.
-        f"--override-ini=addopts={shlex.quote(str(suites))}",
+        f"--override-ini=addopts={shlex.join(map(str, folders))}",
         "--disable-plugin-autoload",
         *(word for name in PLUGINS for word in ("-p", name)),
         "--import-mode=importlib",
@@ -66,8 +68,9 @@ def run_pytest(options: Options, suites: Path, plugin: object, *extra: str) -> t
 
 
 class _IdCollector(CaseCollector):
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, suites: Suites) -> None:
         super().__init__(options)
+        self._suites = suites
         self.ids: list[str] = []
         self.broken: dict[str, str] = {}
 
@@ -77,29 +80,27 @@ class _IdCollector(CaseCollector):
             self.broken[report.nodeid] = report.longreprtext
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        self.ids = [case_id(item.nodeid) for item in session.items]
+        self.ids = [self._suites.case_id(item.nodeid) for item in session.items]
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> None:
         session.config.pluginmanager.import_plugin("specparity.harness.plugin.fixtures")
 
 
-def collect(options: Options, suites: Path = BUNDLED_SUITES, *, to_run: bool = True) -> tuple[list[str], list[Case]]:
+def collect(options: Options, suites: Suites = _OURS, *, to_run: bool = True) -> tuple[list[str], list[Case]]:
     """The id of every case, and an `engine_error` for each file that cannot be collected.
 
     The suites stay imported, so their assertions are rewritten now if this process is going `to_run` them.
     """
-    insist(suites.is_dir(), f"--suites {suites} is not a folder")
-    collector = _IdCollector(options)
-    code, output = run_pytest(
-        options, suites, collector, "--collect-only", "--quiet", *["--assert=plain"] * (not to_run)
-    )
+    collector = _IdCollector(options, suites)
+    asserts = "--assert=rewrite" if to_run else "--assert=plain"
+    code, output = run_pytest(options, suites, collector, "--collect-only", "--quiet", asserts)
     if collector.problems:
         raise InputError(collector.problems[0])
     if code == pytest.ExitCode.INTERRUPTED:
         raise KeyboardInterrupt
     if code in _PYTEST_BROKE:
-        collector.broken[suites.name] = output
+        collector.broken[suites.folder.name] = output
     broken = [Case(id, Verdict.ENGINE_ERROR, "cannot be collected", text) for id, text in collector.broken.items()]
     return collector.ids, broken
 
@@ -114,11 +115,12 @@ class _JobCollector(CaseCollector):
         self.deaths_outside_cases = 0
 
     def id_of(self, nodeid: str) -> str:
-        return case_id(nodeid)
+        return self._job.suites.case_id(nodeid)
 
     def command(self, id: str) -> str:
-        own = self._job.suites.resolve() != BUNDLED_SUITES
-        return self.specparity_command(id, *[f"--suites={self._job.suites}"] * own)
+        suites = self._job.suites
+        bundled = suites.with_bundled and (PACKAGE / id.partition("::")[0]).is_file()
+        return self.specparity_command(id, *([] if bundled else suites.flags))
 
     def record(self, case: Case) -> None:
         super().record(case)
@@ -188,22 +190,20 @@ def execute(
     collector = _JobCollector(job, on_case, on_interrupt)
     if not job.ids:
         return collector.so_far()
-    gateways: Sequence[str] = job.gateways or [f"{job.workers}*popen"] * bool(job.workers)
-    if job.workers:
-        # glibc would otherwise return each step's large tensors to the kernel, and fault them in again.
+    extra = [f"--tx={gateway}" for gateway in job.gateways or ([f"{job.workers}*popen"] if job.workers else [])]
+    if extra:  # Work stealing hands out long stretches, so neighbours share a worker and its memoized oracle.
+        extra += ["--dist=worksteal", f"--max-worker-restart={MOST_RESTARTS}"]
+    if job.workers:  # glibc would otherwise return each step's large tensors to the kernel, and fault them in again.
         os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=1073741824")
-    extra = [
-        # Work stealing hands out long stretches, so neighbours share a worker and its memoized oracle.
-        *["--dist=worksteal", f"--max-worker-restart={MOST_RESTARTS}"] * bool(gateways),
-        *(f"--tx={gateway}" for gateway in gateways),
-        *["--exitfirst"] * job.stop_at_first,
-        *([f"--specparity-waivers={job.waivers.absolute()}"] if job.waivers else []),
-    ]
+    if job.stop_at_first:
+        extra.append("--exitfirst")
+    if job.waivers:
+        extra.append(f"--specparity-waivers={job.waivers.absolute()}")
     with _termination_as_interrupt():
         code, output = run_pytest(job.options, job.suites, collector, *extra)
     report = collector.so_far()
     if reason := _breakdown(report, code, collector.deaths_outside_cases):
-        crash = Case(job.suites.resolve().name, Verdict.ENGINE_ERROR, reason, f"{reason}\n{output.strip()}")
+        crash = Case(job.suites.folder.resolve().name, Verdict.ENGINE_ERROR, reason, f"{reason}\n{output.strip()}")
         return replace(report, cases=(*report.cases, crash))
     return report
 

@@ -107,7 +107,9 @@ def _output_changes(pairs: Pairs) -> Iterator[ReportChange]:
     for old, new in pairs:
         if _outputs_differ(old, new):
             noise = Verdict.WITHIN_NOISE in (old.verdict, new.verdict)
-            yield ReportChange("outputs changed" + " within noise" * noise, new.label, regression=not noise)
+            yield ReportChange(
+                "outputs changed within noise" if noise else "outputs changed", new.label, regression=not noise
+            )
 
 
 def compare(old: Report, new: Report, accepted: Collection[str] = ()) -> list[ReportChange]:

@@ -162,9 +162,8 @@ def remarks(report: Report) -> list[str]:
         lines.append(f"{word}: {counted(len(cause.cases), 'case')} of {suites}: {cause.title}")
     lines += [*_stand_ins(report), *_passing_waivers(report)]
     if not report.complete:
-        lines.append(
-            "incomplete: the run was cut short" + f", with {len(report.not_run):,} not run" * bool(report.not_run)
-        )
+        left = f", with {len(report.not_run):,} not run" if report.not_run else ""
+        lines.append(f"incomplete: the run was cut short{left}")
     elif not report.judged:
         lines.append("nothing was judged" + (" that is not waived" if Verdict.WAIVED in report.verdicts else ""))
     elif report.lost_its_server:

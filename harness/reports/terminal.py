@@ -53,7 +53,9 @@ def render(report: Report) -> str:
 
 
 class Progress:
-    def __init__(self, stream: TextIO, total: int, verbose: bool) -> None:
+    """A status line: rewritten in place on a terminal, and printed now and then in a log. Call it with each case."""
+
+    def __init__(self, stream: TextIO, total: int = 0, verbose: bool = False) -> None:
         self._stream, self._total, self._verbose = stream, total, verbose
         self._live = stream.isatty()
         self._counts: Counter[Verdict] = Counter()
@@ -61,21 +63,23 @@ class Progress:
 
     def __call__(self, case: Case) -> None:
         self._counts[case.verdict] += 1
-        now = time.monotonic()
         early_red = case.verdict in RED and sum(self._counts[verdict] for verdict in RED) <= RED_CASES_LOGGED
         if self._verbose or early_red:
-            self._write(one_line(f"{case.verdict} {case.id}") + "\n")
+            self.write(one_line(f"{case.verdict} {case.id}") + "\n")
         counts = ", ".join(f"{count} {verdict}" for verdict, count in self._counts.items())
-        line = f"[{self._counts.total()}/{self._total}] {now - self._started:.0f} s: {counts}"
+        self.status(f"[{self._counts.total()}/{self._total}] {time.monotonic() - self._started:.0f} s: {counts}")
+
+    def status(self, line: str) -> None:
         if self._live:
-            self._write(line[: shutil.get_terminal_size().columns - 1])
-        elif now - self._logged >= LOG_INTERVAL:
-            self._logged = now
-            self._write(line + "\n")
+            self.write(one_line(line)[: shutil.get_terminal_size().columns - 1])
+        elif time.monotonic() - self._logged >= LOG_INTERVAL:
+            self._logged = time.monotonic()
+            self.write(one_line(line) + "\n")
 
     def close(self) -> None:
-        self._write("\n" if any(self._counts[verdict] for verdict in RED) else "")
+        self.write("\n" if any(self._counts[verdict] for verdict in RED) else "")
 
-    def _write(self, text: str) -> None:
+    def write(self, text: str) -> None:
+        """In place of the status line."""
         self._stream.write(("\r\x1b[K" if self._live else "") + text)
         self._stream.flush()

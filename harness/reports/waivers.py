@@ -8,12 +8,12 @@ from typing import Any
 
 from specparity.engine.errors import InputError, insist
 from specparity.harness.core.files import read_toml, strings
+from specparity.harness.core.validation import validated
 from specparity.harness.core.verdicts import Verdict
 from specparity.harness.reports.records import BROKEN, Case
 from specparity.harness.selection.selectors import Catalogue
 
 SCHEMA = 1
-_KEYS = ("cases", "reason", "link", "expires", "claim")
 
 
 @dataclass(frozen=True)
@@ -27,26 +27,22 @@ class Waiver:
     claim: str = ""
     """Only a failure whose reason contains this is waived, so that a second bug is not hidden."""
 
+    def __post_init__(self) -> None:
+        insist(self.reason and self.link, "it needs a reason and a link")
+
     def __str__(self) -> str:
         return f"{self.reason} ({self.link}" + (f", until {self.expires})" if self.expires else ")")
 
 
-def _expiry(value: object, place: str) -> date | None:
-    try:
-        return None if value is None else date.fromisoformat(str(value).strip()[:10])
-    except ValueError:
-        raise InputError(f"{place}: expires = {value!r} is not a date such as 2027-01-31") from None
-
-
 def _waiver(entry: dict[str, Any], place: str) -> Waiver:
-    for key in entry:
-        insist(key in _KEYS, f"{place}: {key!r} is not one of {', '.join(_KEYS)}")
-    for key in ("reason", "link"):
-        insist(isinstance(entry.get(key), str) and entry[key].strip(), f"{place} needs a {key}")
-    insist(isinstance(entry.get("claim", ""), str), f"{place}: claim must be a string")
-    cases = strings(entry.get("cases"), f"{place}: cases")
-    expires = _expiry(entry.get("expires"), place)
-    return Waiver(cases, entry["reason"].strip(), entry["link"].strip(), expires, entry.get("claim", ""))
+    """A selector may stand alone, and a date may be text or have a time."""
+    typed = {name: value.strip() for name, value in entry.items() if name in ("reason", "link") and type(value) is str}
+    if "expires" in entry:
+        typed["expires"] = str(entry["expires"]).strip()[:10]
+    try:
+        return validated(Waiver, entry | typed | {"cases": strings(entry.get("cases"), "cases")})
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from error
 
 
 def read_waivers(path: Path) -> tuple[Waiver, ...]:

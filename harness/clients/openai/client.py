@@ -1,6 +1,5 @@
 """Requests to one OpenAI-compatible server, in token ids where it shows them and in pieces of text where not."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
@@ -15,6 +14,7 @@ from specparity.harness.clients.client import Client, Connection
 from specparity.harness.clients.openai import replies
 from specparity.harness.clients.openai.dialect import CHATS, ID_PREFIX, Dialect, discover, hits_earlier_prompt
 from specparity.harness.clients.openai.text_tokens import END, Pieces, Spellings
+from specparity.harness.clients.parameters import passed_on
 from specparity.harness.clients.web import Web
 from specparity.harness.core.features import EngineInfo, Feature
 from specparity.harness.core.verdicts import Unsupported
@@ -158,11 +158,6 @@ class OpenAIClient(Client):
             raise Unsupported("the server takes no repetition_penalty")
         optional = {
             "model": call.adapter,
-            "stop": request.stop_strings,
-            "stop_token_ids": request.stop_tokens,
-            "frequency_penalty": sampling.frequency_penalty,
-            "presence_penalty": sampling.presence_penalty,
-            "repetition_penalty": sampling.repetition_penalty != 1 and sampling.repetition_penalty,
             "ignore_eos": request.ignore_eos and "ignore_eos" in dialect.honoured,
             "cache_salt": dialect.salted and (call.cache or fresh_cache()),
             # Without ids, only the logprobs show where one token ends and the next begins.
@@ -171,7 +166,7 @@ class OpenAIClient(Client):
         if not sampling.greedy:
             body |= {"top_p": sampling.top_p, "top_k": sampling.top_k or dialect.no_top_k, "seed": sampling.seed}
         body |= {name: value for name, value in optional.items() if value}
-        return body | {name: json.loads(value) for name, value in request.options}
+        return body | passed_on(request, "openai")
 
     def _generate(self, call: Call) -> tuple[Output, int]:
         """The output, and how many tokens the server made of the prompt."""

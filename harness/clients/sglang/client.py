@@ -1,6 +1,5 @@
 """SGLang's server, through `/generate`."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import PurePath
@@ -11,6 +10,7 @@ from specparity.engine.settings import OWN_DRAFTER
 from specparity.harness.clients.calls import Call, fresh_cache
 from specparity.harness.clients.client import WHOLE_CACHES, Client, Connection, Passes, not_neutral
 from specparity.harness.clients.openai.client import comparable_text, tokenizer_folder
+from specparity.harness.clients.parameters import passed_on
 from specparity.harness.clients.web import Web, counted
 from specparity.harness.core.features import EngineInfo, Feature
 from specparity.harness.core.verdicts import EngineError, Unsupported
@@ -156,20 +156,15 @@ class SGLangClient(Client):
             "top_k": sampling.top_k or -1,
             "top_p": sampling.top_p,
             "min_p": 0.0,
-            "repetition_penalty": sampling.repetition_penalty,
+            "repetition_penalty": 1.0,
         }
-        optional = {
-            "frequency_penalty": sampling.frequency_penalty,
-            "presence_penalty": sampling.presence_penalty,
-            "ignore_eos": request.ignore_eos,
-            "stop": request.stop_strings,
-            "stop_token_ids": request.stop_tokens,
-        }
-        parameters |= {"sampling_seed": sampling.seed} if sampling.seed is not None else {}
-        parameters |= {name: value for name, value in optional.items() if value}
+        if sampling.seed is not None:
+            parameters["sampling_seed"] = sampling.seed
+        if request.ignore_eos:
+            parameters["ignore_eos"] = True
         body: dict[str, Any] = {
             "input_ids": request.prompt,
-            "sampling_params": parameters | {name: json.loads(value) for name, value in request.options},
+            "sampling_params": parameters | passed_on(request, "sglang"),
             "cache_salt": call.cache or fresh_cache(),
         }
         if call.adapter:

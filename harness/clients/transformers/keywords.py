@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from specparity.engine.requests import Request, Tokens
+from specparity.harness.clients.parameters import passed_on
 from specparity.harness.core.verdicts import Unsupported
 
 
@@ -23,11 +24,7 @@ def keywords_of(request: Request, eos_tokens: Tokens, vocab_size: int) -> dict[s
     }
     if not sampling.greedy:
         keywords |= {"temperature": float(sampling.temperature), "top_k": sampling.top_k or 0, "top_p": sampling.top_p}
-    if sampling.penalized:
-        keywords["repetition_penalty"] = float(sampling.repetition_penalty)
-    if request.stop_strings:
-        keywords["stop_strings"] = list(request.stop_strings)
-    return keywords | {name: json.loads(value) for name, value in request.options}
+    return keywords | passed_on(request, "transformers")
 
 
 def options_for(word: int, next_word: int, eos_tokens: Tokens) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from contextlib import closing
 from pathlib import Path
 
 from specparity.engine.errors import insist
@@ -9,6 +10,7 @@ from specparity.engine.settings import DEVICES
 from specparity.harness.core.options import Options
 from specparity.harness.core.text import one_line
 from specparity.harness.core.verdicts import EngineError, NotExercised, Status, Unsupported
+from specparity.harness.reports.terminal import Progress
 
 MAX_NEW_TOKENS = 128
 
@@ -82,13 +84,12 @@ def main(args: argparse.Namespace) -> int:
     if args.device == "cuda" and not torch.cuda.is_available():
         return _give_up("--device cuda: torch finds no CUDA device")
     try:
-        result = run(job, _show_progress)
+        with closing(Progress(sys.stderr)) as progress:
+            result = run(job, progress.status)
     except (EngineError, NotExercised, Unsupported) as error:
         return _give_up(str(error), Status.FAILED if isinstance(error, EngineError) else Status.UNDECIDED)
     except torch.OutOfMemoryError as error:
         return _give_up(f"the job needs more memory than was estimated: {error}")
-    finally:
-        _show_progress("")
     print(result.as_text())
     if args.report:
         result.save(args.report)
@@ -108,11 +109,5 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _give_up(reason: str, status: Status = Status.UNDECIDED) -> int:
-    _show_progress("")
     print(f"specparity: {one_line(reason)}", file=sys.stderr)
     return status
-
-
-def _show_progress(text: str) -> None:
-    if sys.stderr.isatty():
-        print(f"\r\x1b[K{one_line(text)}", end="", file=sys.stderr, flush=True)

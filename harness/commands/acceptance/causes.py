@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from specparity.harness.commands.acceptance.result import AcceptanceResult
-from specparity.harness.oracle.blocks import BlockDecoder
-from specparity.harness.oracle.config import CheckpointConfig
-from specparity.harness.oracle.drafters import Drafter, Eagle, Eagle3
-from specparity.harness.oracle.heads import EAGLE3_LAYERS, default_eagle3_layers
+from specparity.harness.oracle.checkpoint import CheckpointConfig
+from specparity.harness.oracle.drafters.base import Drafter
+from specparity.harness.oracle.drafters.dflash import BlockDecoder
+from specparity.harness.oracle.drafters.eagle import EAGLE3_LAYERS, Eagle, Eagle3, default_eagle3_layers
 
 Property = Callable[[Drafter, CheckpointConfig], bool]
 
@@ -35,7 +35,7 @@ def _layers_only_on_top(head: Drafter, config: CheckpointConfig) -> bool:
 
 
 def _own_layers(head: Drafter) -> bool:
-    return isinstance(head, Eagle3) and head.layers != default_eagle3_layers(head.target.arch)
+    return isinstance(head, Eagle3) and head.taps != default_eagle3_layers(head.target.arch)
 
 
 def _own_embedding(head: Drafter, config: CheckpointConfig) -> bool:

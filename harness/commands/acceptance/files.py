@@ -1,16 +1,16 @@
 """Outputs that an engine gave earlier: a file of tokens, or a recording."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from specparity.engine.errors import InputError, insist
-from specparity.engine.requests import Acceptance
+from specparity.engine.requests import Acceptance, Tokens
 from specparity.harness.baseline.recording import KIND, Recording
 from specparity.harness.core.files import read_text
+from specparity.harness.core.validation import check_counts, check_schema, validated
 from specparity.harness.oracle.acceptance import SCHEMA, Continuation
 from specparity.harness.prompts.files import MAX_FILE_BYTES, json_entries
-
-MOST = 1 << 32
 
 
 def recorded(recording: Recording, path: Path) -> list[Continuation]:
@@ -29,35 +29,34 @@ def read_continuations(path: Path) -> list[Continuation]:
     return given
 
 
+@dataclass(frozen=True)
+class _Line:
+    input_ids: Tokens
+    output_ids: Tokens
+    lookahead_ids: Tokens | None = None
+    accepted_per_step: tuple[int, ...] | None = None
+    histogram: tuple[int, ...] | None = None
+    accepted: int | None = None
+
+    def __post_init__(self) -> None:
+        insist(self.input_ids and self.output_ids, "input_ids and output_ids must each hold a token or more")
+        for name, value in vars(self).items():
+            check_counts(name, value if isinstance(value, tuple) else [value or 0])
+
+    @property
+    def reported(self) -> Acceptance | None:
+        """The finest of the figures that the line gives."""
+        if self.accepted_per_step is not None:
+            return Acceptance(sum(self.accepted_per_step), per_step=self.accepted_per_step)
+        if self.histogram is not None:
+            return Acceptance(sum(n * steps for n, steps in enumerate(self.histogram)), histogram=self.histogram)
+        return None if self.accepted is None else Acceptance(self.accepted)
+
+
 def _parse(entry: Any, place: str, origin: str) -> Continuation:
-    insist(isinstance(entry, dict), f"{place}: a request must be a JSON object")
-    insist(entry.get("schema", SCHEMA) == SCHEMA, f"{place}: only schema {SCHEMA} can be read")
-    prompt, output = _numbers(entry, "input_ids", place), _numbers(entry, "output_ids", place)
-    if not prompt or not output:
-        raise InputError(f"{place}: input_ids and output_ids must each hold a token or more")
-    lookahead = _numbers(entry, "lookahead_ids", place) or ()
-    return Continuation(prompt, output, lookahead, _reported(entry, place), place, origin)
-
-
-def _reported(entry: dict[str, Any], place: str) -> Acceptance | None:
-    """The finest of the figures that the line gives."""
-    if (per_step := _numbers(entry, "accepted_per_step", place)) is not None:
-        return Acceptance(sum(per_step), per_step=per_step)
-    if (histogram := _numbers(entry, "histogram", place)) is not None:
-        return Acceptance(sum(drafts * steps for drafts, steps in enumerate(histogram)), histogram=histogram)
-    if (accepted := entry.get("accepted")) is None:
-        return None
-    insist(_is_count(accepted), f"{place}: accepted must be a whole number from 0 to {MOST - 1}")
-    return Acceptance(int(accepted))
-
-
-def _numbers(entry: dict[str, Any], name: str, place: str) -> tuple[int, ...] | None:
-    if (values := entry.get(name)) is None:
-        return None
-    fits = isinstance(values, list) and all(map(_is_count, values))
-    insist(fits, f"{place}: {name} must be a list of whole numbers from 0 to {MOST - 1}")
-    return tuple(map(int, values))
-
-
-def _is_count(value: Any) -> bool:
-    return type(value) in (int, float) and 0 <= value < MOST and value == int(value)
+    try:
+        check_schema(entry, SCHEMA)
+        line = validated(_Line, entry, extra_keys=True)
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from error
+    return Continuation(line.input_ids, line.output_ids, line.lookahead_ids or (), line.reported, place, origin)

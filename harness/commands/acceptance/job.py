@@ -25,10 +25,10 @@ from specparity.harness.core.tolerance import precision_named
 from specparity.harness.oracle import DraftOracle, Oracle, drafter_kind
 from specparity.harness.oracle.acceptance import Continuation
 from specparity.harness.oracle.architecture import refuse_unreadable
-from specparity.harness.oracle.config import CheckpointConfig
+from specparity.harness.oracle.checkpoint import CheckpointConfig
 from specparity.harness.prompts import Prompt
 
-Progress = Callable[[str], None]
+OnStatus = Callable[[str], None]
 
 SMALL_MODEL_BYTES = 1 << 27
 """A target of this size in float32 runs in float64."""
@@ -90,7 +90,7 @@ class Source:
     noise: float = NEAR_TIE
 
 
-def run(job: AcceptanceJob, progress: Progress) -> AcceptanceResult:
+def run(job: AcceptanceJob, progress: OnStatus) -> AcceptanceResult:
     # Some GPU containers turn TF32 on, whose error is far above a near-tie.
     torch.set_float32_matmul_precision("highest")
     target, draft = (
@@ -125,7 +125,7 @@ def run(job: AcceptanceJob, progress: Progress) -> AcceptanceResult:
 
 
 def _generated(
-    job: AcceptanceJob, oracle: Oracle, drafter: DraftOracle, shapes: tuple[TreeShape, ...], progress: Progress
+    job: AcceptanceJob, oracle: Oracle, drafter: DraftOracle, shapes: tuple[TreeShape, ...], progress: OnStatus
 ) -> Source:
     encoded, lookahead = _encoded(job, oracle), max(shape.num_steps for shape in shapes)
     lengths = [len(prompt) + job.max_new_tokens + lookahead for prompt in encoded.prompts]
@@ -140,7 +140,7 @@ def _generated(
 
 
 def _served(
-    job: AcceptanceJob, server: Options, kind: str, oracle: Oracle, drafter: DraftOracle, progress: Progress
+    job: AcceptanceJob, server: Options, kind: str, oracle: Oracle, drafter: DraftOracle, progress: OnStatus
 ) -> Source:
     encoded, shapes = _encoded(job, oracle), job.shapes(kind)
     insist(len(shapes) == 1, "a server runs one shape, so ask for one")

@@ -14,7 +14,7 @@ from specparity.harness.core.features import Feature
 from specparity.harness.core.options import Options
 from specparity.harness.core.verdicts import EngineError, Unsupported
 from specparity.harness.drivers.served.config import load_config
-from specparity.harness.drivers.served.driver import play
+from specparity.harness.drivers.served.driver import ServedDriver
 from specparity.harness.drivers.served.pool import ServerPool
 from specparity.harness.oracle.acceptance import Continuation
 from specparity.harness.prompts.tokenizer import has_tokenizer
@@ -40,7 +40,7 @@ def ask_server(
     if (connection := config.candidate.connection).model is None and has_tokenizer(target):
         # A client wants a tokenizer, and the server's own path to it may mean nothing here.
         config = replace(config, candidate=replace(config.candidate, connection=replace(connection, model=str(target))))
-    settings = replace(config.settings, drafter=kind, **(asdict(shape) if shape else {}))
+    settings = replace(config.settings, drafter=kind, prefix_cache=False, **(asdict(shape) if shape else {}))
     with closing(ServerPool(config, baseline_optional=True)) as pool:
         checked = pool.candidate(settings)
         info, runs = checked.info, checked.run(lambda: checked.client.effective(settings))
@@ -56,10 +56,10 @@ def ask_server(
             f"{info.name} does not say how many steps it drafts: give its --num-steps, and --topk for a tree",
         )
         insist(shape in (None, runs.shape), f"{info.name} runs {runs.shape}, which is not the shape that was asked for")
-        continuations = []
+        continuations, driver = [], ServedDriver(pool, info)
         for number, request in enumerate(requests):
             progress(f"asking {info.name}, request {number + 1} of {len(requests)}")
-            output = play(checked, replace(runs, prefix_cache=False), Scenario.together(request)).outputs[request.id]
+            output = driver.run(settings, Scenario.together(request)).outputs[request.id]
             place, origin = f"request {number}", f"{info.name} {info.version}"
             try:
                 continuations.append(Continuation(request.prompt, output.tokens, (), output.acceptance, place, origin))

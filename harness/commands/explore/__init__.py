@@ -21,8 +21,6 @@ from specparity.harness.reports.records import Case, Report
 if TYPE_CHECKING:
     from specparity.harness.commands.explore.explorer import Explorer, Tally
 
-_LOG_INTERVAL = 30.0
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -57,12 +55,8 @@ def _headline(tally: Tally, seconds: float) -> str:
     )
 
 
-def _show(case: Case) -> None:
-    print(terminal.render_causes(Report((case,))), end="\n\n", flush=True)
-
-
 def main(args: argparse.Namespace) -> int:
-    started = logged = time.monotonic()
+    started, progress = time.monotonic(), terminal.Progress(sys.stdout)
     options = options_from(args)
     insist(0 < args.minutes < math.inf, f"--minutes {args.minutes} is not a positive number")
     insist(0 <= args.shrink < math.inf, f"--shrink {args.shrink} is not a number of seconds")
@@ -73,23 +67,25 @@ def main(args: argparse.Namespace) -> int:
     from specparity.harness.judging.trial import check_writable
 
     def log(tally: Tally) -> None:
-        nonlocal logged
-        if time.monotonic() - logged >= _LOG_INTERVAL and (args.keep_going or not tally.causes):
-            logged = time.monotonic()
-            print(_headline(tally, logged - started), flush=True)
+        if args.keep_going or not tally.causes:
+            progress.status(_headline(tally, time.monotonic() - started))
+
+    def show(case: Case) -> None:
+        progress.write(terminal.render_causes(Report((case,))) + "\n\n")
 
     check_writable(args.out)
     if not session.has_device(options.device):
         print(f"specparity: --device {options.device}: torch sees no GPU", file=sys.stderr)
         return Status.UNDECIDED
     with session.opened(options) as subject:
-        explorer = Explorer(subject, ExploreLimits(args.scenarios, args.shrink, args.keep_going, args.out), _show)
+        explorer = Explorer(subject, ExploreLimits(args.scenarios, args.shrink, args.keep_going, args.out), show)
         status = Status.OK
         try:
             explorer.explore(started + 60 * args.minutes, log)
         except KeyboardInterrupt:
             print("specparity: interrupted", file=sys.stderr)
             status = Status.UNDECIDED
+    progress.close()
     tally = explorer.tally
     if tally.tokens and (args.keep_going or not tally.causes):
         print(*_coverage(explorer), sep="\n")

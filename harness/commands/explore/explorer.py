@@ -18,7 +18,7 @@ from specparity.harness.commands.explore.scenarios import scenario_for
 from specparity.harness.commands.explore.settings import SeededRandom, capacities, features, varied
 from specparity.harness.core.evidence import FROM_OUTSIDE, Evidence
 from specparity.harness.core.verdicts import Crash, EngineError, Failure, Unsupported
-from specparity.harness.judging.by_oracle import ReferenceSubject
+from specparity.harness.judging.by_oracle import OracleSubject
 from specparity.harness.judging.case_runner import CaseRunner
 from specparity.harness.judging.narrowing import narrow
 from specparity.harness.judging.trial import Trial, save_trial
@@ -33,7 +33,7 @@ _SEVERAL_RANKS_ONCE_IN = 6
 class Steering:
     """Half of the trials are new. The others put a scenario that reached a rare history under other settings."""
 
-    def __init__(self, subject: ReferenceSubject, seed: int) -> None:
+    def __init__(self, subject: OracleSubject, seed: int) -> None:
         self.subject, self.choose = subject, SeededRandom(seed)
         self.info = subject.driver.describe()
         self.reached: set[Combination] = set()
@@ -120,7 +120,7 @@ def _cause(error: Exception) -> str:
 
 
 class Explorer:
-    def __init__(self, subject: ReferenceSubject, limits: ExploreLimits, on_failure: Callable[[Case], None]) -> None:
+    def __init__(self, subject: OracleSubject, limits: ExploreLimits, on_failure: Callable[[Case], None]) -> None:
         self.subject, self.limits, self.on_failure = subject, limits, on_failure
         self.play, self.tally = CaseRunner(subject).judged, Tally()
         self.steering = Steering(subject, subject.options.seed)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from specparity.engine.constraints import Automaton
-from specparity.engine.requests import Request, Sampling, Tokens
+from specparity.engine.requests import PARAMETERS, Request, Sampling, Tokens
 from specparity.engine.settings import Settings
 from specparity.harness.commands.explore.settings import SeededRandom, block_size
 from specparity.harness.core.features import Feature
@@ -69,26 +69,17 @@ class Requests:
                 prompt = self.next_turn(earlier)
         return prompt[: self.longest_prompt + self.longest_output]
 
-    def penalties(self) -> Sampling:
-        """Values that reward repeats make a token recur within one accepted run."""
-        return Sampling(
-            repetition_penalty=self.choose.among((1.0, 1.5, 0.7)),
-            frequency_penalty=self.choose.among((0.0, 1.5, -1.5)),
-            presence_penalty=self.choose.among((0.0, 1.0, -1.5)),
-        )
+    def drawn(self, sampling: Sampling, shaping: bool) -> Sampling:
+        """With a value for each parameter that shapes the logits, or else for each of the others."""
+        tried = {name: one.tries for name, one in PARAMETERS.items() if one.tries and one.shapes_logits == shaping}
+        return replace(sampling, **{name: self.choose.among(values) for name, values in tried.items()})
 
     def sampled(self, sampling: Sampling) -> Sampling:
         """Always seeded, so that a failure comes again."""
         choose, ends = self.choose, (0.0, _ALMOST_ONE)
         scripted = Feature.SCRIPTED_DRAWS in self.make.info.features and choose.one_in(6)
-        return replace(
-            sampling,
-            temperature=choose.among((1.0, 0.6, 2.0, 0.01)),
-            top_k=choose.among((None, 1, 3, 20, 1000)),
-            top_p=choose.among((1.0, 1.0, 0.9, 0.3)),
-            seed=choose.among((0, 1, 2, 3, -1, 1 << 40)),
-            draws=((choose.among(ends), choose.among(ends)),) * 4 if scripted else (),
-        )
+        sampling = self.drawn(sampling, shaping=False)
+        return replace(sampling, draws=((choose.among(ends), choose.among(ends)),) * 4 if scripted else ())
 
     def constraint(self) -> Automaton:
         """A wide grammar that lets drafts through, or a ring of states that allow a few tokens and at last the EOS."""
@@ -110,7 +101,7 @@ class Requests:
     def request(self, id: str, prompt: Tokens, adapter: str | None, source: str | None, rarity: int) -> Request:
         """Each extra comes once in `rarity` requests."""
         choose, sometimes = self.choose, partial(self.choose.one_in, rarity)
-        sampling = self.penalties() if sometimes() else Sampling()
+        sampling = self.drawn(Sampling(), shaping=True) if sometimes() else Sampling()
         to_a_boundary = self.near_a_boundary(len(prompt) + self.longest_output) - len(prompt)
         request = Request(
             id,

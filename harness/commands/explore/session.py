@@ -9,17 +9,17 @@ from pathlib import Path
 
 from specparity.harness.core import hardware
 from specparity.harness.core.options import Options
-from specparity.harness.judging.by_oracle import ReferenceSubject
+from specparity.harness.judging.by_oracle import OracleSubject, reference_subject
 from specparity.harness.judging.trial import replay_command
 from specparity.harness.plugin import outcomes
 from specparity.harness.reports.records import Case
 
 
 @contextmanager
-def opened(options: Options) -> Iterator[ReferenceSubject]:
+def opened(options: Options) -> Iterator[OracleSubject]:
     if not options.model and "OMP_NUM_THREADS" not in os.environ:
         hardware.use_one_thread()
-    with closing(ReferenceSubject(options)) as subject:
+    with closing(reference_subject(options)) as subject:
         yield subject
 
 

@@ -12,7 +12,7 @@ import pytest
 from specparity.engine.errors import insist
 from specparity.harness import faults
 from specparity.harness.commands.faults.results import Control, FaultResult, catches
-from specparity.harness.core.case_id import BUNDLED_SUITES, CaseId, case_id
+from specparity.harness.core.case_id import CaseId, Suites, case_id
 from specparity.harness.core.options import Options
 from specparity.harness.faults.definition import Change, Fault
 from specparity.harness.plugin import workers
@@ -65,7 +65,7 @@ def attempt(options: Options, plan: Mapping[str, str], on_case: Callable[[str, C
     """`plan` gives a case id for each fault's name."""
     if plan:
         attempts = _Attempts(options, plan, on_case)
-        code, _ = run_pytest(options, BUNDLED_SUITES, attempts)
+        code, _ = run_pytest(options, Suites(), attempts)
         insist(not attempts.problems, "; ".join(attempts.problems))
         if code == pytest.ExitCode.INTERRUPTED:
             raise KeyboardInterrupt

@@ -16,7 +16,7 @@ from specparity.harness.core.features import Feature
 from specparity.harness.core.options import Options
 from specparity.harness.core.verdicts import Deferred
 from specparity.harness.drivers.served.config import load_config
-from specparity.harness.judging.by_baseline import OutsideSubject
+from specparity.harness.judging.by_baseline import BaselineSubject
 
 T = TypeVar("T")
 
@@ -33,13 +33,13 @@ def record(options: Options, path: Path) -> Recording:
     insist(config.options.recording is None, "record makes a new recording, so leave `recording` out")
     for source in filter(None, (options.config, config.options.prompts)):
         insist(source.resolve() != path.resolve(), f"the recording would overwrite {source}")
-    with closing(OutsideSubject(config, baseline_optional=True)) as subject:
+    with closing(BaselineSubject(config, baseline_optional=True)) as subject:
         recording = _recording(subject)
     write_recording(recording, path)
     return recording
 
 
-def _recording(subject: OutsideSubject) -> Recording:
+def _recording(subject: BaselineSubject) -> Recording:
     info = subject.driver.describe()
     scorable = Feature.LOGPROBS in info.features and subject.pool.candidate().client.real_tokens
     insist(scorable, "a recording needs token ids and logprobs, and the engine does not show both")
@@ -53,16 +53,16 @@ def _recording(subject: OutsideSubject) -> Recording:
     return Recording(info, subject.prompts, subject.noise, scored_outputs)
 
 
-def _scored(subject: OutsideSubject, request: Request, output: Output) -> ScoredOutput:
+def _scored(subject: BaselineSubject, request: Request, output: Output) -> ScoredOutput:
     scorer, call, tokens = subject.scorer(subject.settings), Call(request), output.tokens
     rows = tuple(ranked(row)[:DEPTH] for row in scorer.rows(call, tokens))
     cold_rows = tuple(ranked(scorer.cold_row(call, tokens, position))[:DEPTH] for position in range(len(tokens)))
     return ScoredOutput(request, tokens, rows, output.acceptance, cold_rows)
 
 
-def _in_its_turn(subject: OutsideSubject, work: Callable[[], T]) -> T:
+def _in_its_turn(subject: BaselineSubject, work: Callable[[], T]) -> T:
     try:
         return work()
     except Deferred:
-        subject.next_turn()
+        subject.driver.next_turn()
         return work()

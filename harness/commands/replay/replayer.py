@@ -10,7 +10,7 @@ from specparity.engine.scenario import LoadAdapter
 from specparity.harness.commands.explore import session
 from specparity.harness.core.options import Options
 from specparity.harness.core.verdicts import Ledger, Unsupported, Verdict
-from specparity.harness.judging.by_oracle import ReferenceSubject
+from specparity.harness.judging.by_oracle import OracleSubject
 from specparity.harness.judging.case_runner import CaseRunner
 from specparity.harness.judging.narrowing import explain
 from specparity.harness.judging.trial import Trial, compare_with_bare
@@ -19,7 +19,7 @@ from specparity.harness.reports.records import Case
 
 
 class Replayer:
-    def __init__(self, subject: ReferenceSubject, options: Options, overrides: Mapping[str, str | None]) -> None:
+    def __init__(self, subject: OracleSubject, options: Options, overrides: Mapping[str, str | None]) -> None:
         """`overrides` are settings that replace a file's."""
         self.subject, self.runner, self.options, self.overrides = subject, CaseRunner(subject), options, overrides
 

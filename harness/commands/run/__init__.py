@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from specparity.engine.errors import insist
 from specparity.harness.commands.run import choosing
 from specparity.harness.core import hardware
+from specparity.harness.core.case_id import Suites
 from specparity.harness.core.options import Options, as_public_flags, options_from
 from specparity.harness.core.text import counted, one_line
 from specparity.harness.core.verdicts import Status
@@ -103,13 +104,15 @@ def _plan(args: argparse.Namespace, options: Options, write: _Writer) -> tuple["
 
     args = choosing.configured(args)
     _check(args, options)
-    collected, broken = collect(options, args.suites)
+    collected, broken = collect(options, Suites.named(args.suites))
     choice = choosing.choose(args, collected, to_run=True)
     required = choice.catalogue.select(args.require) if args.require else Selection(())
     problems = (*choice.problems, *(f"--require: {problem}" for problem in required.problems))
     ids = choice.ids if args.shuffle is None else tuple(random.Random(args.shuffle).sample(choice.ids, len(choice.ids)))
     workers = _workers(options, args, len(ids))
-    job = Job(options, ids, args.suites, required.ids, args.waivers, workers, tuple(args.tx), args.exitfirst)
+    job = Job(
+        options, ids, Suites.named(args.suites), required.ids, args.waivers, workers, tuple(args.tx), args.exitfirst
+    )
     before = replace(write.before, cases=tuple(broken), problems=problems, shard=choice.shard)
     return job, replace(write, before=before, previous=choice.previous)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from specparity.harness.commands.run.failed import red_cases
-from specparity.harness.core.case_id import BUNDLED_SUITES
+from specparity.harness.core.case_id import Suites
 from specparity.harness.core.options import add_flags, options_from
 from specparity.harness.reports import store
 from specparity.harness.reports.records import Report, Shard
@@ -41,13 +41,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--previous", type=Path, metavar="REPORT", help="an earlier report: balances shards, and changes are shown")
     add("--shard", metavar="I/N", help="the I-th of N parts, from 1")
     add("--groups", type=Path, metavar="FILE", help="where the named groups are (default: pyproject.toml)")
-    add("--suites", type=Path, metavar="DIR", default=BUNDLED_SUITES, help="your own suites in place of ours")
+    suites = "your own suites in place of ours; with `--suites bundled` too, beside them"
+    add("--suites", type=Path, action="append", default=[], metavar="DIR", help=suites)
     add_flags(parser.add_argument_group("what is judged").add_argument)
 
 
 def _on_real_checkpoints(args: argparse.Namespace) -> bool:
     options = options_from(args)
-    return bool(options.model) and not (options.outside or options.full) and args.suites == BUNDLED_SUITES
+    return bool(options.model) and not (options.outside or options.full) and Suites.named(args.suites) == Suites()
 
 
 def configured(args: argparse.Namespace) -> argparse.Namespace:
@@ -69,12 +70,12 @@ def configured(args: argparse.Namespace) -> argparse.Namespace:
 def choose(args: argparse.Namespace, ids: Sequence[str], *, to_run: bool = False) -> ChosenCases:
     previous = store.load(args.previous) if args.previous else None
     failed = store.load(args.failed) if args.failed else previous
-    selectors = [*args.selectors, *[CHANGED] * args.changed, *[FAILED] * bool(args.failed)]
+    selectors = [*args.selectors, *(flag for flag, given in ((CHANGED, args.changed), (FAILED, args.failed)) if given)]
     if not selectors and _on_real_checkpoints(args):
         selectors = list(_FOR_REAL_CHECKPOINTS[: 2 if args.draft else 1])
     groups = {
         **(named_groups(ids, args.groups) if selectors or getattr(args, "require", None) else {}),
-        CHANGED: lambda: changed_cases(ids, args.suites.resolve(), args.since),
+        CHANGED: lambda: changed_cases(ids, Suites.named(args.suites).folder.resolve(), args.since),
         FAILED: lambda: red_cases(failed, ids, options_from(args) if to_run else None),
     }
     catalogue = Catalogue(ids, groups)

@@ -1,11 +1,10 @@
-"""The reference engine behind the adapter protocol."""
+"""Plays a scenario on the reference engine, and says where it was if it crashes."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, cached_property
 from importlib.metadata import version
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from traceback import walk_tb
 
 from specparity import engine
@@ -14,13 +13,13 @@ from specparity.engine.errors import InputError
 from specparity.engine.model.checkpoint import Checkpoint
 from specparity.engine.ranks.single import Ranks
 from specparity.engine.scenario import Abort, Evict, LoadAdapter, Scenario, ScenarioEvent, Submit, UnloadAdapter, Wait
-from specparity.engine.settings import DRAFT_CONFIG_KEYS, OWN_DRAFTER, Settings
+from specparity.engine.settings import Settings
 from specparity.engine.trace import Replayed
 from specparity.harness.core.checkpoints import locate
 from specparity.harness.core.features import EngineInfo, Feature
 from specparity.harness.core.protocol import Run
 from specparity.harness.core.verdicts import Crash, EngineError, Finding, Phase
-from specparity.harness.drivers.reference.edited import edited_copy
+from specparity.harness.drivers.folders import ModelFolders
 
 BUNDLED_ADAPTERS = ("lora_a", "lora_b", "lora_repeat")
 _STEPS_PER_TOKEN = 4
@@ -46,38 +45,18 @@ def most_steps(scenario: Scenario) -> int:
 
 
 class ReferenceDriver:
-    """`model` and `draft` replace the bundled checkpoints that the settings name."""
+    """Builds a fresh engine of one rank for each scenario, with its trace on."""
 
     def __init__(self, model: Path | None = None, draft: Path | None = None) -> None:
-        self.model, self.draft = model, draft
+        self.model, self.draft, self.folders = model, draft, ModelFolders(model, draft)
         self.checkpoint: Callable[..., Checkpoint] = cache(Checkpoint)
-
-    def target_folder(self, settings: Settings) -> Path:
-        return self.model or locate(settings.target)
-
-    def draft_folder(self, settings: Settings) -> Path | None:
-        if settings.drafter in (None, "ngram"):
-            return None
-        own = settings.drafter == OWN_DRAFTER
-        folder = self.target_folder(settings) if own else self.draft or locate(str(settings.drafter))
-        return self._with_config(folder, settings.draft_config) if settings.draft_config else folder
-
-    @cached_property
-    def _with_config(self) -> Callable[[Path, tuple[tuple[str, float], ...]], Path]:
-        """Copies of drafters with other entries in their config.json. They last as long as this adapter."""
-        scratch = TemporaryDirectory(prefix="specparity-drafts-")
-        return cache(
-            lambda folder, entries: edited_copy(
-                Path(scratch.name), folder, **{name: DRAFT_CONFIG_KEYS[name](value) for name, value in entries}
-            )
-        )
 
     def describe(self) -> EngineInfo:
         return self._info
 
     @cached_property
     def _info(self) -> EngineInfo:
-        bundled, target = self.model is None, self.checkpoint(self.target_folder(Settings()))
+        bundled, target = self.model is None, self.checkpoint(self.folders.of_target(Settings()))
         parallel = self.draft is None or {"pard_token", "target_layer_ids"} & self.checkpoint(self.draft).config.keys()
         missing = set() if bundled else {Feature.LORA, Feature.TREES} if parallel else {Feature.LORA}
         return EngineInfo(
@@ -96,8 +75,8 @@ class ReferenceDriver:
         )
 
     def models(self, settings: Settings) -> tuple[Checkpoint, Checkpoint | None]:
-        draft = self.draft_folder(settings)
-        return self.checkpoint(self.target_folder(settings)), self.checkpoint(draft) if draft else None
+        draft = self.folders.of_drafter(settings)
+        return self.checkpoint(self.folders.of_target(settings)), self.checkpoint(draft) if draft else None
 
     def run(self, settings: Settings, scenario: Scenario) -> Run:
         settings = fitted(settings, scenario, self.models(settings)[0].size("max_position_embeddings"))

@@ -1,11 +1,12 @@
 """The command that starts a server, with the flags that settings stand for."""
 
 import re
+import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
-from specparity.engine.errors import insist
+from specparity.engine.errors import InputError, insist
 from specparity.engine.settings import OWN_DRAFTER, Settings
 from specparity.harness.core.verdicts import Unsupported
 
@@ -65,3 +66,19 @@ def _spell(settings: Settings, name: str) -> str:
     if isinstance(value, tuple):
         return ",".join(map(str, value))
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
+def as_words(value: object, place: str) -> Words:
+    """A list of words, or one string that is split as a shell would. No shell runs it."""
+    if not isinstance(value, str):
+        if not (isinstance(value, list) and all(type(word) in (str, int, float) for word in value)):
+            raise InputError(f"{place} must be text or a list of words")
+        return tuple(map(str, value))
+    insist("\xa0" not in value, f"{place} holds a no-break space; type it as a space, or give a list")
+    try:
+        words = tuple(shlex.split(value.replace("\\\n", " ")))
+    except ValueError as error:
+        raise InputError(f"{place}: {str(error).lower()}") from error
+    shell = {"|", "&&", "||", "&", ";", ">", "2>&1"} & set(words)
+    insist(not shell, f"{place} is not run by a shell, so {min(shell, default='')} has no meaning")
+    return words

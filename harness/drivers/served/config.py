@@ -3,18 +3,19 @@
 import json
 import os
 import re
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from specparity.engine.errors import InputError, insist
 from specparity.engine.settings import Settings
 from specparity.harness.clients.client import Connection
+from specparity.harness.core.checkpoints import MODELS, SERVED_TARGET
 from specparity.harness.core.files import read_toml
 from specparity.harness.core.options import Options
-from specparity.harness.core.table import Table
 from specparity.harness.core.tolerance import precision_named
-from specparity.harness.drivers.served.command import PORT, Command
+from specparity.harness.core.validation import check_schema, validated
+from specparity.harness.drivers.served.command import PORT, Command, as_words
 
 SCHEMA = 1
 KEY_VARIABLE = "SPECPARITY_API_KEY"
@@ -22,6 +23,7 @@ COMMON_ENGINE = "openai"
 """For two URLs and no --engine: the interface that all servers have."""
 START_TIMEOUT = 900.0
 DAY = 86400
+_AS_IN_THE_FILE = ("in_turn", "start_timeout", "new_tokens", "prompt_count", "bundled", "require", "only_required")
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class EndpointConfig:
     connection: Connection
     command: Command | None = None
     own_model: bool = False
-    """The side's table names a model."""
+    """The endpoint's table names a model."""
 
     @property
     def given(self) -> bool:
@@ -57,128 +59,167 @@ class ServersConfig:
     waivers: Path | None = None
 
     @property
+    def by_oracle(self) -> bool:
+        return self.bundled or self.options.oracle
+
+    @property
+    def axes(self) -> frozenset[str]:
+        """The fields of `Settings` that the candidate's command can set."""
+        return self.candidate.command.axes if self.candidate.command else frozenset()
+
+    @property
     def key_variables(self) -> tuple[str, ...]:
-        """A server inherits the whole environment, with the keys of both sides."""
+        """A server inherits the whole environment, with the keys of both servers."""
         return KEY_VARIABLE, *(str(side.connection.key_variable) for side in (self.baseline, self.candidate))
 
 
+@dataclass(frozen=True)
+class _EndpointTable:
+    """`[baseline]` or `[candidate]`. A command and each flag are text or a list of words."""
+
+    url: str | None = None
+    model: str | None = None
+    key_variable: str | None = None
+    command: Any = None
+    health: str | None = None
+    args: dict[str, Any] = field(default_factory=dict)
+    env: dict[str, Any] = field(default_factory=dict)
+    flags: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _File:
+    schema: int = SCHEMA
+    engine: str | None = None
+    model: str | None = None
+    draft: str | None = None
+    precision: str | None = None
+    dtype: str | None = None
+    prompts: str | None = None
+    recording: str | None = None
+    logs: str | None = None
+    waivers: str | None = None
+    adapters: tuple[str, ...] = ()
+    require: tuple[str, ...] = ()
+    only_required: bool = False
+    bundled: bool = False
+    oracle: bool = False
+    in_turn: bool = False
+    timeout: float | None = None
+    start_timeout: float = START_TIMEOUT
+    new_tokens: int | None = None
+    prompt_count: int | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    baseline: _EndpointTable = _EndpointTable()
+    candidate: _EndpointTable = _EndpointTable()
+
+    def __post_init__(self) -> None:
+        for name, most in {"timeout": DAY, "start_timeout": DAY, "new_tokens": 1 << 16, "prompt_count": 256}.items():
+            value = getattr(self, name)
+            insist(value is None or 0 < value <= most, f"{name} must be above 0 and at most {most}")
+        insist(self.require or not self.only_required, "only_required needs selectors in require")
+
+
 def load_config(options: Options) -> ServersConfig:
-    insist(options.draft is None, "--draft is for the reference engine; an outside engine has its own drafter")
     insist(not options.faults, "faults can be planted in the reference engine only")
     if options.config is None:
-        return _config(options, Table({}), Path.cwd())
+        return _config(options, _File(), {}, Path.cwd())
     values = read_toml(options.config)
     try:
-        return _config(options, Table(values), options.config.absolute().parent)
+        check_schema(values, SCHEMA)
+        return _config(options, validated(_File, values), values, options.config.absolute().parent)
     except InputError as error:
         raise InputError(f"{options.config}: {error}") from error
 
 
-def _config(options: Options, table: Table, folder: Path) -> ServersConfig:
-    schema = table.get("schema", int)
-    insist(schema in (None, SCHEMA), f"schema {schema} is not known; this release reads schema {SCHEMA}")
-    options = _merged(options, table, folder)
+def _config(options: Options, file: _File, values: dict[str, Any], folder: Path) -> ServersConfig:
+    options = _merged(options, file, folder)
     if options.engine is None and options.baseline and options.candidate:
         options = replace(options, engine=COMMON_ENGINE)
     if options.engine is None:
         raise InputError("name the engine, as in --engine llamacpp or, in a file, engine = 'llamacpp'")
     shared = Connection(
-        model=options.model,
-        adapters=tuple(_local(name, folder) for name in table.texts("adapters")),
+        model=str(MODELS / SERVED_TARGET) if file.bundled else options.model,
+        adapters=tuple(_local(name, folder) for name in file.adapters),
         device=options.device,
         dtype=options.dtype,
         timeout=options.timeout,
         may_flush=options.allow_flush,
     )
-    baseline = replace(shared, role="baseline", url=options.baseline)
-    candidate = replace(shared, url=options.candidate, args=_json_object(options.candidate_args))
+    connections = (
+        replace(shared, role="baseline", url=options.baseline),
+        replace(shared, url=options.candidate, args=_json_object(options.candidate_args)),
+    )
+    baseline, candidate = (
+        _endpoint(one, getattr(file, one.role), values.get(one.role, {}), folder) for one in connections
+    )
+    settings: Any = {"drafter": "draft_model", "device": options.device, "dtype": options.dtype or "float32"}
     config = ServersConfig(
         options.engine,
-        _side(baseline, table.table("baseline"), folder),
-        _side(candidate, table.table("candidate"), folder),
-        _settings(options, table.table("settings")),
+        baseline,
+        candidate,
+        validated(Settings, settings | file.settings, "settings") if file.settings else Settings(**settings),
         options,
-        bool(table.get("in_turn", bool)),
-        table.positive("start_timeout", float, DAY) or START_TIMEOUT,
-        table.positive("new_tokens", int, 1 << 16),
-        table.positive("prompt_count", int, 256),
-        bool(table.get("bundled", bool)),
-        table.texts("require"),
-        bool(table.get("only_required", bool)),
-        folder / os.path.expanduser(waivers) if (waivers := table.get("waivers", str)) else None,
+        **{name: getattr(file, name) for name in _AS_IN_THE_FILE},
+        waivers=folder / os.path.expanduser(file.waivers) if file.waivers else None,
     )
-    table.finish()
-    own = (config.baseline.given, options.model, options.prompts, options.recording, config.new_tokens)
+    own = (baseline.given, options.model, options.prompts, options.recording, config.new_tokens)
     insist(not (config.bundled and any(own)), "bundled = true takes no baseline, model, prompts or recording")
-    insist(config.require or not config.only_required, "only_required needs selectors in require")
-    commands = config.baseline.command and config.candidate.command
+    insist(not (options.oracle and (baseline.given or options.recording)), "--oracle takes no baseline or recording")
+    insist(options.model or config.bundled or not options.oracle, "--oracle needs --model, the server's checkpoint")
+    insist(options.oracle or not options.draft, "--draft is for the oracle: add --oracle to hold a server to it")
+    commands = baseline.command and candidate.command
     insist(commands or not config.in_turn, "in_turn needs a command for both the baseline and the candidate")
     return config
 
 
-def _merged(options: Options, table: Table, folder: Path) -> Options:
-    found: dict[str, Any] = {name: table.get(name, str) for name in ("engine", "precision", "dtype")}
-    if model := table.get("model", str):
-        found["model"] = _local(model, folder)
-    for name in ("prompts", "recording", "logs"):
-        if path := table.get(name, str):
-            found[name] = folder / os.path.expanduser(path)
-    found["timeout"] = table.positive("timeout", float, DAY)
+def _merged(options: Options, file: _File, folder: Path) -> Options:
+    """The file fills the options that the command line left at their default."""
+    found: dict[str, Any] = {
+        name: getattr(file, name) for name in ("engine", "precision", "dtype", "timeout", "oracle")
+    }
+    found |= {name: _local(value, folder) for name in ("model", "draft") if (value := getattr(file, name))}
+    paths = {name: getattr(file, name) for name in ("prompts", "recording", "logs")}
+    found |= {name: folder / os.path.expanduser(path) for name, path in paths.items() if path}
     unset = {name for name in found if getattr(options, name) == getattr(Options, name)}
     options = replace(options, **{name: found[name] for name in unset if found[name] is not None})
     return options if options.precision is None else replace(options, precision=precision_named(options.precision))
 
 
-def _side(connection: Connection, table: Table, folder: Path) -> EndpointConfig:
-    role = connection.role
+def _endpoint(connection: Connection, table: _EndpointTable, values: dict[str, Any], folder: Path) -> EndpointConfig:
+    """`args` and `env` are taken from the TOML `values`, as they go to the engine exactly as typed."""
+    role, url = connection.role, table.url
     own_key = f"SPECPARITY_{role.upper()}_API_KEY"
-    key_variable = table.get("key_variable", str) or (own_key if own_key in os.environ else KEY_VARIABLE)
+    key_variable = table.key_variable or (own_key if own_key in os.environ else KEY_VARIABLE)
     # Messages repeat the name, and some keys look like one.
     is_name = key_variable.isidentifier() and (key_variable.isupper() or key_variable in os.environ)
     insist(is_name, f"{role}.key_variable must name an environment variable, not hold the key")
-    url, model, command = table.get("url", str), table.get("model", str), _command(table, folder, role)
-    connection = replace(
-        connection,
-        model=_local(model, folder) if model else connection.model,
-        args={**table.table("args").values, **connection.args},
-        key_variable=key_variable,
-    )
-    table.finish()
-    try:
-        json.dumps(connection.args)
-    except TypeError as error:
-        raise InputError(f"{role}.args holds a date or a time, which JSON lacks; put it in quotes") from error
+    model = _local(table.model, folder) if table.model else connection.model
+    args = json.loads(json.dumps(values.get("args", {}), default=str)) | dict(connection.args)
+    connection = replace(connection, model=model, args=args, key_variable=key_variable)
+    command = _command(replace(table, env=values.get("env", {})), folder, role)
     if command is None or connection.url is not None:
-        return EndpointConfig(replace(connection, url=connection.url or url), own_model=bool(model))
+        return EndpointConfig(replace(connection, url=connection.url or url), own_model=bool(table.model))
     told = any(PORT in text for text in (*command.words, *command.env.values()))
     insist(url or told, f"{role}.command needs {PORT} in it, or else {role}.url")
     insist(told or PORT not in str(url), f"{role}.url holds {PORT}, but {role}.command does not")
-    return EndpointConfig(
-        replace(connection, url=url or f"http://127.0.0.1:{PORT}", may_flush=True), command, bool(model)
-    )
+    connection = replace(connection, url=url or f"http://127.0.0.1:{PORT}", may_flush=True)
+    return EndpointConfig(connection, command, bool(table.model))
 
 
-def _command(table: Table, folder: Path, role: str) -> Command | None:
-    words, flags, health = table.words("command"), table.table("flags"), table.get("health", str)
-    env = {name: str(value) for name, value in table.table("env").values.items()}
-    if "command" not in table.values:
-        insist(not (flags.values or env or health), f"{role} has flags, env or health, and no command")
+def _command(table: _EndpointTable, folder: Path, role: str) -> Command | None:
+    if table.command is None:
+        insist(not (table.flags or table.env or table.health), f"{role} has flags, env or health, and no command")
         return None
+    words = as_words(table.command, f"{role}.command")
     insist(words, f"{role}.command is empty")
     if assigned := re.match(r"(\w+)=", words[0]):
         raise InputError(f"{role}.command is not run by a shell, so put {assigned[1]} into {role}.env")
-    tables = {name: flags.table(name) for name in flags.values}
-    by_value = {name: {value: each.words(value) for value in each.values} for name, each in tables.items()}
-    return Command(words, folder, by_value, env, health)
-
-
-def _settings(options: Options, table: Table) -> Settings:
-    kinds: dict[str, type] = dict.fromkeys(("num_draft_tokens", "chunk_size", "max_model_len", "max_total_tokens"), int)
-    kinds |= {each.name: type(each.default) for each in fields(Settings) if isinstance(each.default, str | int | float)}
-    given: dict[str, Any] = {name: table.get(name, kind) for name, kind in kinds.items()}
-    table.finish()
-    defaults: dict[str, Any] = {"drafter": "draft_model", "device": options.device, "dtype": options.dtype or "float32"}
-    return Settings(**defaults | {name: value for name, value in given.items() if value is not None})
+    flags = {
+        name: {value: as_words(added, f"{role}.flags.{name}.{value}") for value, added in by_value.items()}
+        for name, by_value in table.flags.items()
+    }
+    return Command(words, folder, flags, {name: str(value) for name, value in table.env.items()}, table.health)
 
 
 def _local(name: str, folder: Path) -> str:

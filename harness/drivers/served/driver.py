@@ -1,27 +1,113 @@
 """Plays a scenario on a server, after making sure that the server runs with the settings asked for."""
 
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import partial
 
+from specparity.engine.errors import insist
 from specparity.engine.requests import Output
 from specparity.engine.scenario import Abort, Evict, LoadAdapter, Scenario, Submit, Wait
 from specparity.engine.settings import OWN_DRAFTER, Settings
-from specparity.harness.clients.calls import Call, fresh_cache
+from specparity.harness.clients.calls import Call, Refused, fresh_cache
 from specparity.harness.clients.checked import CheckedClient
 from specparity.harness.clients.client import Client, Passes
 from specparity.harness.clients.threads import results, started
+from specparity.harness.core.checkpoints import SERVED_ADAPTERS, SERVED_TARGET
 from specparity.harness.core.evidence import Evidence
+from specparity.harness.core.features import EngineInfo, Feature, check_offered, features_needed
 from specparity.harness.core.protocol import Run
-from specparity.harness.core.verdicts import NotExercised, Unsupported
+from specparity.harness.core.verdicts import EngineError, NotExercised, Unsupported
+from specparity.harness.drivers.served.pool import ServerPool
+
+_SET_BY_FLAGS = {Feature.TREES: "topk", Feature.GRAPHS: "graphs", Feature.LORA: "max_loras"}
+_KNOWN_ONCE_UP = ("version", "device", "logprobs_after_penalties", "clips_last_step", "drafts_in_first_pass")
 
 
-def observed(checked: CheckedClient, asked: Settings, effective: Settings, scenario: Scenario) -> Run:
-    """The scenario's outputs, with what the server's counters gained meanwhile."""
-    before = checked.passes()
-    run = play(checked, asked, scenario)
-    run = replace(run, settings=effective, asked=asked, acceptance_settings=checked.acceptance_settings())
-    return replace(run, counters=counters(run, before, checked.passes()))
+class ServedDriver:
+    """`info` is what cases may count on. `plain` plays the runs without speculation, if the candidate is not to."""
+
+    def __init__(
+        self, pool: ServerPool, info: EngineInfo, plain: Callable[[Settings, Scenario], Run] | None = None
+    ) -> None:
+        self.pool, self._config, self._info, self._plain = pool, pool.config, info, plain
+        self._case = ""
+        self._kept: defaultdict[tuple[str, Settings, Scenario], list[Run | EngineError]] = defaultdict(list)
+        self._asked: Counter[tuple[Settings, Scenario]] = Counter()
+
+    def describe(self) -> EngineInfo:
+        return self._info
+
+    def run(self, settings: Settings, scenario: Scenario) -> Run:
+        if self._config.bundled:
+            settings = _for_bundled_models(settings, scenario)
+        if self._plain and settings.drafter is None:
+            return self._plain(settings, scenario)
+        try:
+            return (self._play_once if self.pool.may_defer else self._play)(settings, scenario)
+        except Refused:
+            if self._plain:  # It is no fault of speculation if the same requests are refused without it.
+                self._plain(settings.as_plain(), scenario)
+            raise
+
+    def begin_case(self, case_id: str) -> None:
+        self._case = case_id
+        self._asked.clear()
+
+    def next_turn(self) -> None:
+        self.pool.next_turn()
+
+    def close(self) -> None:
+        self.pool.close()
+
+    def _play_once(self, settings: Settings, scenario: Scenario) -> Run:
+        """A deferred case starts over when its server may be gone, so it gets its earlier runs back, in order."""
+        kept, number = self._kept[self._case, settings, scenario], self._asked[settings, scenario]
+        if number == len(kept):
+            try:
+                kept.append(self._play(settings, scenario))
+            except EngineError as error:
+                kept.append(error)
+        self._asked[settings, scenario] += 1
+        if isinstance(result := kept[number], EngineError):
+            raise result
+        return result
+
+    def _play(self, settings: Settings, scenario: Scenario) -> Run:
+        config, checked = self._config, self.pool.candidate(settings)
+        if config.bundled:
+            learned = {name: getattr(checked.info, name) for name in _KNOWN_ONCE_UP}
+            self._info = replace(self._info, hints={**checked.info.hints, **self._info.hints}, **learned)
+        effective = checked.run(lambda: took_effect(checked.client, settings, config.settings, config.axes))
+        if config.bundled:
+            check_offered(checked.info, set(features_needed(settings, scenario)) - {Feature.GRAPHS})
+        before = checked.passes()
+        run = play(checked, settings, scenario)
+        run = replace(run, settings=effective, asked=settings, acceptance_settings=checked.acceptance_settings())
+        return replace(run, counters=counters(run, before, checked.passes()))
+
+
+def before_any_start(pool: ServerPool, models: EngineInfo) -> EngineInfo:
+    """What a server of the bundled models will offer, from its client's `features` and the flags that can be set."""
+    config = pool.config
+    insist(pool.kind.features, f"the client for {config.engine} lists no `features`, which bundled = true needs")
+    fixed = {feature: axis for feature, axis in _SET_BY_FLAGS.items() if axis not in config.axes}
+    fixed = fixed if config.candidate.command else {}
+    return replace(
+        models,
+        features=pool.kind.features | (_SET_BY_FLAGS.keys() - fixed.keys()) | {Feature.ORACLE},
+        hints={feature: f"flags for {axis} in the configuration" for feature, axis in fixed.items()},
+        adapters=SERVED_ADAPTERS,
+    )
+
+
+def _for_bundled_models(settings: Settings, scenario: Scenario) -> Settings:
+    if settings.target != SERVED_TARGET:
+        raise Unsupported(f"other engines are given only the {SERVED_TARGET} target")
+    if settings.max_loras is None and any(isinstance(event, LoadAdapter) for event in scenario.events):
+        return replace(settings, max_loras=len(SERVED_ADAPTERS))
+    return settings
 
 
 def play(checked: CheckedClient, settings: Settings, scenario: Scenario) -> Run:

@@ -1,10 +1,13 @@
-"""Which servers are up. A call for one that is down waits for its turn, so that each starts as rarely as it can."""
+"""Which servers are up, and starting them again when they die.
+
+A case that needs a server with other flags is deferred until that server's turn, so that each starts once.
+"""
 
 from __future__ import annotations
 
 import socket
 import tempfile
-from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,27 +24,32 @@ from specparity.harness.clients.web import LOOPBACK, root_url, without_key
 from specparity.harness.core.verdicts import Deferred, EngineError, Unsupported
 from specparity.harness.drivers.served.command import PORT, Command, Words
 from specparity.harness.drivers.served.config import EndpointConfig, ServersConfig
-from specparity.harness.drivers.served.driver import took_effect
 from specparity.harness.drivers.served.process import ForeignListener, Server
 
 
 class ServerPool:
     def __init__(self, config: ServersConfig, *, baseline_optional: bool) -> None:
-        kind = find_client(config.engine)
-        self._config, self._optional = config, baseline_optional
-        self.logs = log_folder(config)
-        self._candidate = Endpoint(config, config.candidate, kind, self.logs)
-        self._baseline = Endpoint(config, config.baseline, kind, self.logs) if config.baseline.given else None
+        self.config, self._optional, self.logs = config, baseline_optional, _log_folder(config)
+        self.kind = find_client(config.engine)
+        self._candidate = Endpoint(config, config.candidate, self.kind, self.logs)
+        self._baseline = Endpoint(config, config.baseline, self.kind, self.logs) if config.baseline.given else None
         self._twin: tuple[CheckedClient, CheckedClient] | None = None
         """A candidate, and the baseline that it supplies."""
-        self._waiting: Counter[tuple[Endpoint, Words]] = Counter()
-        self._turn = 0
+        self._turns: dict[Endpoint, Words] = {}
+        """The command that each endpoint may run now."""
+        self._waiting: dict[tuple[Endpoint, Words], tuple[bool, bool, int]] = {}
+        """The commands that deferred cases need, each with how many features it switches on."""
+        self.turn = 0
         _refuse_one_server_twice(config)
 
     @property
     def may_defer(self) -> bool:
-        command = self._candidate.command
-        return self._config.in_turn or (command is not None and bool(command.axes))
+        return self.config.in_turn or self._gathers or bool(self.config.axes)
+
+    @property
+    def _gathers(self) -> bool:
+        """On the bundled models no server is needed to list the cases, so none starts until all have asked."""
+        return self.config.bundled and self._candidate.command is not None
 
     @property
     def one_model(self) -> bool:
@@ -49,47 +57,40 @@ class ServerPool:
 
     def candidate(self, settings: Settings | None = None) -> CheckedClient:
         """Without settings, whichever candidate is up."""
-        side = self._candidate
-        if settings is None and side.words is not None:
-            return side.checked(side.words)
-        return self._checked(side, settings or self._config.settings)
-
-    def took_effect(self, candidate: CheckedClient, asked: Settings) -> Settings:
-        command = self._candidate.command
-        axes = command.axes if command else frozenset()
-        return candidate.run(lambda: took_effect(candidate.client, asked, self._config.settings, axes))
+        if settings is None and self._candidate in self._turns:
+            return self._candidate.connect(self._turns[self._candidate])
+        return self._connect(self._candidate, settings or self.config.settings)
 
     def baseline(self) -> CheckedClient:
         if self._baseline is not None:
-            if self._candidate.command is None and self._candidate.words is None:
-                self.candidate()  # a baseline's client may have to match what the candidate shows
-            return self._checked(self._baseline, self._config.settings)
+            if self._candidate.command is None and self._candidate not in self._turns:
+                self.candidate()  # A baseline's client may have to match what the candidate shows.
+            return self._connect(self._baseline, self.config.settings)
         candidate = self.candidate()
         if self._twin is None or self._twin[0] is not candidate:
             self._twin = candidate, self._baseline_from(candidate)
         return self._twin[1]
 
     def either(self) -> CheckedClient:
-        """For the tokenizer, which both sides share."""
-        waiting = self._config.in_turn and self._candidate.words is not None
-        return self.candidate() if waiting else self.baseline()
-
-    def let_others_finish(self) -> None:
-        if self._waiting:
-            raise Deferred(f"other cases wait for a server in turn {self._turn}")
+        """For the tokenizer, which both servers share."""
+        return self.candidate() if self.config.in_turn and self._candidate in self._turns else self.baseline()
 
     def next_turn(self) -> None:
-        """Make room for the server that the most cases wait for."""
-        for (side, words), _ in self._waiting.most_common(1):
-            for other in self._sides() if self._config.in_turn else (side,):
-                other.stop()
-            side.words = words
-        self._waiting.clear()
-        self._turn += 1
+        """Makes room for the waiting server with the most features, as its cases go on to need plainer ones."""
+        if self._waiting:
+            endpoint, words = max(self._waiting, key=self._waiting.__getitem__)
+            self._stop(self._rivals(endpoint))
+            self._turns[endpoint] = words
+            self._waiting.clear()
+            self.turn += 1
 
     def close(self) -> None:
-        for side in self._sides():
-            side.stop()
+        self._stop(filter(None, (self._candidate, self._baseline)))
+
+    def _stop(self, endpoints: Iterable[Endpoint]) -> None:
+        for endpoint in endpoints:
+            self._turns.pop(endpoint, None)
+            endpoint.stop()
 
     def _baseline_from(self, candidate: CheckedClient) -> CheckedClient:
         client = candidate.while_loading(candidate.client.without_speculation)
@@ -97,21 +98,26 @@ class ServerPool:
             insist(self._optional, "give --baseline URL, a server without speculation, or --recording FILE")
             return CheckedClient(OneTokenClient(candidate.client, by_equality=True), info=candidate.info)
         thread_of(client, thread_of(candidate.client))
-        return CheckedClient(client, self._config.options.precision)
+        return CheckedClient(client, self.config.options.precision)
 
-    def _sides(self) -> tuple[Endpoint, ...]:
-        return (self._candidate,) if self._baseline is None else (self._candidate, self._baseline)
+    def _rivals(self, endpoint: Endpoint) -> tuple[Endpoint, ...]:
+        """The endpoints that must be down before this one starts."""
+        return (self._candidate, self._baseline) if self.config.in_turn and self._baseline else (endpoint,)
 
-    def _checked(self, side: Endpoint, settings: Settings) -> CheckedClient:
-        words = () if side.command is None else side.command.render(settings)
-        rivals = self._sides() if self._config.in_turn else (side,)
-        if side.words != words and any(rival.words is not None for rival in rivals):
-            self._waiting[side, words] += 1
-            raise Deferred(f"the {side.role} is not up with these settings in turn {self._turn}")
-        return side.checked(words)
+    def _connect(self, endpoint: Endpoint, settings: Settings) -> CheckedClient:
+        words = () if endpoint.command is None else endpoint.command.render(settings)
+        if not (self._gathers or self._turns.keys() & self._rivals(endpoint)):
+            self._turns[endpoint] = words
+        if self._turns.get(endpoint) == words:
+            return endpoint.connect(words)
+        settings = settings if endpoint is self._candidate else settings.as_plain()
+        extras = sum(getattr(settings, axis) != getattr(settings.as_bare(), axis) for axis in self.config.axes)
+        rank = (settings.drafter is not None, settings.topk > 1, extras)
+        self._waiting[endpoint, words] = min(rank, self._waiting.get((endpoint, words), rank))
+        raise Deferred(f"the {endpoint.role} is not up with these settings in turn {self.turn}")
 
 
-def log_folder(config: ServersConfig) -> Path | None:
+def _log_folder(config: ServersConfig) -> Path | None:
     if config.baseline.command is None and config.candidate.command is None:
         return None
     folder = config.options.logs or Path(tempfile.mkdtemp(prefix="specparity-logs-"))
@@ -149,11 +155,13 @@ DYING_SECONDS = 1
 
 
 class Endpoint:
-    def __init__(self, config: ServersConfig, side: EndpointConfig, kind: type[Client], logs: Path | None) -> None:
-        self.role, self.command = side.connection.role, side.command
+    """The baseline or the candidate: its client, and its server if that is ours to start."""
+
+    def __init__(self, config: ServersConfig, endpoint: EndpointConfig, kind: type[Client], logs: Path | None) -> None:
+        self.role, self.command = endpoint.connection.role, endpoint.command
         self.words: Words | None = None
         """The command that is up, and () for an engine that we only connect to."""
-        self._config, self._connection, self._kind, self._logs = config, side.connection, kind, logs
+        self._config, self._connection, self._kind, self._logs = config, endpoint.connection, kind, logs
         self._server: Server | None = None
         self._checked: CheckedClient | None = None
         self._failed: dict[Words, str] = {}
@@ -161,7 +169,7 @@ class Endpoint:
         self._delegates = False
         self._stalls = self._restarts = 0
 
-    def checked(self, words: Words) -> CheckedClient:
+    def connect(self, words: Words) -> CheckedClient:
         """The client for this command. A server of ours that died or hung is started again."""
         if self._checked is not None and self.words == words:
             self._recover(self._checked, words)
