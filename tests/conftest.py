@@ -15,7 +15,7 @@ HEADER = """\
 import os, time, pytest
 from pathlib import Path
 from specparity.engine.errors import InputError
-from specparity.harness.stash import *
+from specparity.harness.plugin.stash import *
 from specparity.harness.core.verdicts import *
 
 pytestmark = pytest.mark.specparity_matrix
