@@ -1,4 +1,4 @@
-"""Holding an engine's accepted counts to the oracle's, in the finest figure that the engine gives."""
+"""Comparing an engine's accepted drafts with the oracle's: by step if it reports that, else by histogram or total."""
 
 import json
 import math
@@ -20,7 +20,7 @@ class Continuation:
     prompt: Tokens
     output: Tokens
     lookahead: Tokens = ()
-    """What the target would say next. Engines do not clip their last step, so its count depends on this."""
+    """The target's next tokens after the output. Engines do not clip their last step, so its count needs them."""
     reported: Acceptance | None = None
     """An engine's own counts."""
     place: str = ""
@@ -66,7 +66,7 @@ class Difference:
     step: int | None = None
     """An index into the counts by step."""
     margin: float | None = None
-    """The closest decision in the step's tree. None if no scores decided it."""
+    """The `Proposal.margin` of the step's tree. None if no scores decided it, as in n-gram lookup."""
 
 
 @dataclass(frozen=True)
@@ -77,9 +77,9 @@ class Step:
     """The root's place in the output."""
     expected: int
     exact: range
-    """There are several counts where the step runs past the known tokens."""
+    """The correct counts without rounding. There are several where the step runs past the known tokens."""
     noisy: range
-    """The counts that near-ties can give."""
+    """The correct counts if rounding may decide near-ties between drafts either way."""
     margin: float
 
 
@@ -88,7 +88,7 @@ class Comparison:
     walk: tuple[Step, ...]
     """The steps that the engine took, or the oracle's where it reports only sums."""
     firm_steps: int
-    """Those at which one draft more or fewer would show, because no near-tie excuses it."""
+    """The number of steps at which one draft more or fewer would be caught, because no near-tie could excuse it."""
     accepted: range
     """The totals that a correct engine can report. There are several where its last step runs past the tokens."""
     differences: tuple[Difference, ...]
@@ -100,7 +100,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class _Figure:
-    """A sum over a request's steps, to which each adds `worth(its accepted drafts)`."""
+    """A number that an engine reports, such as a histogram's bin. Each step adds `worth(its accepted drafts)`."""
 
     name: str
     reported: int
@@ -110,9 +110,9 @@ class _Figure:
 def compare(
     drafter: DraftOracle, shape: TreeShape, one: Continuation, noise: float, measured: bool = False
 ) -> Comparison | None:
-    """`noise` is the largest error in the difference between two of the drafter's scores.
+    """Compares one request's counts, if it has any. The difference of two draft scores may be off by `noise`.
 
-    Where that was `measured`, a near-tie excuses only the counts that it can cause. Otherwise it excuses any.
+    If the noise was `measured`, a near-tie excuses only the counts that it can cause. Otherwise it excuses any.
     """
     if (reported := one.reported) is None:
         return None
@@ -135,7 +135,7 @@ def _steps(drafter: DraftOracle, shape: TreeShape, one: Continuation, noise: flo
     if not measured:
         return [step if step.margin > noise else replace(step, noisy=range(shape.num_steps + 1)) for step in steps]
     tied = tuple(root for root, step in zip(roots, steps, strict=True) if step.margin <= noise)
-    for root, counts in zip(tied, drafter.brackets(one.tokens, one.adapter, tied, shape, noise), strict=True):
+    for root, counts in zip(tied, drafter.accept_ranges(one.tokens, one.adapter, tied, shape, noise), strict=True):
         step, known = steps[root - start], len(one.tokens) - root - 1
         most = shape.num_steps if counts[-1] == known else counts[-1]
         steps[root - start] = replace(step, noisy=range(min(counts[0], known - 1), most + 1))
@@ -152,7 +152,7 @@ def _step(index: int, proposal: Proposal, known: Tokens) -> Step:
 
 
 def _walk(steps: Sequence[Step], reported: Sequence[int] = ()) -> Iterator[tuple[Step, int]]:
-    """Each step with its count: along the reported ones as far as they go, so that one difference causes no next."""
+    """Each step taken, with its count. Follows the `reported` counts, so that one difference shifts no later root."""
     root, counts = 0, iter(reported)
     while root < len(steps):
         yield steps[root], (count := next(counts, steps[root].expected))
@@ -160,9 +160,9 @@ def _walk(steps: Sequence[Step], reported: Sequence[int] = ()) -> Iterator[tuple
 
 
 def _aligned(allowed: Sequence[range], reported: Sequence[int], uncounted: int) -> list[int] | None:
-    """Roots at which the reported counts are `allowed`, if up to `uncounted` tokens came between the steps."""
+    """Finds a root for each reported count that `allowed` permits, skipping up to `uncounted` tokens in all."""
     walks: dict[int, list[int]] = {0: []}
-    """By the root that comes next."""
+    """The roots chosen so far, keyed by the next step's root."""
     latest = uncounted
     for count in reported:
         walks = {
@@ -194,7 +194,7 @@ def _figures(reported: Acceptance, shape: TreeShape) -> Iterator[_Figure]:
 
 
 def _in_sums(steps: Sequence[Step], reported: Acceptance, shape: TreeShape, uncounted: int) -> Comparison:
-    """A near-tie excuses only what another count at that step, and the roots that follow from it, can add up to."""
+    """Compares totals or a histogram. A difference is excused only if some outcome of the near-ties gives them all."""
     figures, walk = list(_figures(reported, shape)), list(_walk(steps))
     said, counts = tuple(figure.reported for figure in figures), [count for _, count in walk]
     exact, noisy = [step.exact for step in steps], [step.noisy for step in steps]
@@ -217,10 +217,10 @@ def _in_sums(steps: Sequence[Step], reported: Acceptance, shape: TreeShape, unco
 def _possible_sums(
     counts: Sequence[range], figures: Sequence[_Figure], uncounted: int
 ) -> Callable[[tuple[int, ...]], bool]:
-    """Whether some walk gives these figures. It takes one of `counts` at each root, and skips up to `uncounted`."""
+    """A test of whether any run of steps gives certain figures, if a step at a root accepts one of its `counts`."""
     end = len(counts)
     skips: defaultdict[int, dict[tuple[int, ...], int]] = defaultdict(dict, {0: {(0,) * len(figures): 0}})
-    """By root, the sums with which a walk arrives there, each with the fewest skips that it takes."""
+    """By root: the figures with which a run can arrive there, each with the fewest `uncounted` tokens it needs."""
     for root in range(end):
         if len(arrived := skips.pop(root, {})) > MOST_SUMS:
             bounds = [_reach(counts, figure.worth, bool(uncounted)) for figure in figures]
@@ -236,7 +236,7 @@ def _possible_sums(
 
 
 def _reach(counts: Sequence[range], worth: Callable[[int], int], skipping: bool = False) -> range:
-    """From the least to the greatest sum over any walk that takes one of its `counts` at each root."""
+    """The range of one figure over all runs of steps, if a step at a root accepts one of its `counts`."""
     least: Counter[int] = Counter()
     most: Counter[int] = Counter()
     for root in reversed(range(len(counts))):

@@ -4,22 +4,19 @@ import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from specparity.harness.oracle.config import CheckpointConfig
-
-Shapes = dict[str, tuple[int, ...]]
+from specparity.harness.oracle.checkpoint import CheckpointConfig, Shapes
 
 MODEL_TYPES = ("llama", "qwen2", "qwen3", "mistral", "ministral", "specparity_moe", "specparity_hybrid")
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 MLP = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
 PROJECTIONS = (*QKV, "self_attn.o_proj", *MLP)
-MAX_LAYERS = 1024
-MAX_HEAD_DIM = 4096
-MAX_EXPERTS = 1024
+MAX_LAYERS, MAX_HEAD_DIM, MAX_EXPERTS = 1024, 4096, 1024
+DEEPEST_HEAD = 8
 
 
 @dataclass(frozen=True)
-class Experts:
+class ExpertSizes:
     layers: tuple[int, ...] = ()
     count: int = 0
     per_token: int = 0
@@ -27,14 +24,14 @@ class Experts:
 
 
 @dataclass(frozen=True)
-class Indexer:
+class IndexerSizes:
     layers: tuple[int, ...] = ()
     topk: int = 0
     dim: int = 0
 
 
 @dataclass(frozen=True)
-class Recurrence:
+class RecurrenceSizes:
     heads: int = 0
     dim: int = 0
     kernel: int = 0
@@ -55,9 +52,9 @@ class Architecture:
     window: int
     biased: tuple[str, ...] = ()
     head_norms: bool = False
-    experts: Experts = Experts()
-    indexer: Indexer = Indexer()
-    recurrence: Recurrence = Recurrence()
+    experts: ExpertSizes = ExpertSizes()
+    indexer: IndexerSizes = IndexerSizes()
+    recurrence: RecurrenceSizes = RecurrenceSizes()
 
     @property
     def depth(self) -> int:
@@ -68,7 +65,7 @@ class Architecture:
         return len(self.experts.layers) * self.experts.per_token + len(self.indexer.layers) * self.indexer.topk
 
     def shapes(self, attention_reads: int = 1) -> Shapes:
-        """Every layer's tensors. Attention may read several states joined."""
+        """The shape of every layer's tensors. Attention's input is `attention_reads` hidden states side by side."""
         shapes: Shapes = {}
         for index, kind in enumerate(self.layer_types):
             layer = self._linear_shapes() if kind == LINEAR else self._attention_shapes(index, attention_reads)
@@ -109,7 +106,7 @@ class Architecture:
 
 
 def read_decoder(config: CheckpointConfig) -> Architecture:
-    """What whole models and draft heads have in common."""
+    """Reads the settings that whole models and draft heads have in common."""
     config.only("quantization_config")
     config.only("hidden_act", "silu")
     config.only("partial_rotary_factor", 1)
@@ -146,13 +143,13 @@ def read_model(config: CheckpointConfig) -> Architecture:
     )
     if family == "specparity_moe":
         count = config.size("num_experts", most=MAX_EXPERTS)
-        experts = Experts(
+        experts = ExpertSizes(
             config.indices("moe_layers", model.depth),
             count,
             config.size("num_experts_per_tok", most=count),
             config.size("moe_intermediate_size"),
         )
-        indexer = Indexer(
+        indexer = IndexerSizes(
             config.indices("indexer_layers", model.depth),
             config.size("index_topk"),
             config.size("index_dim", most=model.head_dim),
@@ -160,7 +157,7 @@ def read_model(config: CheckpointConfig) -> Architecture:
         return replace(model, experts=experts, indexer=indexer)
     if family == "specparity_hybrid":
         sizes = map(config.size, ("linear_num_heads", "linear_head_dim", "linear_conv_kernel_dim"))
-        return replace(model, recurrence=Recurrence(*sizes))
+        return replace(model, recurrence=RecurrenceSizes(*sizes))
     return model
 
 
@@ -198,12 +195,8 @@ def _frequencies(config: CheckpointConfig, head_dim: int) -> tuple[float, ...]:
     return tuple(frequency * (share + (1 - share) / factor) for frequency, share in zip(plain, spared, strict=True))
 
 
-DEEPEST_HEAD = 8
-
-
 def refuse_unreadable(path: Path) -> None:
-    """Refuses a whole model before its weights are downloaded. A head may give any `model_type`, so it is let pass."""
-
+    """Refuses an unsupported model from its config.json, before any download. A draft head may give any type."""
     if not path.is_file():
         return
     config = CheckpointConfig.read(path)

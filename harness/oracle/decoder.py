@@ -2,35 +2,70 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
 
+from specparity.engine.errors import insist
 from specparity.engine.requests import Tokens
-from specparity.harness.oracle.architecture import LINEAR, SLIDING, Architecture
-from specparity.harness.oracle.cuts import Router
-from specparity.harness.oracle.lora import Lora
-from specparity.harness.oracle.weights import Weights
+from specparity.harness.oracle.architecture import LINEAR, PROJECTIONS, SLIDING, Architecture
+from specparity.harness.oracle.checkpoint import CheckpointConfig, Shapes, Weights
+from specparity.harness.oracle.routing import Router
+
+
+@dataclass(frozen=True)
+class Lora:
+    """A LoRA adapter in PEFT's layout."""
+
+    weights: Weights
+    scale: float
+
+    @classmethod
+    def read(cls, folder: Path, base: Weights) -> "Lora":
+        config = CheckpointConfig.read(folder / "adapter_config.json")
+        config.only("peft_type", "LORA")
+        config.only("use_dora", False)
+        for name in ("rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens"):
+            config.check(not config.get(name), name, "is not supported")
+        rank = config.size("r")
+        prefix, files = "base_model.model.model.", ("adapter_model.safetensors", "adapter_model.bin")
+        weights = Weights(folder, base.dtype, base.device, lambda name: name.removeprefix(prefix), files)
+        insist(weights.stored, f"{folder} holds no LoRA tensors")
+        shapes: Shapes = {}
+        for name in {name.partition(".lora_")[0] for name in weights.stored}:
+            if name.endswith(PROJECTIONS) and f"{name}.weight" in base:
+                rows, columns = base.stored[f"{name}.weight"].shape
+                shapes |= {f"{name}.lora_A.weight": (rank, columns), f"{name}.lora_B.weight": (rows, rank)}
+        weights.expect("a LoRA adapter of this target", shapes, {})
+        return cls(weights, config.number("lora_alpha") / (math.sqrt(rank) if config.flag("use_rslora") else rank))
+
+    def added(self, name: str, x: Tensor, y: Tensor) -> Tensor:
+        """The result `y` of projection `name` on `x`, plus the adapter's update."""
+        if f"{name}.lora_A.weight" not in self.weights:
+            return y
+        down, up = self.weights[f"{name}.lora_A.weight"], self.weights[f"{name}.lora_B.weight"]
+        return y.addmm(x @ down.T, up.T, alpha=self.scale)
 
 
 @dataclass(frozen=True)
 class Context:
-    """The slots of a sequence. The last ones are the rows of the current pass."""
+    """What a forward pass attends to: a slot for each token so far, of which the last are the pass's own rows."""
 
     positions: Tensor
     """[slots]"""
-    sight: Tensor
+    mask: Tensor
     """[rows, slots]: what each row may attend to."""
     cos: Tensor
     sin: Tensor
-    memory: dict[int, tuple[Tensor, Tensor]]
+    cache: dict[int, tuple[Tensor, Tensor]]
     """By layer: keys and values [slots, kv_heads, head_dim], or a convolution's last inputs and a recurrent state."""
     router: Router
 
     @property
     def size(self) -> int:
-        return self.sight.nbytes + sum(tensor.nbytes for pair in self.memory.values() for tensor in pair)
+        return self.mask.nbytes + sum(tensor.nbytes for pair in self.cache.values() for tensor in pair)
 
 
 @dataclass(frozen=True)
@@ -47,22 +82,22 @@ class Decoder:
         positions = torch.arange(length, device=self.weights.device)
         return self._context(positions, positions <= positions[:, None], {}, forced)
 
-    def extend(self, context: Context, positions: Tensor, sight: Tensor) -> Context:
-        """A pass over more rows. It leaves `context` as it is."""
-        return self._context(torch.cat((context.positions, positions)), sight, dict(context.memory), ())
+    def extend(self, context: Context, positions: Tensor, mask: Tensor) -> Context:
+        """A pass over more rows, at `positions`, after those of `context`, which is left unchanged."""
+        return self._context(torch.cat((context.positions, positions)), mask, dict(context.cache), ())
 
     def _context(
-        self, positions: Tensor, sight: Tensor, memory: dict[int, tuple[Tensor, Tensor]], forced: tuple[Tokens, ...]
+        self, positions: Tensor, mask: Tensor, cache: dict[int, tuple[Tensor, Tensor]], forced: tuple[Tokens, ...]
     ) -> Context:
         frequencies = torch.tensor(self.arch.frequencies, dtype=torch.float64, device=positions.device)
-        angles = positions[len(positions) - len(sight) :, None, None] * frequencies
+        angles = positions[len(positions) - len(mask) :, None, None] * frequencies
         cos, sin = angles.cos().to(self.weights.dtype), angles.sin().to(self.weights.dtype)
-        return Context(positions, sight, cos, sin, memory, Router(len(sight), self.arch.routing_width, forced, cos))
+        return Context(positions, mask, cos, sin, cache, Router(len(mask), self.arch.routing_width, forced, cos))
 
     def kv(self, context: Context) -> Tensor:
         """[attention layers, 2, slots, kv_heads, head_dim]"""
         layers = [index for index, kind in enumerate(self.arch.layer_types) if kind != LINEAR]
-        return torch.stack([torch.stack(context.memory[index]) for index in layers])
+        return torch.stack([torch.stack(context.cache[index]) for index in layers])
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.weights["embed_tokens.weight"][tokens]
@@ -85,37 +120,36 @@ class Decoder:
 
     def layer(self, index: int, x: Tensor, context: Context) -> Tensor:
         mix = self.gated_delta if self.arch.layer_types[index] == LINEAR else self.attention
-        return self.feed_forward(
-            index, x + mix(index, self.norm(f"layers.{index}.input_layernorm", x), context), context
-        )
+        normed = self.norm(f"layers.{index}.input_layernorm", x)
+        return self.feed_forward(index, x + mix(index, normed, context), context)
 
     def attention(self, index: int, x: Tensor, context: Context) -> Tensor:
         name = f"layers.{index}.self_attn"
         queries = self._rotated(name, "q", x, context)
-        keys, values = self.remember(index, x, context)
-        sight = context.sight
+        keys, values = self.write_kv(index, x, context)
+        mask = context.mask
         if self.arch.layer_types[index] == SLIDING:
             own = context.positions[len(keys) - len(x) :, None]
-            sight = sight & (own - context.positions < self.arch.window)
+            mask = mask & (own - context.positions < self.arch.window)
         if index in self.arch.indexer.layers:
             scores = self.project(f"{name}.indexer", x) @ keys[:, 0, -self.arch.indexer.dim :].T
-            sight = context.router.choose(scores.masked_fill(~sight, -math.inf), self.arch.indexer.topk)
+            mask = context.router.choose(scores.masked_fill(~mask, -math.inf), self.arch.indexer.topk)
         q, k, v = (heads.transpose(0, 1)[None] for heads in (queries, keys, values))
-        mixed = scaled_dot_product_attention(q, k, v, sight, enable_gqa=True)
+        mixed = scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
         return self.project(f"{name}.o_proj", mixed[0].transpose(0, 1).flatten(1))
 
-    def remember(self, index: int, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+    def write_kv(self, index: int, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         """Add the keys and values of `x` to the context, and return those of every slot."""
         name = f"layers.{index}.self_attn"
         keys = self._rotated(name, "k", x, context)
         values = self.project(f"{name}.v_proj", x).view(keys.shape)
-        if earlier := context.memory.get(index):
+        if earlier := context.cache.get(index):
             keys, values = torch.cat((earlier[0], keys)), torch.cat((earlier[1], values))
-        context.memory[index] = keys, values
+        context.cache[index] = keys, values
         return keys, values
 
     def _rotated(self, name: str, role: str, x: Tensor, context: Context) -> Tensor:
-        """Interleaved channels come out as evens, then odds, which changes no product of a query and a key."""
+        """Queries or keys after RoPE. Interleaved channels come out as evens, then odds, which changes no score."""
         heads = torch.unflatten(self.project(f"{name}.{role}_proj", x), 1, (-1, self.arch.head_dim))
         if f"{name}.{role}_norm.weight" in self.weights:
             heads = self.norm(f"{name}.{role}_norm", heads)
@@ -123,12 +157,12 @@ class Decoder:
         return torch.cat((a * context.cos - b * context.sin, b * context.cos + a * context.sin), -1)
 
     def gated_delta(self, index: int, x: Tensor, context: Context) -> Tensor:
-        """The rows must follow one another."""
+        """A linear-attention layer. It is recurrent, so the rows must be consecutive tokens and not a tree."""
         name, size = f"layers.{index}.linear_attn", self.arch.recurrence
         inner = 3 * size.heads * size.dim
         qkv, a, b = torch.split(self.project(f"{name}.in_proj", x), [inner, size.heads, size.heads], 1)
         start = x.new_zeros(size.kernel - 1, inner), x.new_zeros(size.heads, size.dim, size.dim)
-        earlier, state = context.memory.get(index, start)
+        earlier, state = context.cache.get(index, start)
         inputs, taps = torch.cat((earlier, qkv)), self.weights[f"{name}.conv.weight"]
         convolved = torch.stack([inputs[tap : tap + len(x)] * taps[:, tap] for tap in range(size.kernel)]).sum(0)
         q, k, v = silu(convolved).view(len(x), 3, size.heads, size.dim).unbind(1)
@@ -140,7 +174,7 @@ class Decoder:
             state = state * decay
             state = state + beta * (value - state.bmm(key)) * key.mT
             output.copy_(state.bmm(query))
-        context.memory[index] = inputs[len(x) :], state
+        context.cache[index] = inputs[len(x) :], state
         return self.project(f"{name}.out_proj", outputs.flatten(1))
 
     def feed_forward(self, index: int, x: Tensor, context: Context) -> Tensor:

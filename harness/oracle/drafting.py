@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import pkgutil
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,27 +12,56 @@ import torch
 
 from specparity.engine.errors import InputError, insist
 from specparity.engine.requests import Tokens
-from specparity.engine.settings import DRAFTERS, TreeShape
+from specparity.engine.settings import DRAFTER_TRAITS, TreeShape
 from specparity.engine.trace import DraftTree
-from specparity.harness.oracle import heads
-from specparity.harness.oracle.drafters import Drafter, DraftPass, Stepwise, look_up
+from specparity.harness.oracle import drafters
+from specparity.harness.oracle.checkpoint import CheckpointConfig, Weights
+from specparity.harness.oracle.drafters.base import SPECULATORS_TYPES, Drafter, DraftPass, usual_name
 from specparity.harness.oracle.memo import Memo
-from specparity.harness.oracle.near_ties import SPARE_NODES, Bracket
 from specparity.harness.oracle.target import Routing, Target, frozen
-from specparity.harness.oracle.tree import Growth, Proposal
+from specparity.harness.oracle.tree import SPARE_NODES, NearTieBuilder, Proposal, TreeBuilder
 
 if TYPE_CHECKING:
     from specparity.engine.trace import Array
 
 ROWS_A_PASS = 128
-"""Roots are drafted in groups, because the rows of a pass also attend, masked, to one another."""
+"""The most rows that are drafted in one pass, whose attention costs the square of its rows."""
+
+
+def _drafter_classes() -> dict[str, type[Drafter]]:
+    modules = (import_module(f"{drafters.__name__}.{one.name}") for one in pkgutil.iter_modules(drafters.__path__))
+    classes = (value for module in modules for value in vars(module).values() if isinstance(value, type))
+    return {one.kind: one for one in classes if issubclass(one, Drafter) and vars(one).get("kind")}
+
+
+def drafter_kind(folder: Path) -> str:
+    """Which drafter a checkpoint holds, told from its tensors: heads often give their target's architecture."""
+    config = CheckpointConfig.read(folder / "config.json")
+    config.only("speculators_model_type", *SPECULATORS_TYPES)
+    weights = Weights(folder, torch.float32, "cpu", usual_name)
+    classes = _drafter_classes().values()
+    matches = [one for one in classes if one.marker in weights or config.get(one.marker) is not None]
+    if not matches:
+        return "draft_model"
+    best = max(matches, key=lambda one: one.precedence)
+    if best.marker in weights:  # A head in an unsupported layout must not be taken for a damaged one later.
+        best.check_layout(config)
+    return best.kind
 
 
 class DraftOracle:
-    def __init__(self, drafter: Drafter | None, target: Target) -> None:
-        """N-gram lookup has no `drafter`."""
-        self.drafter, self._target = drafter, target
-        self.shifted = drafter is not None and drafter.shifted
+    def __init__(self, kind: str, folder: Path | None, target: Target) -> None:
+        classes = _drafter_classes()
+        kinds = [name for name, traits in DRAFTER_TRAITS.items() if name in classes or not traits.checkpoint]
+        insist(kind in kinds, f"drafter={kind!r} is not one of {', '.join(kinds)}")
+        self._kind, self._traits, self._target = kind, DRAFTER_TRAITS[kind], target
+        self.drafter: Drafter | None = None
+        """None for a drafter without a checkpoint, such as n-gram lookup."""
+        if self._traits.checkpoint:
+            if folder is None:
+                raise InputError(f"drafter={kind} needs a checkpoint")
+            self.drafter = classes[kind].load(CheckpointConfig.read(folder / "config.json"), target.decoder)
+        self.shifted, self.noise = (self.drafter or Drafter).shifted, (self.drafter or Drafter).noise
         self._proposals: Memo[Proposal] = Memo(megabytes=32)
 
     @torch.inference_mode()
@@ -39,7 +69,7 @@ class DraftOracle:
         """[layers, 2, len(tokens) - 1, kv_heads, head_dim]"""
         if self.drafter is None:
             return None
-        context = self._stream(self.drafter, tokens, adapter, routing).context
+        context = self._prefill(self.drafter, tokens, adapter, routing).context
         return frozen(self.drafter.net.kv(context)[:, :, : len(tokens) - 1])
 
     @torch.inference_mode()
@@ -50,89 +80,70 @@ class DraftOracle:
         roots: tuple[int, ...],
         shape: TreeShape,
         routing: Routing | None = None,
-        lean: tuple[DraftTree, ...] | None = None,
-        slack: float = 0.0,
+        prefer: tuple[DraftTree, ...] | None = None,
+        tolerance: float = 0.0,
     ) -> tuple[Proposal, ...]:
         """For each root, the tree that must be proposed when `tokens[: root + 1]` are committed.
 
-        `lean` holds an engine's own trees. Every cut prefers their choice by `slack`, so one that is within that
-        noise comes back with the same paths, and with the oracle's scores.
+        `prefer` holds an engine's own trees, whose nodes then win any top-k that they lose by less than `tolerance`.
+        So a tree that differs only by rounding comes back with the same paths, and with the oracle's scores.
         """
         self.check(shape)
         if not all(self.shifted <= root < len(tokens) for root in roots):
             raise IndexError(f"the roots {roots} do not all lie within {len(tokens)} tokens")
-        leans = lean if lean and slack else (None,) * len(roots)
-        questions = list(zip(roots, leans, strict=True))
+        questions = list(zip(roots, prefer if prefer and tolerance else (None,) * len(roots), strict=True))
         keys = [
-            (tokens[: root + 1], adapter, self._target.forced(routing, root), shape, tree, tree and slack)
+            (tokens[: root + 1], adapter, self._target.forced(routing, root), shape, tree, tree and tolerance)
             for root, tree in questions
         ]
         found = {row: known for row, key in enumerate(keys) if (known := self._proposals.get(key))}
         missing = {
-            row: Growth(root, tokens[root], tree, slack)
+            row: TreeBuilder(root, tokens[root], tree, tolerance)
             for row, (root, tree) in enumerate(questions)
             if row not in found
         }
         if missing and shape.num_steps:
             self._grow(tokens, adapter, routing, list(missing.values()), shape)
-        for row, growth in missing.items():
-            size = 16 * growth.root + 200 * (shape.num_draft_tokens + shape.num_steps * shape.topk)
-            found[row] = self._proposals.put(keys[row], growth.proposal(shape.num_draft_tokens), size)
+        for row, builder in missing.items():
+            size = 16 * builder.root + 200 * (shape.num_draft_tokens + shape.num_steps * shape.topk)
+            found[row] = self._proposals.put(keys[row], builder.proposal(shape.num_draft_tokens), size)
         return tuple(found[row] for row in range(len(roots)))
 
     @torch.inference_mode()
-    def brackets(
+    def accept_ranges(
         self, tokens: Tokens, adapter: str | None, roots: tuple[int, ...], shape: TreeShape, noise: float
     ) -> list[range]:
         """For each root, how many of the tokens after it a correct engine can accept, given its drafter's `noise`."""
-        trees = [Bracket(root, tokens[root], tokens[root + 1 :][: shape.num_steps], shape, noise) for root in roots]
+        trees = [NearTieBuilder(n, tokens[n], tokens[n + 1 :][: shape.num_steps], shape, noise) for n in roots]
         if trees:
-            self._grow(tokens, adapter, None, trees, replace(shape, topk=shape.topk + SPARE_NODES))
+            self._grow(tokens, adapter, None, [*trees], replace(shape, topk=shape.topk + SPARE_NODES))
         return [tree.accepted() for tree in trees]
 
     def check(self, shape: TreeShape) -> None:
-        branches = shape.topk == 1 or isinstance(self.drafter, Stepwise)
-        insist(branches, f"this drafter proposes chains only, so topk={shape.topk} is impossible")
+        possible = shape.topk == 1 or self._traits.trees
+        insist(possible, f"this drafter proposes chains only, so topk={shape.topk} is impossible")
 
     def _grow(
-        self, tokens: Tokens, adapter: str | None, routing: Routing | None, trees: Sequence[Growth], shape: TreeShape
+        self, tokens: Tokens, adapter: str | None, routing: Routing | None, trees: list[TreeBuilder], shape: TreeShape
     ) -> None:
         if self.drafter is None:
             for tree in trees:
-                look_up(tokens, tree, shape.num_steps)
+                import_module(f"{drafters.__name__}.{self._kind}").look_up(tokens, tree, shape.num_steps)
             return
-        stream = self._stream(self.drafter, tokens, adapter, routing)
-        group = max(1, ROWS_A_PASS // (shape.topk if isinstance(self.drafter, Stepwise) else shape.num_steps))
+        prefill = self._prefill(self.drafter, tokens, adapter, routing)
+        group = max(1, ROWS_A_PASS // (shape.num_steps if self._traits.parallel else shape.topk))
         for start in range(0, len(trees), group):
-            self.drafter.grow(stream, list(trees[start : start + group]), shape)
+            self.drafter.grow(prefill, trees[start : start + group], shape)
 
-    def _stream(self, drafter: Drafter, tokens: Tokens, adapter: str | None, routing: Routing | None) -> DraftPass:
+    def _prefill(self, drafter: Drafter, tokens: Tokens, adapter: str | None, routing: Routing | None) -> DraftPass:
         key = (self, tokens, adapter, routing) if drafter.taps else (self, tokens)
         if isinstance(known := self._target.passes.get(key), DraftPass):
             return known
         self._target.check(tokens)
-        stream = drafter.commit(
-            drafter.net.ids(tokens), lambda tap: self._target.state(tap, tokens[:-1], adapter, routing)
-        )
-        self._target.passes.put(key, stream, stream.context.size + stream.states.nbytes)
-        return stream
-
-
-def open_drafter(kind: str, folder: Path | None, target: Target) -> DraftOracle:
-    insist(kind in DRAFTERS, f"drafter={kind!r} is not one of {', '.join(DRAFTERS)}")
-    if kind == "ngram":
-        return DraftOracle(None, target)
-    if folder is None:
-        raise InputError(f"drafter={kind} needs a checkpoint")
-    openers = {
-        "eagle": heads.open_eagle,
-        "eagle3": heads.open_eagle3,
-        "mtp": heads.open_mtp,
-        "draft_model": heads.open_draft_model,
-        "pard": heads.open_pard,
-        "dflash": heads.open_dflash,
-    }
-    return DraftOracle(openers[kind](folder, target.decoder), target)
+        ids = drafter.net.ids(tokens)
+        prefill = drafter.prefill(ids, lambda tap: self._target.state(tap, tokens[:-1], adapter, routing))
+        self._target.passes.put(key, prefill, prefill.context.size + prefill.states.nbytes)
+        return prefill
 
 
 def accepted_path(tree: DraftTree, following: Tokens) -> Tokens:

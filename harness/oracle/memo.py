@@ -1,4 +1,4 @@
-"""Results kept by their arguments, within a budget of bytes."""
+"""An LRU cache of results, within a budget of bytes."""
 
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class Memo(Generic[T]):
-    """Forgets what was used longest ago. The newest result stays, whatever its size."""
+    """The newest result always stays, whatever its size."""
 
     def __init__(self, megabytes: int) -> None:
         self._room = megabytes << 20

@@ -12,12 +12,10 @@ from torch import Tensor
 
 from specparity.engine.errors import InputError, insist
 from specparity.engine.requests import Tokens
-from specparity.harness.oracle.architecture import Shapes, read_model
-from specparity.harness.oracle.config import CheckpointConfig
-from specparity.harness.oracle.decoder import Context, Decoder
-from specparity.harness.oracle.lora import Lora
+from specparity.harness.oracle.architecture import read_model
+from specparity.harness.oracle.checkpoint import CheckpointConfig, Shapes, Weights
+from specparity.harness.oracle.decoder import Context, Decoder, Lora
 from specparity.harness.oracle.memo import Memo
-from specparity.harness.oracle.weights import Weights
 
 if TYPE_CHECKING:
     from specparity.engine.trace import Array
@@ -38,7 +36,7 @@ def open_model(folder: Path, dtype: torch.dtype, device: str) -> Decoder:
 
 
 def frozen(tensor: Tensor) -> Array:
-    """Read-only, because the oracle may hand out the same memory again."""
+    """As a read-only array, because the oracle may hand out the same memory again."""
     array = tensor.cpu().numpy()
     array.flags.writeable = False
     return array
@@ -57,7 +55,7 @@ class Target:
         self._adapters = adapters
         self._adapted: dict[str | None, Decoder] = {None: decoder}
         self.passes: Memo[object] = Memo(megabytes=256)
-        """Its drafters keep theirs here too, so that both passes over a sequence last equally long."""
+        """Recent passes. Its drafters keep theirs here too, so that the passes over a sequence are evicted together."""
         self._streamed: dict[Tokens, dict[int, Tensor]] = {}
 
     def adapted(self, adapter: str | None) -> Decoder:
@@ -96,13 +94,13 @@ class Target:
         return done
 
     def state(self, tap: int, tokens: Tokens, adapter: str | None, routing: Routing | None) -> Tensor:
-        """One of a pass's `states`."""
+        """The hidden states at `tap`, an index into `TargetPass.states`."""
         streamed = self._streamed.get(tokens, {}) if adapter is None and not routing else {}
         return streamed[tap] if tap in streamed else self.read(tokens, adapter, routing).states[tap]
 
     @torch.inference_mode()
     def stream(self, sequences: Collection[Tokens], taps: Collection[int]) -> None:
-        """Read the sequences with one layer in memory at a time, so that `state` needs no layer for these taps."""
+        """Computes and keeps the sequences' states at `taps` with one layer in memory at a time, for large models."""
         decoder = self.decoder
         self._streamed = {tokens: {} for tokens in sequences}
         states = {tokens: decoder.embed(decoder.ids(tokens)) for tokens in sequences}

@@ -109,7 +109,7 @@ def each_replica(run: JudgedRun) -> Iterator[JudgedRun]:
         run.within_noise |= replica.within_noise
 
 
-def count_meetings(run: JudgedRun) -> None:
+def count_collectives(run: JudgedRun) -> None:
     """Records as evidence the collectives, and the dummy passes that kept replicas in step."""
     assert run.trace is not None
     trace, evidence = run.trace, run.evidence

@@ -1,22 +1,87 @@
-"""A checkpoint's tensors. Opening reads names and shapes; a tensor is loaded when it is first used."""
+"""Reading a checkpoint: its config.json with the types checked, and its tensors, each loaded when first used."""
 
+import json
 import math
 import pickle
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from specparity.engine.errors import InputError, insist
-from specparity.harness.oracle.architecture import Shapes
-from specparity.harness.oracle.config import CheckpointConfig
+
+Shapes = dict[str, tuple[int, ...]]
 
 FILES = ("model.safetensors", "pytorch_model.bin")
+MAX_BYTES = 1 << 26
+MAX_SIZE = 1 << 24
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    path: Path
+    values: Mapping[str, Any]
+
+    @classmethod
+    def read(cls, path: Path) -> "CheckpointConfig":
+        insist(path.is_file(), f"{path.parent} has no {path.name}")
+        insist(path.stat().st_size <= MAX_BYTES, f"{path} is larger than {MAX_BYTES >> 20} MB")
+        try:
+            values = json.loads(path.read_bytes())
+        except (OSError, ValueError, RecursionError) as error:
+            raise InputError(f"{path} cannot be read as JSON: {error}") from error
+        insist(isinstance(values, dict), f"{path} does not hold a JSON object")
+        return cls(path, values)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """A null counts as absent."""
+        value = self.values.get(name)
+        return default if value is None else value
+
+    def check(self, condition: object, name: str, problem: str) -> None:
+        if not condition:
+            found = f"{name}={json.dumps(self.values[name])[:80]}" if name in self.values else f"the missing {name}"
+            raise InputError(f"{self.path}: {found} {problem}")
+
+    def size(self, name: str, default: int | None = None, least: int = 1, most: int = MAX_SIZE) -> int:
+        value = self.get(name, default)
+        fits = type(value) is int and least <= value <= most
+        self.check(fits, name, f"must be a whole number from {least} to {most}")
+        return int(value)
+
+    def number(self, name: str, default: float | None = None) -> float:
+        value = self.get(name, default)
+        self.check(type(value) in (int, float) and 0 < value < math.inf, name, "must be a positive number")
+        return float(value)
+
+    def flag(self, name: str) -> bool:
+        value = self.get(name, False)
+        self.check(type(value) is bool, name, "must be true or false")
+        return bool(value)
+
+    def indices(self, name: str, below: int) -> tuple[int, ...]:
+        """Reads a list of indices, which may be given as a single number or left out."""
+        value = self.get(name, [])
+        values = value if isinstance(value, list) else [value]
+        fits = all(type(index) is int and 0 <= index < below for index in values)
+        self.check(fits, name, f"must hold whole numbers from 0 to {below - 1}")
+        return tuple(values)
+
+    def section(self, name: str) -> "CheckpointConfig":
+        values = self.get(name, {})
+        self.check(isinstance(values, dict), name, "must be a JSON object")
+        return CheckpointConfig(self.path, values)
+
+    def only(self, name: str, *supported: object) -> None:
+        """Refuse a setting that is present with any other value."""
+        hint = f"; supported: {', '.join(map(json.dumps, supported))}" if supported else ""
+        self.check(self.get(name) in (None, *supported), name, f"is not supported{hint}")
 
 
 @dataclass(frozen=True)
@@ -28,12 +93,7 @@ class Stored:
 
 class Weights:
     def __init__(
-        self,
-        folder: Path,
-        dtype: torch.dtype,
-        device: str,
-        rename: Callable[[str], str],
-        files: tuple[str, ...] = FILES,
+        self, folder: Path, dtype: torch.dtype, device: str, rename: Callable[[str], str], files: Sequence[str] = FILES
     ) -> None:
         self.folder, self.dtype, self.device = folder, dtype, device
         self.stored = {
@@ -68,19 +128,17 @@ class Weights:
         return sum(map(math.prod, shapes)) * self.dtype.itemsize
 
     def expect(self, what: str, required: Shapes, optional: Shapes) -> None:
-        """A tensor that would go unused is refused too: it means maths that the oracle does not do."""
+        """Refuses missing, misshapen and unknown tensors. An unknown one means maths that the oracle does not do."""
         for name in required:
             insist(name in self, f"{self.folder} is not {what}: it has no tensor {name}")
         for name, tensor in self.stored.items():
             shape = required.get(name, optional.get(name))
             insist(shape is not None, f"{self.folder} is not {what}: its tensor {tensor.name} is not supported")
-            insist(
-                shape == tensor.shape,
-                f"{self.folder} is not {what}: {tensor.name} has shape {tensor.shape}, and {shape} is needed",
-            )
+            problem = f"{tensor.name} has shape {tensor.shape}, and {shape} is needed"
+            insist(shape == tensor.shape, f"{self.folder} is not {what}: {problem}")
 
 
-def _shards(folder: Path, files: tuple[str, ...]) -> list[Path]:
+def _shards(folder: Path, files: Sequence[str]) -> list[Path]:
     for name in files:
         if (folder / name).is_file():
             return [folder / name]

@@ -1,4 +1,4 @@
-"""Keeping the k best of each row, and the routing that is made of such cuts."""
+"""Top-k with a fixed rule for ties, and the routing made of it: MoE experts, and a sparse indexer's positions."""
 
 import math
 
@@ -9,18 +9,18 @@ from torch.nn.functional import pad
 from specparity.engine.requests import Tokens
 
 
-def cut(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Each row's k best columns in ascending order, and their lead over the next best. Ties go to the lowest."""
+def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Each row's k best columns in ascending order, and their margin over the next. Ties go to the lowest column."""
     best = pad(scores.topk(min(k + 1, scores.shape[1])).values, (0, 1), value=-math.inf)
     last = best[:, k - 1 : k]
     above, tied = scores > last, scores == last
     kept = above | (tied & (tied.cumsum(-1) <= k - above.sum(-1, keepdim=True)))
-    lead = (best[:, k - 1] - best[:, k]).masked_fill(best[:, k] == -math.inf, math.inf)
-    return kept.nonzero()[:, 1].view(-1, k), lead
+    margin = (best[:, k - 1] - best[:, k]).masked_fill(best[:, k] == -math.inf, math.inf)
+    return kept.nonzero()[:, 1].view(-1, k), margin
 
 
 class Router:
-    """Makes and records the choices of experts and positions in one pass. The first rows may be forced."""
+    """Makes and records one pass's routing. The first rows can be `forced` to an engine's, to follow its near-ties."""
 
     def __init__(self, rows: int, width: int, forced: tuple[Tokens, ...], like: Tensor) -> None:
         impossible = (-1,) * width
@@ -35,17 +35,17 @@ class Router:
         columns = scores.shape[1]
         scores = pad(scores, (0, k), value=-math.inf)
         possible = scores > -math.inf
-        best, lead = cut(scores, k)
+        best, margin = top_k(scores, k)
         chosen = torch.zeros_like(possible).scatter(1, best, True) & possible
-        self.margin = self.margin.minimum(lead)
+        self.margin = self.margin.minimum(margin)
         if rows := len(self._forced):
             chosen[:rows] = self._force(scores[:rows], chosen[:rows], k)
-        ascending, _ = cut(chosen.to(scores.dtype), k)
+        ascending, _ = top_k(chosen.to(scores.dtype), k)
         self.choices = torch.cat((self.choices, ascending.masked_fill(~possible.gather(1, ascending), -1)), 1)
         return chosen[:, :columns]
 
     def _force(self, scores: Tensor, own: Tensor, k: int) -> Tensor:
-        """Regret is how far the worst choice lies below the best one passed over. An impossible row is not followed."""
+        """Takes each valid forced row. Its regret is how far its worst choice scores below the best one left out."""
         start = self.choices.shape[1]
         wanted = self._forced[:, start : start + k]
         columns = torch.arange(scores.shape[1], device=scores.device)
