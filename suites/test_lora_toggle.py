@@ -42,6 +42,6 @@ def test_more_adapters_than_slots(run, require, settings, workloads):
     prompt, (a, b, c) = workloads.prompts.repetitive[0], workloads.three_adapters()
     for first in (0, 1):
         brief = [workloads.request(f"r{n}", prompt, max_new_tokens=4, adapter=one) for n, one in enumerate((a, c) * 2)]
-        admissions = workloads.request("stays", prompt, 0.6, adapter=b, ignore_eos=True)
-        run(replace(settings, max_loras=2), workloads.scenario(brief[:first], admissions, brief[first:]))
+        staying = workloads.request("stays", prompt, 0.6, adapter=b, ignore_eos=True)
+        run(replace(settings, max_loras=2), workloads.scenario(brief[:first], staying, brief[first:]))
     require(Evidence.MIXED_ADAPTERS)
