@@ -4,11 +4,13 @@ import argparse
 import json
 import shlex
 import shutil
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from specparity.engine.errors import InputError, insist
+from specparity.engine.settings import OWN_DRAFTER
 from specparity.harness.core.checkpoints import MODELS, SERVED_ADAPTERS, SERVED_TARGET
 from specparity.harness.core.text import one_line
 from specparity.harness.core.verdicts import Status
@@ -27,18 +29,7 @@ def main(args: argparse.Namespace) -> int:
 
 
 _CLIENTS = Path(__file__).parents[1] / "clients"
-_AS_THEY_ARE = (SERVED_TARGET, "draft_model", *SERVED_ADAPTERS)
-# The bundled EAGLE-3 head has a short limit on purpose, which SGLang refuses.
-_EAGLE3 = {"max_position_embeddings": 4096}
-_HEADS: dict[str, dict[str, dict[str, Any]]] = {
-    # SGLang names the layers whose outputs the head reads.
-    "sglang": {"eagle": {}, "eagle3": _EAGLE3 | {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}}},
-    "vllm": {
-        "eagle": {"architectures": ["LlamaForCausalLM"]},
-        "eagle3": _EAGLE3 | {"architectures": ["LlamaForCausalLM"]},
-    },
-}
-"""What each engine needs changed in a head's config.json."""
+_ENGINES = ("sglang", "vllm")
 
 
 def write_ready(folder: Path) -> list[Path]:
@@ -50,7 +41,7 @@ def write_ready(folder: Path) -> list[Path]:
             draft = Path(name)
             _write_models(draft)
             shutil.copyfile(_CLIENTS / "sglang" / "waivers.toml", draft / "sglang-waivers.toml")
-            written = [_write_configuration(draft, engine, cpu) for engine in _HEADS for cpu in (False, True)]
+            written = [_write_configuration(draft, engine, cpu) for engine in _ENGINES for cpu in (False, True)]
             for path in sorted(draft.iterdir()):
                 path.rename(folder / path.name)
         return [folder / path.name for path in written]
@@ -58,12 +49,20 @@ def write_ready(folder: Path) -> list[Path]:
         raise InputError(f"the models cannot be written to {folder}: {error.strerror}") from error
 
 
+def _drafters(engine: str) -> list[tuple[str, str, str, dict[str, Any]]]:
+    """Each bundled drafter that the engine loads, its method there, its folder, and the changes to its config.json."""
+    table = import_module(f"specparity.harness.clients.{engine}.client").BUNDLED_DRAFTERS
+    folders = {name: name if changes is None else f"{engine}/{name}" for name, (_, changes) in table.items()}
+    folders[OWN_DRAFTER] = SERVED_TARGET
+    return [(name, method, folders[name], changes or {}) for name, (method, changes) in table.items()]
+
+
 def _write_models(folder: Path) -> None:
-    for name in _AS_THEY_ARE:
+    for name in (SERVED_TARGET, *SERVED_ADAPTERS):
         _copy(name, folder / name)
-    for engine, heads in _HEADS.items():
-        for name, changes in heads.items():
-            file = _copy(name, folder / engine / name) / "config.json"
+    for name, _, path, changes in (row for engine in _ENGINES for row in _drafters(engine)):
+        if not (folder / path).exists():
+            file = _copy(name, folder / path) / "config.json"
             file.write_text(json.dumps(json.loads(file.read_bytes()) | changes, indent=2) + "\n", encoding="utf-8")
 
 
@@ -80,5 +79,6 @@ def _write_configuration(folder: Path, engine: str, cpu: bool) -> Path:
 
     source = (_CLIENTS / engine / "ready.toml.jinja").read_text(encoding="utf-8")
     path = folder / (f"{engine}-cpu.toml" if cpu else f"{engine}.toml")
-    path.write_text(Template(source, trim_blocks=True, keep_trailing_newline=True).render(cpu=cpu), encoding="utf-8")
+    template = Template(source, trim_blocks=True, keep_trailing_newline=True)
+    path.write_text(template.render(cpu=cpu, drafters=_drafters(engine)), encoding="utf-8")
     return path

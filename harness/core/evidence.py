@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import StrEnum
 from typing import TYPE_CHECKING
 
-from specparity.engine.settings import Settings
+from specparity.engine.settings import TARGET_TRAITS, Settings
 
 if TYPE_CHECKING:
     pass
@@ -120,6 +120,6 @@ def evidence_implied(settings: Settings) -> list[Evidence]:
         Evidence.CHUNKED: settings.chunk_size,
         Evidence.WARMED_UP: settings.warmup,
         Evidence.COLLECTIVES: settings.num_ranks > 1,
-        Evidence.ROUTING: settings.target == "moe",
+        Evidence.ROUTING: TARGET_TRAITS[settings.target].routed,
     }
     return [evidence for evidence, configured in implied.items() if configured]

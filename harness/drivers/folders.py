@@ -11,7 +11,7 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from specparity.engine.settings import DRAFT_CONFIG_KEYS, OWN_DRAFTER, Settings
+from specparity.engine.settings import DRAFT_CONFIG_KEYS, DRAFTER_TRAITS, OWN_DRAFTER, Settings
 from specparity.harness.core.checkpoints import MODELS, locate
 
 Tensors = dict[str, Tensor]
@@ -40,7 +40,7 @@ class ModelFolders:
         return self.model or locate(settings.target)
 
     def of_drafter(self, settings: Settings) -> Path | None:
-        if settings.drafter in (None, "ngram"):
+        if settings.drafter is None or not DRAFTER_TRAITS[settings.drafter].checkpoint:
             return None
         own = settings.drafter == OWN_DRAFTER
         folder = self.of_target(settings) if own else self.draft or locate(str(settings.drafter))

@@ -7,7 +7,7 @@ from functools import cache, cached_property
 
 from specparity.engine.errors import insist
 from specparity.engine.requests import Tokens
-from specparity.engine.settings import DTYPES, OWN_DRAFTER, Settings
+from specparity.engine.settings import DRAFTER_TRAITS, DTYPES, OWN_DRAFTER, Settings
 from specparity.harness.checks.subject import UNSTATED
 from specparity.harness.core.checkpoints import MODELS, locate_named
 from specparity.harness.core.features import EngineInfo, Feature
@@ -29,7 +29,6 @@ from specparity.harness.prompts.groups import TextPrompts
 from specparity.harness.prompts.records import Prompts
 from specparity.harness.prompts.tiny import tiny_prompts
 
-_QUIETER = {"eagle": 0.7, "eagle3": 0.7, "mtp": 0.7, "pard": 0.35, "dflash": 0.35}
 _REAL_NEW_TOKENS, _REAL_PROMPTS = 16, 2
 
 
@@ -73,15 +72,15 @@ class OracleSubject:
     def draft_oracle(self, settings: Settings) -> DraftOracle | None:
         """None where the drafts cannot be known: another engine's lookup, or a drafter without its checkpoint."""
         kind, own = settings.drafter, settings.drafter == OWN_DRAFTER
-        unknown = kind == "ngram" or not (own or self.bundled or self.folders.draft)
-        if kind is None or (unknown and self.options.outside):
+        has_weights = (own or self.bundled or self.folders.draft) and self.folders.of_drafter(settings)
+        if kind is None or (self.options.outside and not has_weights):
             return None
         return self.oracle(settings).drafter("draft_model" if own else kind, self.folders.of_drafter(settings))
 
     def tolerance(self, settings: Settings) -> Tolerance:
         drafter = self.draft_oracle(settings) if self.bundled else None
-        quiet = _QUIETER.get(str(settings.drafter), 1) if drafter else 1
-        tolerance = against_the_oracle(settings.dtype, settings.num_steps, quiet, bundled=self.bundled)
+        noise = drafter.noise if drafter else 1.0
+        tolerance = against_the_oracle(settings.dtype, settings.num_steps, noise, bundled=self.bundled)
         # Tensor parallelism changes the order of sums, and no server promises identical bits.
         ours = not self.options.from_outside and settings.backend == "triton" and settings.tp == 1
         return replace(tolerance, between_settings=0) if ours and claims_bit_identity(settings) else tolerance
@@ -126,6 +125,7 @@ def reference_subject(options: Options, *, already_planted: bool = False) -> Ora
     )
     kind = RanksDriver if options.observe == "trace" else AsServerDriver
     driver = kind(folders.model, folders.draft, options.faults, options.timeout)
+    driver.drafts_trees = DRAFTER_TRAITS[str(settings.drafter)].trees
     facts = {"engine": "reference", "dtype": dtype, "backend": settings.backend, "observe": options.observe}
     facts["draft"] = options.draft or str(settings.drafter)
     subject = OracleSubject(options, driver, settings, driver.folders, facts.copy)

@@ -16,6 +16,17 @@ from specparity.harness.core.features import EngineInfo, Feature
 from specparity.harness.core.verdicts import EngineError, Unsupported
 from specparity.harness.prompts import FolderTokenizer
 
+BUNDLED_DRAFTERS: dict[str, tuple[str, dict[str, Any] | None]] = {
+    "eagle": ("EAGLE", {}),
+    # SGLang refuses the head's short context, and names the layers whose outputs the head reads.
+    "eagle3": (
+        "EAGLE3",
+        {"max_position_embeddings": 4096, "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}},
+    ),
+    "draft_model": ("STANDALONE", None),
+    OWN_DRAFTER: ("STANDALONE", None),
+}
+"""For `specparity models`: each drafter's algorithm, and what its own copy's config.json must say, if it needs one."""
 _DRAFTERS = {None: None, "EAGLE": "eagle", "EAGLE3": "eagle3", "STANDALONE": "draft_model", "DFLASH": "dflash"}
 """The algorithms whose shape is that of `Settings`."""
 _FROM_THE_TARGET = {"STANDALONE": OWN_DRAFTER, "EAGLE": "mtp"}

@@ -17,6 +17,13 @@ from specparity.harness.clients.openai.client import OpenAIClient, tokenizer_fol
 from specparity.harness.clients.web import counted
 from specparity.harness.core.features import EngineInfo, Feature
 
+BUNDLED_DRAFTERS: dict[str, tuple[str, dict[str, Any] | None]] = {
+    "eagle": ("eagle", {"architectures": ["LlamaForCausalLM"]}),
+    "eagle3": ("eagle3", {"max_position_embeddings": 4096, "architectures": ["LlamaForCausalLM"]}),
+    "draft_model": ("draft_model", None),
+    OWN_DRAFTER: ("draft_model", None),
+}
+"""For `specparity models`: each drafter's method, and what its own copy's config.json must say, if it needs one."""
 _DRAFTERS = ("eagle", "eagle3", "draft_model", "mtp", "ngram", "dflash")
 _NEUTRAL = {
     "method": _DRAFTERS,

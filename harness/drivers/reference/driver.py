@@ -47,6 +47,9 @@ def most_steps(scenario: Scenario) -> int:
 class ReferenceDriver:
     """Builds a fresh engine of one rank for each scenario, with its trace on."""
 
+    drafts_trees = False
+    """Whether `draft` is of a kind that can. The oracle tells the kind, so whoever opens the driver sets this."""
+
     def __init__(self, model: Path | None = None, draft: Path | None = None) -> None:
         self.model, self.draft, self.folders = model, draft, ModelFolders(model, draft)
         self.checkpoint: Callable[..., Checkpoint] = cache(Checkpoint)
@@ -57,8 +60,7 @@ class ReferenceDriver:
     @cached_property
     def _info(self) -> EngineInfo:
         bundled, target = self.model is None, self.checkpoint(self.folders.of_target(Settings()))
-        parallel = self.draft is None or {"pard_token", "target_layer_ids"} & self.checkpoint(self.draft).config.keys()
-        missing = set() if bundled else {Feature.LORA, Feature.TREES} if parallel else {Feature.LORA}
+        missing = set() if bundled else {Feature.LORA} if self.drafts_trees else {Feature.LORA, Feature.TREES}
         return EngineInfo(
             name="reference",
             version=version("specparity"),
