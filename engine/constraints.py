@@ -11,9 +11,10 @@ FORBIDDEN = -1
 
 
 class Grammar(Protocol):
-    """A finite-state grammar over token ids."""
+    """A finite-state grammar over token ids. `Automaton.of` turns it into a request's `constraint`."""
 
-    def start(self) -> Hashable: ...
+    def start(self) -> Hashable:
+        """The state before the first output token."""
 
     def allowed(self, state: Hashable) -> Mapping[int, Hashable]:
         """Each token that may follow, with the state that it leads to."""
@@ -21,9 +22,10 @@ class Grammar(Protocol):
 
 @dataclass(frozen=True)
 class Automaton:
-    """A grammar as plain data. `edges[state]` holds (token, next state) pairs, and state 0 is the start."""
+    """A grammar as a table of at most 1,024 states, which a request takes as its `constraint`."""
 
     edges: tuple[tuple[tuple[int, int], ...], ...]
+    """`edges[state]` holds a (token, next state) pair for each token that is allowed. State 0 is the start."""
 
     def __post_init__(self) -> None:
         count = len(self.edges)
@@ -37,6 +39,7 @@ class Automaton:
 
     @classmethod
     def of(cls, grammar: Grammar) -> "Automaton":
+        """Walks every state that the grammar can reach."""
         states = [grammar.start()]
         numbers = {states[0]: 0}
         edges = []

@@ -10,7 +10,9 @@ from specparity.engine.constraints import Automaton
 from specparity.engine.errors import insist
 
 Tokens = tuple[int, ...]
+"""Token ids."""
 FinishReason = Literal["stop", "length", "abort"]
+"""Why an output ended: at an EOS, a stop token or a stop string; at its length limit; or by an abort."""
 
 
 @dataclass(frozen=True)
@@ -41,21 +43,28 @@ def _is(*args: Any, **keywords: Any) -> dict[str, Parameter]:
 
 @dataclass(frozen=True)
 class Sampling:
-    """Applied in this order: repetition, frequency and presence penalties, constraint, temperature, top-k, top-p.
+    """How a request's tokens are chosen. The default is greedy.
 
-    The repetition penalty counts the prompt and the output, the other two the output alone.
+    The rules apply in this order: repetition, frequency and presence penalties, constraint, temperature, top-k, top-p.
     Ties go to the lowest token id.
     """
 
     temperature: float = field(default=0.0, metadata=_is("sampling", "sampling", tries=(1.0, 0.6, 2.0, 0.01)))
+    """Divides the logits. 0 is greedy, and then `top_k`, `top_p` and `seed` have no effect."""
     top_k: int | None = field(default=None, metadata=_of_samples("sampling", None, 1, 3, 20, 1000))
+    """Sample among this many of the likeliest tokens. None keeps all."""
     top_p: float = field(default=1.0, metadata=_of_samples("sampling", 1.0, 1.0, 0.9, 0.3))
+    """Sample among the fewest likeliest tokens whose probabilities add up to this."""
     repetition_penalty: float = field(default=1.0, metadata=_penalty(1.0, 1.5, 0.7))
+    """Divides the positive logits, and multiplies the negative ones, of tokens in the prompt or the output."""
     frequency_penalty: float = field(default=0.0, metadata=_penalty(0.0, 1.5, -1.5))
+    """Subtracted from a token's logit once for each time that it occurs in the output."""
     presence_penalty: float = field(default=0.0, metadata=_penalty(0.0, 1.0, -1.5))
+    """Subtracted from a token's logit if it occurs in the output."""
     seed: int | None = field(default=None, metadata=_of_samples("seed", 0, 1, 2, 3, -1, 1 << 40))
+    """Makes the sample repeat. None draws afresh."""
     draws: tuple[tuple[float, float], ...] = field(default=(), metadata=_of_samples("scripted_draws"))
-    """Scripted uniform draws for the first output tokens: one to accept a draft, one to sample a token."""
+    """Random numbers in [0, 1) for the first output tokens: one to accept a draft, and one to sample a token."""
 
     def __post_init__(self) -> None:
         for name in ("temperature", "repetition_penalty", "frequency_penalty", "presence_penalty"):
@@ -68,35 +77,50 @@ class Sampling:
 
     @property
     def greedy(self) -> bool:
+        """Whether the temperature is 0."""
         return self.temperature == 0
 
     @property
     def repeatable(self) -> bool:
+        """Whether the same request gives the same output again: it is greedy or seeded."""
         return self.greedy or self.seed is not None
 
     @property
     def penalized(self) -> bool:
+        """Whether any of the three penalties is set."""
         return (self.repetition_penalty, self.frequency_penalty, self.presence_penalty) != (1, 0, 0)
 
 
 @dataclass(frozen=True)
 class Request:
+    """One prompt, and how to continue it."""
+
     id: str
+    """Unique in its scenario. Outputs and findings name the request by it."""
     prompt: Tokens
+    """Token ids, to be sent as they are: a BOS and any chat template have been applied."""
     max_new_tokens: int
+    """The most output tokens. An output that reaches it ends with the reason `length`."""
     adapter: str | None = None
-    """The name under which the scenario loaded a LoRA adapter."""
+    """The name under which the scenario loaded a LoRA adapter. A client reads `Call.adapter` instead."""
     sampling: Sampling = Sampling()
+    """Temperature, penalties and seed."""
     ignore_eos: bool = field(default=False, metadata=_is("ignore_eos"))
+    """Do not stop at an EOS. Stop tokens and stop strings still apply."""
     stop_tokens: Tokens = field(default=(), metadata=_is("a stop token", "stop_tokens"))
+    """The output ends with the first of these tokens that it reaches."""
     stop_strings: tuple[str, ...] = field(default=(), metadata=_is("a stop string", "stop_strings"))
+    """The output ends with the token that completes one of these in its text."""
     logprobs: int | None = field(default=None, metadata=_is("logprobs", "logprobs"))
-    """Return each token's logprob, and this many of the most likely tokens."""
+    """Return each token's logprob, and this many of the likeliest tokens. 0 asks for the former alone."""
     prompt_logprobs: bool = field(default=False, metadata=_is("prompt logprobs", "prompt_logprobs"))
+    """Return the logprob of each prompt token after the first."""
     constraint: Automaton | None = field(default=None, metadata=_is("a constraint", "constraints", shapes_logits=True))
+    """A grammar that says which tokens may come next, as in structured output."""
     conversation: str | None = field(default=None, metadata=_is("a conversation"))
+    """Marks the turns of one chat, for the reference engine's `per_conversation` commit policy."""
     options: tuple[tuple[str, str], ...] = field(default=(), metadata=_is("an option", shapes_logits=True))
-    """An outside engine's own generation options, as names with JSON values."""
+    """The engine's own generation options from `EngineInfo.options`, as names with JSON values."""
 
     def __post_init__(self) -> None:
         insist(self.prompt, f"request {self.id!r} has an empty prompt")
@@ -126,16 +150,22 @@ def without(request: Request, names: Collection[str]) -> Request:
 
 @dataclass(frozen=True)
 class Acceptance:
-    """What an engine says about a request's speculation; None where it does not say.
+    """What an engine reports about one request's speculation. None stands for a figure that it does not give.
 
-    Prefill gives the first token and is no step, the bonus token is not counted, and a stop clips nothing.
+    A step is one verify pass. Prefill gives the first token and is no step, and the bonus token is no accepted draft. A
+    last step counts all the drafts that it accepted, even those that a stop cut off. So steps that commit 3, 1 and 2
+    tokens have `per_step=(2, 0, 1)`, `histogram=(1, 1, 1)` and `accepted=3`. An engine that counts otherwise says so in
+    `EngineInfo`.
     """
 
     accepted: int
+    """Draft tokens that were accepted, over all steps. 0 without speculation."""
     drafted: int | None = None
+    """Draft tokens that were proposed, over all steps. A tree's root is not one."""
     per_step: tuple[int, ...] | None = None
+    """The accepted drafts of each step, in order. It allows the sharpest comparison with the oracle."""
     histogram: tuple[int, ...] | None = None
-    """`histogram[n]` steps accepted n drafts."""
+    """`histogram[n]` steps accepted n drafts. For an engine that does not give `per_step`."""
 
     @property
     def steps_by_count(self) -> Counter[int] | None:
@@ -147,21 +177,25 @@ class Acceptance:
 
 @dataclass(frozen=True)
 class Output:
-    """None stands for what was not asked for, or what the engine does not show."""
+    """An engine's answer to one request. None stands for what was not asked for, or what the engine does not show."""
 
     tokens: Tokens
-    """Ends with the EOS, the stop token, or the token that completed a stop string."""
+    """The new tokens only. After a stop, the last is the EOS, the stop token or the one that ended a stop string."""
     finish_reason: FinishReason
+    """Why it ended. A stop at the very last token allowed is `stop`, and not `length`."""
     text: str | None = None
-    """Without special tokens, and cut before a stop string."""
+    """The decoded tokens, without special tokens, and cut before a stop string."""
     logprobs: tuple[float | None, ...] | None = None
-    """The model's own, before penalties, constraint and temperature."""
+    """One for each token, from the model's own logits: before penalties, constraint and temperature."""
     top_logprobs: tuple[tuple[tuple[int, float], ...], ...] | None = None
+    """For each token, the `Request.logprobs` likeliest tokens in its place as (id, logprob), best first."""
     prompt_logprobs: tuple[float, ...] | None = None
     """One for each prompt token after the first."""
     cached_tokens: int | None = None
+    """How many prompt tokens came from the prefix cache."""
     acceptance: Acceptance | None = None
+    """The counts of accepted drafts."""
     routing: tuple[Tokens, ...] | None = None
-    """For each token that the target read: its experts, then the positions that the indexer chose."""
+    """For each token that a routed target read: its experts, then the positions that its sparse attention chose."""
     reproduce: str | None = None
-    """A command that sends this request to an outside engine without specparity."""
+    """A shell command that sends this request without specparity, such as a `curl` line. Failures print it."""

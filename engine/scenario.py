@@ -9,6 +9,7 @@ from specparity.engine.errors import insist
 from specparity.engine.requests import Request
 
 CacheName = Literal["target", "draft", "state"]
+"""The target's KV cache, the drafter's KV cache, or the saved recurrent states of a hybrid target."""
 
 
 @dataclass(frozen=True)
@@ -16,47 +17,63 @@ class Submit:
     """Hand a request to the engine without waiting for it."""
 
     request: Request
+    """Its id must be new in the scenario."""
 
 
 @dataclass(frozen=True)
 class Wait:
-    """Let the engine run this many steps, or until it is idle. A scenario ends with the latter."""
+    """Let the engine run. Every scenario ends with an implied `Wait()`."""
 
     steps: int | None = None
+    """How many engine steps. None waits until all requests have ended. A server is waited for only with None."""
 
 
 @dataclass(frozen=True)
 class Abort:
+    """Cancel a request. On a server, one that is aborted after n steps is given up after n tokens."""
+
     request_id: str
+    """A request that was submitted earlier. Nothing happens if it has ended."""
 
 
 @dataclass(frozen=True)
 class Evict:
-    """Drop the cache's idle blocks that reach past the first `keep` tokens of their sequence."""
+    """Drop blocks that no running request holds from one prefix cache. It needs `Feature.EVICT`."""
 
     cache: CacheName
+    """The cache to drop them from. The others keep theirs."""
     keep: int = 0
+    """Blocks that lie within the first `keep` tokens of their sequence stay."""
 
 
 @dataclass(frozen=True)
 class LoadAdapter:
-    """Bind `name` to a LoRA adapter: a bundled one's name, or a PEFT folder. Earlier requests keep theirs."""
+    """Bind a name to a LoRA adapter. Requests that were submitted earlier keep the weights that they had."""
 
     name: str
+    """What requests give as their `adapter`."""
     source: str
+    """One of `EngineInfo.adapters`. The reference engine also takes a PEFT folder."""
 
 
 @dataclass(frozen=True)
 class UnloadAdapter:
+    """Free the name of a LoRA adapter. Requests that were submitted earlier keep their weights."""
+
     name: str
+    """As given to `LoadAdapter`."""
 
 
 ScenarioEvent = Submit | Wait | Abort | Evict | LoadAdapter | UnloadAdapter
+"""Anything that a scenario can do to an engine."""
 
 
 @dataclass(frozen=True)
 class Scenario:
+    """What happens to an engine in one run, starting from cold caches."""
+
     events: tuple[ScenarioEvent, ...]
+    """In the order in which they happen."""
 
     def __post_init__(self) -> None:
         ids = Counter(request.id for request, _ in self.submissions())
@@ -65,18 +82,21 @@ class Scenario:
 
     @classmethod
     def together(cls, *requests: Request) -> "Scenario":
+        """Submits all the requests at once, so that they share batches."""
         return cls(tuple(map(Submit, requests)))
 
     @classmethod
     def in_turn(cls, *requests: Request) -> "Scenario":
+        """Submits each request when the one before has ended, so that it runs alone and may hit the cache."""
         return cls(tuple(event for request in requests for event in (Submit(request), Wait())))
 
     @property
     def requests(self) -> tuple[Request, ...]:
+        """All requests, in the order of their submission."""
         return tuple(event.request for event in self.events if isinstance(event, Submit))
 
     def submissions(self) -> Iterator[tuple[Request, str | None]]:
-        """Each request, with the source of the adapter that its name stood for when it was submitted."""
+        """Each request, with the `source` that its adapter's name stood for when it was submitted."""
         sources: dict[str | None, str | None] = {None: None}
         submitted = set()
         for event in self.events:

@@ -51,7 +51,9 @@ PARALLEL_DRAFTERS = tuple(name for name, traits in DRAFTER_TRAITS.items() if tra
 
 # Those of release 0.1.0. Suites combine them into cases, so a longer tuple would rename cases: add to the tables only.
 TARGETS = ("dense", "window", "moe", "hybrid")
+"""The bundled targets: a plain Llama, one with a sliding window, one with experts, and one with recurrent layers."""
 DRAFTERS = ("eagle", "eagle3", "mtp", "draft_model", "pard", "dflash", "ngram")
+"""The kinds of drafter that the bundled suites cover. Each but `ngram` has a bundled checkpoint."""
 
 COMMIT_POLICIES = ("all_reusable", "per_request", "per_conversation")
 BACKENDS = ("torch", "triton", "fused")
@@ -119,50 +121,72 @@ class TreeShape:
 
 @dataclass(frozen=True)
 class Settings:
+    """How an engine is set up for one run. Any field can be an axis of `matrix`.
+
+    A server takes a field only where its configuration file has flags for it. Impossible values raise a `ValueError`.
+    """
+
     target: str = "dense"
+    """The bundled target, one of `TARGETS`. `--model` takes its place."""
     drafter: str | None = "eagle"
-    """None turns speculation off."""
+    """One of `DRAFTERS`, or `target` for the target as its own draft model. None turns speculation off."""
     num_steps: int = 3
+    """The depth of the drafts: vLLM's `num_speculative_tokens`, and SGLang's `--speculative-num-steps`."""
     topk: int = 1
+    """Children of each draft node, as SGLang's `--speculative-eagle-topk`. 1 is a chain, and more is a tree."""
     num_draft_tokens: int | None = None
+    """Nodes that are verified, with the root. None is `num_steps + 1` for a chain, and twice that for a tree."""
     page_size: int = 1
+    """Tokens in a block of the KV cache."""
     graphs: bool = False
+    """Capture and replay CUDA graphs. On a CPU, the reference engine records and replays its calls instead."""
     graph_sizes: tuple[int, ...] | None = None
-    """Batch sizes to capture. By default the powers of two below `max_num_seqs`, and that."""
+    """Batch sizes to capture. None is the powers of two below `max_num_seqs`, and `max_num_seqs` itself."""
     lora_specialization: bool = True
+    """Capture separate graphs for batches with and without LoRA adapters."""
     overlap: bool = False
+    """Launch a step before the last one's results are read: SGLang's overlap, and vLLM's async scheduling."""
     chunk_size: int | None = None
-    """The most prompt tokens of one request in one step. None keeps prompts whole."""
+    """Chunked prefill: the most prompt tokens of one request in one step. None keeps prompts whole."""
     commit_policy: str = "all_reusable"
+    """When blocks enter the prefix cache: `all_reusable`, `per_request` or `per_conversation`."""
     prefix_cache: bool = True
+    """Reuse the KV of prompt prefixes between requests."""
     strict: bool = True
-    """Unowned memory holds NaN. Otherwise it holds plausible stale values, as in production."""
+    """Fill KV memory that no request owns with NaN, so that a stray read shows. Otherwise it holds stale values."""
     warmup: bool = False
+    """Run warm-up passes at start-up, up to the largest batch that can occur."""
     max_num_seqs: int = 8
+    """The most requests that run at once."""
     max_model_len: int | None = None
-    """None lets an adapter fit it to the scenario."""
+    """The most tokens of a request, prompt and output together. None lets the driver fit it to the scenario."""
     max_num_batched_tokens: int | None = None
+    """The token budget of one step. None sets no limit."""
     max_total_tokens: int | None = None
-    """The size of each KV pool. By default every running request fits at its longest."""
+    """Tokens in each KV pool. A small pool forces preemptions. With None, every running request fits."""
     max_loras: int | None = None
-    """Adapters in one batch. None lets an adapter fit it to the scenario, and is no LoRA to the engine itself."""
+    """The most LoRA adapters in one batch. None lets the driver fit it to the scenario."""
     max_lora_rank: int = 8
+    """The largest rank of a LoRA adapter."""
     tp: int = 1
-    """Ranks that share each layer."""
+    """Tensor parallelism: the ranks that share each layer."""
     pp: int = 1
-    """Stages that the target's layers are divided into."""
+    """Pipeline parallelism: the stages that the target's layers are divided into."""
     dp: int = 1
-    """Replicas, each with requests of its own."""
+    """Data parallelism: the replicas, each with requests of its own."""
     device: str = "cpu"
+    """`cpu` or `cuda`."""
     dtype: str = "float64"
+    """`float64`, `float32`, `bfloat16` or `float16`."""
     backend: str = "torch"
+    """The kernels: `torch` (plain PyTorch), `triton` (ours) or `fused` (PyTorch's fused attention)."""
     attention: str | None = None
     """`module:function` of an attention kernel that replaces the backend's."""
 
     draft_config: tuple[tuple[str, float], ...] = ()
     """Entries that replace those of the drafter's config.json, such as `(("rope_theta", 5e5),)`."""
     rank_noise: bool = False
-    """Every rank but a replica's leader rounds its logits in its own way, as other kernels would."""
+    """Round the logits differently on each rank, as other kernels would, to test that ranks still agree."""
 
     def __post_init__(self) -> None:
         for name, choices in ({"target": (*TARGET_TRAITS,), "drafter": (*DRAFTER_TRAITS, None)} | _CHOICES).items():
@@ -195,18 +219,19 @@ class Settings:
 
     @property
     def shape(self) -> TreeShape:
-        """Without a drafter the tree is its root alone."""
+        """The tree's `num_steps`, `topk` and `num_draft_tokens`, filled in. Without a drafter it is a root alone."""
         if self.drafter is None:
             return TreeShape(0, 1, 1)
         return TreeShape.of(self.num_steps, self.topk, self.num_draft_tokens)
 
     @property
     def num_ranks(self) -> int:
+        """`tp * pp * dp`."""
         return self.tp * self.pp * self.dp
 
     @property
     def capture_sizes(self) -> tuple[int, ...]:
-        """Under a token budget no graph is larger than the largest batch, whose rows the budget allows for."""
+        """The batch sizes that get a graph. Under a token budget, none is above `max_num_seqs`."""
         if self.graph_sizes is not None:
             most = self.max_num_seqs if self.max_num_batched_tokens else max(self.graph_sizes)
             return tuple(sorted({min(size, most) for size in self.graph_sizes}))
@@ -214,18 +239,19 @@ class Settings:
 
     @property
     def state_interval(self) -> int:
-        """Tokens between two saved recurrent states."""
+        """Tokens between two saved recurrent states of a hybrid target."""
         return math.lcm(self.page_size, 8)
 
     def as_chain(self) -> "Settings":
+        """The same settings with a chain in place of a tree."""
         return replace(self, topk=1, num_draft_tokens=None)
 
     def as_bare(self) -> "Settings":
-        """The same models, tree and numerics with every serving feature off."""
+        """The same models, tree and numerics, without graphs, overlap, chunks, prefix cache or several ranks."""
         kept = ("target", "drafter", "num_steps", "topk", "num_draft_tokens", "max_model_len", "max_lora_rank")
         numerics = ("device", "dtype", "backend", "attention", "draft_config")
         return Settings(prefix_cache=False, **{name: getattr(self, name) for name in kept + numerics})
 
     def as_plain(self) -> "Settings":
-        """Without speculation either."""
+        """`as_bare` without speculation: the plain decoding that a speculative run is compared with."""
         return replace(self.as_bare().as_chain(), drafter=None, num_steps=Settings.num_steps, draft_config=())

@@ -1,9 +1,9 @@
-"""A run, rearranged by request, with all that is needed to judge it."""
+"""`JudgedRun`: a run sorted by request, with its scorer and tolerance, and the text that findings show of it."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import cached_property
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from specparity.engine.requests import SHAPING, Output, Request, Tokens, parameters_set
+from specparity.engine.settings import Settings
 from specparity.engine.trace import Admitted, Decoded, Prefilled, Released, Trace
 from specparity.harness.checks.numbers import first_difference
 from specparity.harness.checks.subject import HasOracle, Subject
@@ -21,10 +22,13 @@ from specparity.harness.core.verdicts import EngineError, Finding, Ledger, Phase
 if TYPE_CHECKING:
     from specparity.harness.oracle import DraftOracle, Oracle, Reading
 
+PROMPT_TOKENS, BEFORE, AFTER = 64, 16, 8
+"""How many tokens are shown: of the prompt's end, and on each side of the difference."""
+
 
 @dataclass(frozen=True)
 class GreedyChoice:
-    """One greedy token."""
+    """One greedy token. Its `regret` is the scorer's best logprob minus this token's."""
 
     regret: float
     margins: tuple[float, ...]
@@ -34,7 +38,7 @@ class GreedyChoice:
 
 @dataclass
 class Admission:
-    """What a request did between one admission and the release that followed."""
+    """The trace events of one request from an admission to the next release. A preemption starts a new one."""
 
     admitted: Admitted
     prefills: list[Prefilled] = field(default_factory=list)
@@ -44,29 +48,34 @@ class Admission:
 
 @dataclass
 class RequestStory:
-    """One request from start to end."""
+    """All that a run shows of one request."""
 
     request: Request
+    """The request as it was submitted."""
     adapter: str | None
     """The source of its LoRA adapter."""
     output: Output
+    """The engine's answer."""
     admissions: list[Admission] = field(default_factory=list)
+    """Its trace events: `admitted`, `prefills`, `decodes` and `released`, for each time that it was scheduled."""
     decode: Callable[[Tokens], str] | None = None
-    """Set where a finding should show text."""
+    """Turns tokens into text. Set where findings should show text."""
     first_step_drafts: bool = False
-    """The pass over the prompt is a step too, and gives no token before it."""
+    """As `EngineInfo.drafts_in_first_pass`."""
 
     @cached_property
     def tokens(self) -> Tokens:
+        """The prompt followed by the output."""
         return self.request.prompt + self.output.tokens
 
     @property
     def decodes(self) -> list[Decoded]:
+        """Its decoding steps, each with the draft tree and the accepted path. Empty without a trace."""
         return [event for admission in self.admissions for event in admission.decodes]
 
     @property
     def plain_greedy(self) -> bool:
-        """Each token is the highest of the model's own logits."""
+        """Whether it is greedy without penalties, constraint or options, so each token is the model's best."""
         return self.request.sampling.greedy and not parameters_set(self.request, SHAPING)
 
     @property
@@ -75,7 +84,7 @@ class RequestStory:
 
     @property
     def ended_inside_a_run(self) -> bool:
-        """Its steps gave more tokens than the output kept."""
+        """Whether a stop or the length limit cut off tokens that its last step had accepted."""
         counts = self.output.acceptance
         bins = counts.steps_by_count if counts else None
         return bool(
@@ -83,11 +92,11 @@ class RequestStory:
         )
 
     def prefill_end(self, known: int) -> int:
-        """Of `known` tokens, the target reads the whole prompt, and of the output all but the last."""
+        """Where prefill ends when `known` tokens exist: after the prompt, or before the last token on a resume."""
         return max(len(self.request.prompt), known - 1)
 
     def step_of(self, position: int) -> int | None:
-        """The step that gave the token at this position."""
+        """The engine step that gave the token at this position, counted from the prompt's start. Needs a trace."""
         for admission in self.admissions:
             if admission.prefills and admission.prefills[-1].end == position:
                 return admission.prefills[-1].step
@@ -104,7 +113,7 @@ class RequestStory:
         return Finding(phase, claim, self.request.id, step, reproduce=self.output.reproduce, **details)
 
     def finding_at(self, phase: Phase, claim: str, index: int, **details: Any) -> Finding:
-        """About the output's token `index`."""
+        """A finding about token `index` of the output."""
         position = len(self.request.prompt) + index
         return self.finding(phase, claim, self.step_of(position), position=position, **details)
 
@@ -123,9 +132,16 @@ def _tell(stories: dict[str, RequestStory], trace: Trace) -> None:
 
 
 class JudgedRun:
+    """A run that has passed every check: what the `run` and `baseline` fixtures return."""
+
     def __init__(self, subject: Subject, played: Run) -> None:
-        self.subject, self.played, self.settings, self.trace = subject, played, played.settings, played.trace
-        self.outputs = played.outputs
+        self.subject, self.played = subject, played
+        self.settings: Settings = played.settings
+        """The settings as they took effect, which on a server may differ from those asked for."""
+        self.trace: Trace | None = played.trace
+        """What the engine did, step by step. None on a server."""
+        self.outputs: Mapping[str, Output] = played.outputs
+        """The engine's answers, by request id."""
         self.info, self.tolerance = subject.driver.describe(), subject.tolerance(played.settings)
         self.scorer = subject.scorer(played.settings)
         self.oracle: Oracle | None = subject.oracle(played.settings) if isinstance(subject, HasOracle) else None
@@ -133,38 +149,40 @@ class JudgedRun:
             subject.draft_oracle(played.settings) if isinstance(subject, HasOracle) else None
         )
         decode = None if played.trace else subject.decode
-        self.stories = {
+        self.stories: dict[str, RequestStory] = {
             request.id: RequestStory(
                 request, adapter, played.outputs[request.id], [], decode, self.info.drafts_in_first_pass
             )
             for request, adapter in played.scenario.submissions()
         }
+        """Each request with its output and its trace events, by request id."""
         if played.trace:
             _tell(self.stories, played.trace)
         self.evidence: Counter[str] = Counter()
+        """How often each `Evidence` was seen in this run, as in `run.evidence[Evidence.CACHE_HITS]`."""
         self.findings: list[Finding] = []
         """What the checks on the trace have found so far."""
         self.wrong_counts: Finding | None = None
         self.within_noise = False
         self.choices: dict[Hashable, GreedyChoice] = {}
-        """Under noise, the greedy tokens by all that came before them."""
+        """Where noise is allowed: each greedy choice, by its adapter and the tokens before it."""
         self.ledger = Ledger()
-        """That of the case which made the run, where later comparisons count their evidence."""
+        """The ledger of the case that made the run. Later comparisons count their evidence there."""
         self._scores: dict[str, Scores] = {}
 
     def forced(self, admission: Admission) -> tuple[Tokens, ...] | None:
-        """Noise can flip a routing choice, so there the oracle follows the engine's and judges them apart."""
+        """The engine's routing choices, for the oracle to follow where noise can flip one. They are judged apart."""
         return None if self.tolerance.exact or admission.released is None else admission.released.routing
 
     def reading(self, story: RequestStory, admission: Admission) -> Reading:
-        """The oracle's pass over all that the target read of the story."""
+        """The oracle's logits and KV for all the tokens of this request that the target read."""
         assert self.oracle is not None
         return self.oracle.read(
             story.tokens[: story.prefill_end(len(story.tokens))], story.adapter, self.forced(admission)
         )
 
     def scores(self, story: RequestStory) -> Scores:
-        """The reference's view of each of the story's output tokens."""
+        """The scorer's likeliest tokens at each position of the story's output."""
         if story.request.id not in self._scores:
             self._scores[story.request.id] = self._score(story)
         return self._scores[story.request.id]
@@ -186,10 +204,6 @@ class JudgedRun:
         )
 
 
-PROMPT_TOKENS, BEFORE, AFTER = 64, 16, 8
-"""How many tokens are shown: of the prompt's end, and on each side of the difference."""
-
-
 def _settings(request: Request) -> Iterator[str]:
     for record in (request, request.sampling):
         for one in fields(record):
@@ -199,7 +213,7 @@ def _settings(request: Request) -> Iterator[str]:
 
 
 def context(request: Request, output: Tokens, expected: Tokens, decode: Callable[[Tokens], str]) -> str:
-    """`expected` is empty where the tokens are not what is wrong."""
+    """The decoded prompt, outputs and settings for a finding. `expected` is empty if the tokens are right."""
 
     def text(tokens: Tokens, start: int, end: int) -> str:
         shown = repr(decode(tokens[max(start, 0) : end]))

@@ -10,11 +10,14 @@ from specparity.harness.core.features import EngineInfo
 from specparity.harness.core.verdicts import EngineError, NotExercised, Unsupported
 
 Row = tuple[tuple[int, float], ...]
-"""The likeliest tokens at one position: their ids, with their logprobs."""
+"""The likeliest tokens at one position, as (token id, logprob) pairs."""
+LOOKAHEAD = 16
+"""The most tokens that one scoring request generates. Their rows count while they equal the given tokens."""
+EXACT_PRECISIONS = ("float64", "float32")
 
 
 class Refused(EngineError):
-    """The engine rejected one request and lives on."""
+    """The engine rejected one request and is still running, as with HTTP 400."""
 
 
 class Stalled(EngineError):
@@ -28,27 +31,28 @@ def fresh_cache() -> str:
 
 @dataclass(frozen=True)
 class Call:
+    """One request, as a client gets it."""
+
     request: Request
+    """What to generate. If it sets a field that `Client.generate` never reads, the case does not pass."""
     adapter: str | None = None
-    """One of `EngineInfo.adapters`. None is the base model."""
+    """The LoRA adapter to apply, one of `EngineInfo.adapters`. None is the base model."""
     cache: str | None = None
-    """A request may reuse the prefixes of earlier calls with the same key, and of no others. None reuses nothing."""
+    """Like vLLM's `cache_salt`: reuse prefixes only from calls with the same key. None must reuse nothing."""
 
     @property
     def shaped(self) -> bool:
-        """Whether the request changes the model's own scores."""
+        """Whether a penalty, a constraint or an option of the request changes the model's logits."""
         return bool(parameters_set(self.request, SHAPING))
 
     def asking(self, **changes: Any) -> "Call":
+        """A copy with these fields of the request replaced."""
         return replace(self, request=replace(self.request, **changes))
 
     def unshaped(self) -> "Call":
+        """A greedy copy without penalties, constraint and options."""
         return replace(self, request=without(replace(self.request, sampling=Sampling()), SHAPING))
 
-
-LOOKAHEAD = 16
-"""The most tokens generated in the hope that they equal the given ones."""
-EXACT_PRECISIONS = ("float64", "float32")
 
 Generate = Callable[[Call], Output]
 
@@ -56,7 +60,7 @@ Generate = Callable[[Call], Output]
 def score_by_continuing(
     generate: Generate, call: Call, tokens: Sequence[int], positions: Sequence[int], depth: int
 ) -> list[Row]:
-    """Generate greedily from the first unscored position. The rows hold up to and including the first difference."""
+    """Scores `tokens` from top logprobs: generates greedily from each position that has no row yet."""
     rows: dict[int, Row] = {}
     wanted = set(positions)
     for start in positions:
@@ -73,7 +77,7 @@ def score_by_continuing(
 
 
 def rows_along(output: Output, tokens: Sequence[int]) -> list[Row]:
-    """The rows of an output that also hold for `tokens`."""
+    """The output's top logprobs up to and including its first difference from `tokens`: these score `tokens` too."""
     rows = []
     for own, top, given in zip(output.tokens, output.top_logprobs or (), tokens, strict=False):
         if not top:
@@ -87,7 +91,7 @@ def rows_along(output: Output, tokens: Sequence[int]) -> list[Row]:
 def score_by_replaying(
     generate: Generate, call: Call, tokens: Sequence[int], positions: Sequence[int], info: EngineInfo
 ) -> list[Row]:
-    """Without scores, the only right token is the one that the baseline gives for the same request."""
+    """Scores `tokens` without logprobs: the only right token is the baseline's own for the same request."""
     request = call.request
     if not request.sampling.greedy:
         raise Unsupported("the baseline shows no logprobs for this request, so its samples cannot be judged")
@@ -100,5 +104,5 @@ def score_by_replaying(
 
 
 def only_choice(output: Output, position: int) -> Row:
-    """Past the output's end, its last token stays the only right one."""
+    """A row that allows only the output's token at this position, or its last token past its end."""
     return ((output.tokens[min(position, len(output.tokens) - 1)], 0.0),)

@@ -1,4 +1,4 @@
-"""`Client`, the one class that stands for another project's engine."""
+"""`Client`, the class that speaks one engine's wire format, and the records that it takes and gives."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -21,113 +21,126 @@ from specparity.harness.core.verdicts import Unsupported
 from specparity.harness.prompts import Tokenizer
 
 _SIZES = ("tp", "pp", "dp", "page_size", "chunk_size", "max_total_tokens")
-"""A server's may exceed the reference engine's limits, which is no reason to leave it unjudged."""
+"""Settings whose value on a server may exceed the reference engine's limits. Such a value is ignored."""
 WHOLE_CACHES = ("auto", "float32", "float16", "bfloat16", "bf16")
 """The types of a KV cache that is not quantized."""
 
 
 def not_neutral(settings: Mapping[str, Any], neutral: Mapping[str, tuple[Any, ...]]) -> dict[str, Any]:
-    """Those of the settings that `neutral` names whose value is neither None nor one that it lists."""
+    """The settings that change acceptance: named in `neutral`, with a value that is neither None nor listed there."""
     return {name: settings[name] for name, values in neutral.items() if settings.get(name) not in (None, *values)}
 
 
 @dataclass(frozen=True)
 class Connection:
-    """What the user said about one side of the comparison."""
+    """What the user said about one endpoint, the baseline or the candidate. A client has it as `self.connection`."""
 
     role: str = "candidate"
-    """`baseline`, which must not speculate, or `candidate`."""
+    """`baseline`, which must not speculate, or `candidate`, which is judged."""
     url: str | None = None
+    """`--baseline` or `--candidate`, or the address of a server that specparity started."""
     model: str | None = None
+    """`--model`: a folder or a Hugging Face name."""
     args: Mapping[str, Any] = field(default_factory=dict)
-    """`--candidate-args`, or the side's `args` in a configuration file."""
+    """`--candidate-args`, or the endpoint's `args` in a configuration file. Their meaning is up to the client."""
     adapters: tuple[str, ...] = ()
+    """The LoRA folders or names under `adapters` in a configuration file."""
     device: str = "cpu"
+    """`--device`, for a client that loads the model itself."""
     dtype: str | None = None
+    """`--dtype`, for a client that loads the model itself."""
     timeout: float = 120.0
+    """`--timeout`: the seconds after which a call counts as hung."""
     key_variable: str | None = None
     """The environment variable that holds the API key."""
     may_flush: bool = False
-    """Whether the client may empty caches or reconfigure the engine: we started it, or the user allowed it."""
+    """Whether the client may empty caches or reconfigure the engine: specparity started it, or `--allow-flush`."""
     shared: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
-    """One dictionary for all the clients of a run."""
+    """One dictionary that the baseline's and the candidate's client both see."""
     log: Path | None = None
-    """The file that gets the server's output, if we started it."""
+    """The file that gets the server's output, if specparity started it."""
 
 
 @dataclass(frozen=True)
 class Passes:
-    """An engine's own counts since it started. None stands for one that it does not keep."""
+    """An engine's own counters since it started, from `Client.passes`. None stands for one that it does not keep."""
 
     total: int
     """Decoding steps, each of which serves a whole batch. vLLM adds the steps that only ended a prefill."""
     graphed: int | None
-    """Those that replayed a graph."""
+    """Decoding steps that replayed a graph."""
     padded: int | None = None
     """Replays of a graph that was larger than its batch."""
     preempted: int | None = None
-    """Requests that gave their pages back unfinished, to be read again later."""
+    """Preemptions, which SGLang calls retractions."""
 
 
 class Client(ABC):
-    """One engine with fixed settings. Methods are called from several threads at once."""
+    """Speaks to one engine with fixed settings. Subclass it, and pass `--engine MODULE:CLASS`.
+
+    specparity makes one for the baseline and one for the candidate, each with its `Connection`, and handles
+    concurrency, timeouts and scoring. `describe`, `tokenizer` and `generate` are required. Any exception other than
+    `Refused` and `Unsupported` gives the verdict `engine_error`.
+    """
 
     features: frozenset[Feature] = frozenset()
-    """What the engine can be started with, for a configuration that is `bundled`. It is read before any start."""
+    """For a configuration with `bundled = true`: what the engine offers, read before any server is started."""
     concurrent = True
-    """If it is false, every call comes from one and the same thread, the constructor and `close` included."""
+    """Calls come from several threads at once. If False, all come from one, from the constructor to `close`."""
     depth = 20
-    """How many of the likeliest tokens the engine can list at a position."""
+    """The most top logprobs that the engine lists at a position."""
     bans_eos = False
-    """Whether the engine meets `ignore_eos` by forbidding EOS, and not by generating past it."""
+    """Set this if the engine meets `ignore_eos` by forbidding EOS, and not by generating past it."""
     option_names: tuple[str, ...] = ()
-    """The keys that `EngineInfo.options` may have. Each gets a case, and cases are listed before any engine is up."""
+    """The keys that `EngineInfo.options` may have. Each gets a case, and cases are listed before `describe`."""
     real_tokens = True
     """False when the engine hides its token ids, and the client numbers pieces of text in their place."""
     refusals: tuple[str, ...] = ()
-    """Parts of the exceptions with which the engine, at its start, declines a combination of settings by design."""
+    """Texts of the exceptions with which a server declines settings at start-up. Such a start is `unsupported`."""
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
 
     @abstractmethod
     def describe(self) -> EngineInfo:
-        """Find out what the engine offers. Called once, before anything else."""
+        """What the engine is and offers. It is called once, first, and may take an hour to load a model."""
 
     @abstractmethod
-    def tokenizer(self) -> Tokenizer: ...
+    def tokenizer(self) -> Tokenizer:
+        """The model's tokenizer: any object with the three methods of `Tokenizer`."""
 
     @abstractmethod
     def generate(self, call: Call) -> Output:
-        """Raise `Refused` when the engine rejects the request, and `Unsupported` when it cannot be put to it."""
+        """Serves one request. Raises `Refused` if the engine rejects it, and `Unsupported` if it cannot be sent."""
 
     def abandon(self, call: Call, after: int) -> Output:
-        """Give the request up once `after` tokens have come. Needed for `Feature.ABORT`."""
+        """For `Feature.ABORT`: aborts the request after `after` tokens, and returns those with the reason `abort`."""
         raise Unsupported("the adapter cannot abort a request")
 
     def score(self, call: Call, tokens: Sequence[int], positions: Sequence[int], info: EngineInfo) -> list[Row]:
-        """The likeliest tokens at each of `positions`, given the prompt and `tokens` up to there.
+        """For each n in `positions`, the likeliest tokens after the prompt and `tokens[:n]`. A baseline needs this.
 
-        Their logprobs are those after the request's penalties and options, and before its temperature.
+        The logprobs come after penalties and options, and before temperature. The default calls `generate` with
+        `logprobs`, and without those demands equal outputs. Override it if the engine can score tokens directly.
         """
         if call.shaped or Feature.LOGPROBS not in info.features:
             return score_by_replaying(self.generate, call, tokens, positions, info)
         return score_by_continuing(self.generate, call, tokens, positions, self.depth)
 
     def without_speculation(self) -> "Client | None":
-        """The baseline, for an engine that can serve both sides from one loaded model."""
+        """A baseline client on the same loaded model, for an engine that needs no second server."""
         return None
 
     def stated(self) -> Mapping[str, Any]:
-        """The fields of `Settings` that the engine can report, with the values that took effect."""
+        """The fields of `Settings` that the engine reports about itself, such as `{"num_steps": 3}`."""
         return {}
 
     def acceptance_settings(self) -> Mapping[str, Any]:
-        """The engine's own settings, by name, that make it accept other drafts than its drafter and shape imply."""
+        """The engine's settings that change which drafts it accepts. If there are any, acceptance is not judged."""
         return {}
 
     def effective(self, settings: Settings) -> Settings:
-        """The settings as they took effect."""
+        """`settings` with the values from `stated` put in. There is no need to override it."""
         stated = self.stated()
         try:
             found = replace(settings, **{name: value for name, value in stated.items() if name not in _SIZES})
@@ -141,8 +154,8 @@ class Client(ABC):
         return found
 
     def passes(self) -> Passes | None:
-        """The engine's own count since it started, if it keeps one."""
+        """The engine's counters, if it keeps any. They are the evidence for batching, graphs and preemptions."""
         return None
 
     def close(self) -> None:  # noqa: B027
-        """Release what the client holds."""
+        """Releases what the client holds, at the end of the run."""

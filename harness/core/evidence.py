@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 from enum import StrEnum
-from typing import TYPE_CHECKING
 
 from specparity.engine.settings import TARGET_TRAITS, Settings
 
-if TYPE_CHECKING:
-    pass
-
 
 class Evidence(StrEnum):
+    """An event that a run counts. A case that must see one, and does not, is `not_exercised`."""
+
     ACCEPTED_DRAFTS = "accepted drafts"
     REJECTED_DRAFTS = "rejected drafts"
     EMPTY_DRAFTS = "steps with no draft"
     OFF_FIRST_BRANCH = "paths off the first branch"
+    """Steps in which the tree mattered: the engine accepted a draft that a chain would not have held."""
     OFF_FIRST_BRANCH_IN_BATCH = "paths off the first branch, in a batch, with more nodes than a chain"
+    """Such steps with several requests in the batch, and `num_draft_tokens` above `num_steps + 1`."""
     COUNTED_REQUESTS = "requests whose acceptance equals the oracle's"
     COUNTED_STEPS = "steps counted by the oracle"
+    """Steps whose reported number of accepted drafts was compared with the oracle's."""
     GOLDEN_TOKENS = "tokens held to a golden"
+    """Output tokens that were compared with a stored golden."""
 
     REPLAYS = "graph replays"
     PADDED_DECODE = "padded decode replays"
+    """Replays of a plain decode graph that was captured for a larger batch. The next three count other passes."""
     PADDED_DRAFT = "padded draft replays"
     PADDED_VERIFY = "padded verify replays"
     PADDED_DRAFT_EXTEND = "padded draft-extend replays"
@@ -31,6 +34,7 @@ class Evidence(StrEnum):
     GRAPHED_STEPS = "steps that the server ran under graphs"
     SHARED_STEPS = "steps that a request shared with another"
     EVERY_GRAPH_REPLAYED = "runs that replayed every kind of graph under every LoRA key"
+    """Runs that replayed each kind of graph that they had captured, with and without LoRA adapters."""
 
     ADAPTER_CHANGED_OUTPUT = "outputs that an adapter changed"
     REPLAYS_WITH_ADAPTERS = "replays with adapters"
@@ -39,11 +43,15 @@ class Evidence(StrEnum):
 
     CACHE_HITS = "cache hits"
     UNEQUAL_MATCHES = "prompts that the caches backed to different lengths"
+    """Prompts whose cached prefix had different lengths in the target's and the drafter's cache."""
     SAVED_STATE_HITS = "hits that resumed a saved state"
+    """Cache hits on a hybrid target, which restore a saved recurrent state."""
     EVICTIONS = "evictions under pressure"
     SUPERSEDED = "blocks superseded by a later turn"
+    """Cached blocks that a conversation's next turn dropped, under the `per_conversation` commit policy."""
 
     OVERLAPPED = "steps launched before the last was settled"
+    """Steps that were launched before the host had read the results of the one before."""
     CHUNKED = "prompts read in chunks"
     MIXED_STEPS = "steps that mixed prefill and decoding"
     PREEMPTIONS = "preemptions"
@@ -57,8 +65,10 @@ class Evidence(StrEnum):
     REPLAYED_COLLECTIVES = "collectives replayed by a graph"
     IDLE_STEPS = "steps in which a replica had nothing to do"
     UNEQUAL_PHASES = "steps in which replicas had different passes to run"
+    """Steps in which a busy data-parallel replica also ran a dummy pass, to match another's prefill or decode."""
 
     STOPS_INSIDE_RUNS = "stops inside an accepted run"
+    """Outputs that ended in the middle of a step's accepted tokens, so that the rest had to be dropped."""
     LOGPROBS = "logprobs compared"
     PROMPT_LOGPROBS = "prompt logprobs compared"
     ROUTING = "routing choices compared"
@@ -73,8 +83,11 @@ class Evidence(StrEnum):
     ATTENTION_ROWS = "attention rows compared"
     IDENTICAL_ROWS = "attention rows identical to the same token decoded alone"
     FIRM_STEPS = "steps that no near-tie excuses"
+    """Steps compared with the oracle in which no two drafts scored so close that rounding could change the count."""
     CERTAIN_DRAFTS = "own drafts whose rejection no near-tie would excuse"
+    """Drafts of a target that drafts for itself, whose lead is too clear for rounding to get them rejected."""
     COMPARED_DRAFTS = "accepted drafts compared between equal outputs"
+    """Accepted drafts that were compared between two runs which gave the same tokens."""
     DEEP_RUNS = "steps that accepted four drafts or more"
     PADDED_STEPS = "steps that the server ran under a padded graph"
     LONGER_THAN_A_CHUNK = "prompts longer than the server's chunk size"
@@ -113,7 +126,7 @@ NOT_JUDGED = "not judged under"
 
 
 def evidence_implied(settings: Settings) -> list[Evidence]:
-    """A feature that is switched on must take effect. These show in a trace."""
+    """The evidence that these settings require by themselves: a feature that is switched on must take effect."""
     implied = {
         Evidence.REPLAYS: settings.graphs,
         Evidence.OVERLAPPED: settings.overlap,

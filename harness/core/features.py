@@ -5,68 +5,90 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import TYPE_CHECKING
 
 from specparity.engine.requests import PARAMETERS, Tokens, parameters_set
 from specparity.engine.scenario import Abort, Evict, LoadAdapter, Scenario
 from specparity.engine.settings import Settings
 from specparity.harness.core.verdicts import Unsupported
 
-if TYPE_CHECKING:
-    pass
-
 
 class Feature(StrEnum):
-    """Something that a case may need an engine to do or to show."""
+    """Something that an engine can do or show. A case that needs one which the engine lacks is `unsupported`."""
 
     TRACE = "trace"
+    """Its runs have a `Trace`. Only the reference engine has this."""
     ORACLE = "oracle"
-    """The oracle reads the engine's checkpoints."""
+    """The oracle reads the engine's checkpoints. specparity sets this, and a client does not."""
     ACCEPTANCE = "acceptance"
+    """It fills `Output.acceptance`. Without it, nothing shows that it speculates: see `--assume-speculation`."""
     TREES = "trees"
+    """It drafts with `topk` above 1."""
     GRAPHS = "graphs"
+    """It can replay CUDA graphs. `Client.passes` shows that it did."""
     LORA = "lora"
+    """It applies `Call.adapter`, one of `EngineInfo.adapters`."""
     PREFIX_CACHE = "prefix_cache"
+    """It reuses prefixes as `Call.cache` allows, and fills `Output.cached_tokens`."""
     EVICT = "evict"
+    """It obeys `Evict`. Only the reference engine has this."""
     ABORT = "abort"
+    """Its client implements `Client.abandon`."""
     STOP_TOKENS = "stop_tokens"
+    """It obeys `Request.stop_tokens`."""
     STOP_STRINGS = "stop_strings"
+    """It obeys `Request.stop_strings`."""
     LOGPROBS = "logprobs"
+    """It fills `Output.logprobs` and `Output.top_logprobs`. Without them, outputs must equal the baseline's."""
     PROMPT_LOGPROBS = "prompt_logprobs"
+    """It fills `Output.prompt_logprobs`."""
     SAMPLING = "sampling"
+    """It obeys `temperature`, `top_k` and `top_p`."""
     SEED = "seed"
+    """The same `Sampling.seed` gives the same sample."""
     SCRIPTED_DRAWS = "scripted_draws"
+    """It takes its random numbers from `Sampling.draws`. Only the reference engine has this."""
     PENALTIES = "penalties"
+    """It obeys the repetition, frequency and presence penalties."""
     CONSTRAINTS = "constraints"
+    """It obeys `Request.constraint`."""
 
 
 @dataclass(frozen=True)
 class EngineInfo:
+    """What an engine is and offers, as `Client.describe` returns it."""
+
     name: str
+    """The engine's name, for messages and reports."""
     version: str
+    """Its release, for reports."""
     model: str
+    """The name of the model that it serves, for reports."""
     features: frozenset[Feature]
+    """What it offers. Each feature that is listed must work."""
     precision: str | None = None
+    """Such as `float32`, `bf16`, `fp8` or `Q4_K_M`. It decides the noise allowed. None is taken as bfloat16."""
     eos_tokens: Tokens = ()
+    """The tokens that end an output. An output that stops at any other is reported as wrong."""
     hints: Mapping[Feature, str] = field(default_factory=dict)
     """For a feature that is missing, the flag that would supply it."""
     adapters: tuple[str, ...] = ()
-    """The sources that `LoadAdapter` may name."""
+    """The LoRA adapters that it serves, by the names that `Call.adapter` and `LoadAdapter.source` take."""
     options: Mapping[str, str] = field(default_factory=dict)
     """The engine's own generation options, each with a JSON value worth trying."""
     identity: Mapping[str, str] = field(default_factory=dict)
-    """What the engine says about its model. Two engines that disagree on an entry serve different models."""
+    """Facts about its model, such as its size. A baseline and a candidate that disagree on an entry are refused."""
     vocab_size: int | None = None
+    """Token ids lie below this."""
     context: int | None = None
-    """The most tokens that one request may hold."""
+    """The most tokens of one request, prompt and output together."""
     device: str | None = None
     """Where the engine says that it runs, such as `cuda`."""
     logprobs_after_penalties: bool = False
-    """The logprobs that it returns are taken after the penalties, and not from the model's own logits."""
+    """Set this if its logprobs are taken after the penalties, and not from the model's own logits."""
     clips_last_step: bool = False
-    """Its last step drafts, or counts, no further than the request's limit."""
+    """Set this if its last step drafts, or counts accepted drafts, only up to `max_new_tokens`."""
     drafts_in_first_pass: bool = False
-    """It verifies drafts in the pass over the prompt, and counts that as a step."""
+    """Set this if it verifies drafts in the pass over the prompt, and counts that pass as a step."""
 
 
 _FOR_EVENT = {Abort: Feature.ABORT, Evict: Feature.EVICT, LoadAdapter: Feature.LORA}

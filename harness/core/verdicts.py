@@ -8,6 +8,8 @@ from typing import Any
 
 from specparity.harness.core.evidence import ASSUMED, FROM_OUTSIDE, NOT_SEEN, Evidence
 
+REACH = ("longest_prompt", "longest_output", "most_at_once")
+
 
 class Status(IntEnum):
     OK = 0
@@ -17,33 +19,50 @@ class Status(IntEnum):
     """A feature was not exercised, nothing was judged, the run was cut short, or the device is missing."""
 
 
-REACH = ("longest_prompt", "longest_output", "most_at_once")
-
-
 class Verdict(StrEnum):
+    """How a case ended."""
+
     PASSED = "passed"
+    """Every check held, and all required evidence was seen."""
     WITHIN_NOISE = "within_noise"
+    """It passed, but a token, a draft or a count differed by an amount that rounding explains."""
     FAILED = "failed"
+    """A check or an assertion failed. The run exits with status 1."""
     ENGINE_ERROR = "engine_error"
+    """The engine crashed, hung or answered nonsense. The run exits with status 1."""
     NOT_EXERCISED = "not_exercised"
+    """Nothing failed, but required evidence is missing, so the case shows nothing. The run exits with status 3."""
     WAIVED = "waived"
+    """It failed, and a waiver lists that failure as known."""
     UNSUPPORTED = "unsupported"
+    """The engine lacks what the case needs. This is a skip, unless `--require` names the case."""
 
 
 class Phase(StrEnum):
-    """The part of an engine's step in which a run first left the reference."""
+    """The part of an engine's work in which a run first went wrong. Without a trace it is a best guess."""
 
     WARMUP = "warm-up"
+    """Start-up: warm-up passes and graph capture."""
     CACHE_REUSE = "cache reuse"
+    """Matching a prompt against the prefix cache, and publishing blocks to it."""
     PREFILL = "prefill"
+    """The target's pass over the prompt, which gives the first token."""
     GRAPH_DISPATCH = "graph dispatch"
+    """Choosing a graph for a batch, and filling its input buffers."""
     DRAFT = "draft"
+    """The drafter proposes a chain or a tree."""
     VERIFY = "verify"
+    """The target's pass over the drafts."""
     ACCEPT = "accept"
+    """Choosing the accepted drafts and the bonus token."""
     COMPACT = "compact"
+    """Keeping the KV, tokens and logprobs of the accepted path, and dropping the rest."""
     DRAFT_EXTEND = "draft-extend"
+    """The drafter reads the prompt or the accepted tokens into its own KV cache."""
     STOP = "stop"
+    """Ending an output at an EOS, a stop or its length limit."""
     ACCOUNTING = "accounting"
+    """The scheduler's books: pages, limits and reported counts."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +71,7 @@ class Finding:
 
     phase: Phase
     claim: str
-    """What is wrong, in words that do not vary from case to case."""
+    """What is wrong, in words that do not vary from case to case, so that a waiver can match them."""
     request: str | None = None
     step: int | None = None
     position: int | None = None
@@ -70,7 +89,7 @@ class Finding:
 
     @property
     def title(self) -> str:
-        """The same for every case that went wrong in this way."""
+        """The phase and the claim, by which a report groups its failures."""
         return f"{self.phase}: {self.claim}"
 
     def __str__(self) -> str:
@@ -98,7 +117,7 @@ class EngineError(Exception):
 
 
 class Crash(EngineError):
-    """An engine raised an exception in a place that we can see."""
+    """The reference engine raised an exception, and its traceback tells the phase."""
 
     def __init__(self, message: str, finding: Finding) -> None:
         super().__init__(message, finding)
@@ -113,7 +132,7 @@ class NotExercised(AssertionError):
 
 
 class Unsupported(Exception):
-    """The set-up lacks what the case needs, and the message says what would supply it: verdict `unsupported`."""
+    """The engine lacks what the case needs: verdict `unsupported`. The message should say what would supply it."""
 
 
 class Deferred(Exception):
@@ -125,14 +144,14 @@ class Deferred(Exception):
 
 @dataclass
 class Ledger:
-    """What one case has seen so far."""
+    """What one case has seen so far, over all its runs: evidence, counts and digests for its report."""
 
     evidence: Counter[str] = field(default_factory=Counter)
     required: list[str] = field(default_factory=list)
-    """Evidence that must have been counted by the end. It is weighed last, after every comparison."""
+    """Evidence that must have been counted by the end. It is checked last, after every comparison."""
     tokens_compared: int = 0
     within_noise: bool = False
-    """Some output differed from the reference's choice, by no more than noise explains."""
+    """Some output differed from the scorer's choice, by no more than noise explains."""
     accept_lengths: Counter[int] = field(default_factory=Counter)
     """Steps by their number of accepted drafts, where the engine shows them."""
     accepted: int = 0
@@ -142,19 +161,19 @@ class Ledger:
     outputs: list[str] = field(default_factory=list)
     """A digest of each run's greedy outputs."""
     reach: Counter[str] = field(default_factory=Counter)
-    """The largest value of each of `REACH` in its runs."""
+    """The longest prompt, the longest output and the most requests at once in its runs."""
     choices: dict[Hashable, Any] = field(default_factory=dict)
-    """The greedy choices of its runs on an outside engine, by all that came before them."""
+    """The greedy choices of its runs without a trace, by their prefix. The whole-run check adds up their regret."""
     uncounted: dict[str, str] | None = None
     """After a run without a trace: the evidence that the engine keeps no count of, each with what would supply it."""
     stand_ins: dict[str, str] = field(default_factory=dict)
     """Required evidence that was not observed, with what took its place."""
     trusted: tuple[str, ...] = ()
-    """Evidence that the user vouches for."""
+    """Evidence that `--assume-speculation` takes as seen."""
     patient: bool = False
-    """The case has a waiver, so wrong counts do not end it: a known drafting bug must not hide its later runs."""
+    """Go on after wrong accepted counts. Set under a waiver, so that a known drafting bug hides no later run."""
     wrong_counts: Finding | None = None
-    """The first that it has gone on after."""
+    """The first such finding. The case fails with it at its end."""
 
     def weigh(self) -> None:
         """Raises `NotExercised` if required evidence is missing, or `Unsupported` if only a counter is."""

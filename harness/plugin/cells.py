@@ -1,4 +1,4 @@
-"""The cells in which a suite's test runs.
+"""The decorators that give a test its cells. A cell is one value for each axis, and becomes one case.
 
 An axis that is a field of `Settings` reaches the test through the `settings` fixture, and any other as an argument.
 """
@@ -31,7 +31,7 @@ class Matrix:
     strength: int
 
     def cells(self, options: Options, settable: frozenset[str]) -> list[Cell]:
-        """Real models are slow, so by default they meet each value once. Axes that cannot be set collapse."""
+        """The cells to run. With a server or a real model each value occurs once, and axes it cannot set drop out."""
         slow = options.outside or options.model is not None
         axes, strength = dict(self.axes), 1 if slow else self.strength
         if options.full:
@@ -52,7 +52,7 @@ class Listed:
         return list(dict.fromkeys(name for cell in (*self.default, *self.full) for name in cell))
 
     def cells(self, options: Options, settable: frozenset[str]) -> list[Cell]:
-        """By default, a real model meets the first cell alone."""
+        """The cells to run. With `--model` and without `--full`, only the first."""
         cells = [*self.default, *self.full] if options.full else self.default[: 1 if options.model else None]
         possible = ({name: value for name, value in cell.items() if name in settable} for cell in cells)
         return list({cell_id(cell): cell for cell in possible}.values())
@@ -90,28 +90,32 @@ def _mark(axes: Mapping[str, Sequence[Any]], strength: int) -> pytest.MarkDecora
 
 
 def matrix(**axes: Sequence[Any]) -> pytest.MarkDecorator:
-    """Runs a test in every combination of the axes' values that can occur."""
+    """Runs a test in every possible combination of the axes' values, as in `@matrix(topk=[1, 4], graphs=[True])`.
+
+    An axis that is a field of `Settings` arrives in the `settings` fixture, and any other as an argument. With a server
+    or `--model`, each value only occurs once by default, and settings that cannot be set are dropped.
+    """
     return _mark(axes, len(axes))
 
 
 def pairs(**axes: Sequence[Any]) -> pytest.MarkDecorator:
-    """Runs a test so that every pair of values that can occur together does; under `--full`, every triple."""
+    """As `matrix`, but only so that every pair of values occurs together; under `--full`, every triple."""
     return _mark(axes, 2)
 
 
 def each(**axes: Sequence[Any]) -> pytest.MarkDecorator:
-    """Runs a test so that every value occurs; under `--full`, every pair."""
+    """As `matrix`, but only so that every value occurs; under `--full`, every pair."""
     return _mark(axes, 1)
 
 
 def listed(*cells: Cell, full: Sequence[Cell] = ()) -> pytest.MarkDecorator:
-    """Runs a costly test in just these cells of settings; under `--full`, in those too."""
+    """Runs a costly test in just these dicts of settings; under `--full`, also in those of `full`."""
     mark: pytest.MarkDecorator = getattr(pytest.mark, MARK)
     return mark(Listed(cells, full))
 
 
 def cell_id(cell: Cell) -> str:
-    """Axes at their default are left out, so that a new axis renames nothing."""
+    """The part of a case id in brackets. Axes at their default are left out, so that a new axis renames nothing."""
     shown = {name: value for name, value in cell.items() if name not in DEFAULTS or value != DEFAULTS[name]}
     return ",".join(f"{name}={'none' if value is None else value}" for name, value in shown.items()) or "default"
 
@@ -128,7 +132,7 @@ def settable_axes(options: Options) -> frozenset[str]:
 
 
 def cover(axes: Mapping[str, Sequence[Any]], strength: int, possible: Callable[[Cell], bool]) -> list[Cell]:
-    """Greedy and deterministic. A partial cell that is `possible` must have a possible completion."""
+    """Cells in which all values of any `strength` axes meet. `possible` says if a partial cell can be completed."""
     names, sizes = list(axes), [len(values) for values in axes.values()]
     strength = min(strength, len(names))
     if not strength:

@@ -28,13 +28,14 @@ LENGTH = 8
 
 
 class ClientTests:
-    """A feature that `describe` leaves out is skipped. One that it lists must work."""
+    """pytest tests of a `Client`. Subclass it as `TestMyClient`. Features that `describe` leaves out are skipped."""
 
     def make_client(self) -> Client:
+        """Required: your client, on an engine without speculation."""
         raise NotImplementedError("return your client from make_client")
 
     def make_speculating_client(self) -> Client | None:
-        """The same engine with a drafter, on which the conventions of its counts are verified."""
+        """Optional: a client on the same engine with a drafter, to verify how it counts accepted drafts."""
         return None
 
     @pytest.fixture(scope="class")

@@ -105,13 +105,14 @@ def specparity_runner(pytestconfig: pytest.Config) -> Iterator[CaseRunner]:
 
 @pytest.fixture
 def ledger(request: pytest.FixtureRequest) -> Ledger:
+    """The case's `Ledger`, whose `evidence` counts what all its runs have exercised."""
     request.node.stash[LEDGER] = ledger = Ledger()
     return ledger
 
 
 @pytest.fixture
 def settings(specparity_runner: CaseRunner, specparity_cell: Cell) -> Settings:
-    """The engine's settings in this cell of the matrix."""
+    """The case's `Settings`: the engine's usual ones, with the values that `matrix` chose for this case."""
     axes = {name: value for name, value in specparity_cell.items() if name in DEFAULTS}
     info = specparity_runner.subject.driver.describe()
     if axes.get("topk", 1) > 1 and not specparity_runner.options.outside:
@@ -121,7 +122,11 @@ def settings(specparity_runner: CaseRunner, specparity_cell: Cell) -> Settings:
 
 @pytest.fixture
 def run(request: pytest.FixtureRequest, specparity_runner: CaseRunner, ledger: Ledger) -> Callable[..., JudgedRun]:
-    """`run(settings, scenario)` plays a scenario and holds it to every check."""
+    """`run(settings, scenario)` plays a scenario from cold caches, checks it, and returns a `JudgedRun`.
+
+    Every token, stop, logprob and accepted count is checked, so a test needs no assertion to fail on a wrong one. With
+    a drafter, some draft must be accepted by the end of the case.
+    """
     if isinstance(specparity_runner.subject.driver, TakesTurns):
         specparity_runner.subject.driver.begin_case(request.node.nodeid)
     return partial(specparity_runner.candidate, ledger)
@@ -129,12 +134,13 @@ def run(request: pytest.FixtureRequest, specparity_runner: CaseRunner, ledger: L
 
 @pytest.fixture
 def baseline(specparity_runner: CaseRunner, run: object, ledger: Ledger) -> Callable[[Settings, Scenario], JudgedRun]:
-    """Like `run`, for a run to compare with: it is shared between cases and counts as no evidence."""
+    """`baseline(settings, scenario)` is `run` for a run to compare with. Cases share it, and it adds no evidence."""
     return partial(specparity_runner.baseline, ledger)
 
 
 @pytest.fixture
 def workloads(specparity_runner: CaseRunner, settings: Settings) -> Workloads:
+    """A `Workloads`, which builds scenarios from prompts that suit the model."""
     subject = specparity_runner.subject
     return Workloads(subject.prompts, subject.driver.describe(), subject.decode, settings.drafter)
 
@@ -148,7 +154,7 @@ def specparity_no_engine(pytestconfig: pytest.Config) -> None:
 
 @pytest.fixture
 def oracle_golden(specparity_no_engine: None, specparity_runner: CaseRunner) -> Callable[[str], dict[str, Any]]:
-    """What the oracle says today about the golden of that name."""
+    """`oracle_golden(name)` computes one of `GOLDENS` afresh with the oracle."""
     from specparity.harness.checks.goldens import writing
 
     return partial(writing.oracle_golden, specparity_runner.subject)
@@ -156,6 +162,7 @@ def oracle_golden(specparity_no_engine: None, specparity_runner: CaseRunner) -> 
 
 @pytest.fixture
 def stored_golden(snapshot: SnapshotAssertion) -> Callable[[str], SnapshotAssertion]:
+    """`stored_golden(name)` is that golden's stored snapshot, to compare with by `==`."""
     from specparity.harness.checks.goldens.writing import stored
 
     return partial(stored, snapshot)
@@ -163,6 +170,8 @@ def stored_golden(snapshot: SnapshotAssertion) -> Callable[[str], SnapshotAssert
 
 @pytest.fixture
 def assert_attention(specparity_no_engine: None, ledger: Ledger) -> Callable[..., None]:
+    """`assert_attention(settings, kind, window, padding)` compares the attention kernel with float64 answers."""
+
     def check(*problem: Any) -> None:
         from specparity.harness.drivers.reference import attention
 
@@ -173,13 +182,13 @@ def assert_attention(specparity_no_engine: None, ledger: Ledger) -> Callable[...
 
 @pytest.fixture
 def require(ledger: Ledger) -> Callable[..., None]:
-    """`require(*evidence)` names what must have happened by the end of the case."""
+    """`require(*evidence)` names each `Evidence` that the case must see by its end, or be `not_exercised`."""
     return lambda *evidence: ledger.required.extend(evidence)
 
 
 @pytest.fixture
 def needs(specparity_runner: CaseRunner, ledger: Ledger) -> Callable[..., None]:
-    """`needs(*features)` makes the case `unsupported` on an engine that lacks one."""
+    """`needs(*features)` makes the case `unsupported` on an engine that lacks one of them."""
 
     def check(*features: Feature) -> None:
         check_offered(specparity_runner.subject.driver.describe(), features)
@@ -189,7 +198,7 @@ def needs(specparity_runner: CaseRunner, ledger: Ledger) -> Callable[..., None]:
 
 @pytest.fixture(scope="session")
 def specparity_cpu_runner(specparity_runner: CaseRunner) -> Callable[[Path | None, Path | None], CaseRunner]:
-    """It follows the run's own examiner, which has planted the faults in this process."""
+    """Makes a float64 CPU runner for given folders. It depends on `specparity_runner`, which plants the faults."""
     from specparity.harness.judging.by_oracle import reference_subject
     from specparity.harness.judging.case_runner import CaseRunner
 
@@ -206,9 +215,9 @@ def specparity_cpu_runner(specparity_runner: CaseRunner) -> Callable[[Path | Non
 def serve(
     specparity_cpu_runner: Callable[[Path | None, Path | None], CaseRunner], ledger: Ledger
 ) -> Callable[..., JudgedRun]:
-    """`serve(scenario, model, draft, **settings)` is `run` on these folders.
+    """`serve(scenario, model, draft, **settings)` is `run` on the reference engine with these checkpoint folders.
 
-    The host decides what is loaded and accepted, so it computes on the CPU in float64 whatever the run's device.
+    It is for tests of what is loaded or refused, so it computes on the CPU in float64 whatever the run's device.
     """
 
     def run(scenario: Scenario, model: Path | None = None, draft: Path | None = None, **settings: Any) -> JudgedRun:
@@ -221,7 +230,7 @@ def serve(
 
 @pytest.fixture
 def edited(tmp_path: Path) -> Callable[..., Path]:
-    """`edited(name, tensors, **config)` is a changed copy of a bundled checkpoint."""
+    """`edited(name, tensors, **config)` copies a bundled model, with `tensors(weights)` and these config entries."""
     from specparity.harness.drivers.folders import edited_copy
 
     return partial(edited_copy, tmp_path)
@@ -229,7 +238,7 @@ def edited(tmp_path: Path) -> Callable[..., Path]:
 
 @pytest.fixture
 def refused(specparity_cpu_runner: object, ledger: Ledger) -> Callable[[str], AbstractContextManager[None]]:
-    """`with refused(cause)` wants its block to be refused in one line that holds these words."""
+    """`with refused(cause):` expects the reference engine to refuse the block, in one line that holds `cause`."""
     ledger.required.append(Evidence.REFUSALS)
 
     @contextmanager
@@ -275,7 +284,7 @@ def replayed(specparity_replayed: Callable[[Path], JudgedRun]) -> Callable[[Path
 
 @pytest.fixture
 def engine_option(request: pytest.FixtureRequest, specparity_runner: CaseRunner) -> tuple[str, str]:
-    """One of the engine's own generation options, as its name and a JSON value. Each gets a case."""
+    """One pair for `Request.options`. The test gets a case for each of `Client.option_names`."""
     info = specparity_runner.subject.driver.describe()
     if request.param not in info.options:
         raise Unsupported(f"{info.name} {info.version} does not offer {request.param} for this model")
@@ -284,7 +293,7 @@ def engine_option(request: pytest.FixtureRequest, specparity_runner: CaseRunner)
 
 @pytest.fixture
 def scored_outputs(specparity_runner: CaseRunner, ledger: Ledger) -> Recorded:
-    """Outputs that the reference has scored: the recording's, or else the baseline's in the controls."""
+    """Outputs that the baseline or the recording has scored. `assert_same_scores()` has the candidate score them."""
     from specparity.harness.judging.by_baseline import BaselineSubject
     from specparity.harness.judging.regression import Recorded
 
@@ -294,13 +303,13 @@ def scored_outputs(specparity_runner: CaseRunner, ledger: Ledger) -> Recorded:
 
 @pytest.fixture
 def recording(scored_outputs: Recorded) -> Recorded:
-    """The same, for a case that exists only with `--recording`."""
+    """`scored_outputs` for cases that need `--recording`, with `scenarios` and `assert_acceptance_held(outputs)`."""
     return scored_outputs
 
 
 @pytest.fixture
 def whole_run(specparity_runner: CaseRunner, ledger: Ledger) -> WholeRun:
-    """The greedy tokens of all the case's runs together."""
+    """Against a baseline: `assert_regret_is_noise()` judges the greedy tokens of all the case's runs together."""
     from specparity.harness.judging.regression import WholeRun
 
     return WholeRun(specparity_runner.subject, ledger)

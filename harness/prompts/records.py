@@ -1,16 +1,13 @@
-"""A prompt as its author wrote it, and what turns it into token ids."""
+"""Prompts as their author wrote them, the `Tokenizer` that encodes them, and the groups that workloads draw from."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from specparity.engine.errors import InputError, insist
 from specparity.engine.requests import Tokens
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True)
@@ -23,25 +20,29 @@ class Message:
 
 @dataclass(frozen=True)
 class Chat:
-    """Turns up to the one that the model is to answer."""
+    """A chat prompt: its turns up to the one that the model is to answer."""
 
     messages: tuple[Message, ...]
+    """Each has a `role` and a `content`."""
     tools: tuple[dict[str, Any], ...] = field(default=(), hash=False)
     """The functions that the model may call, as in OpenAI's API. A chat template takes them as `tools`."""
 
     def as_json(self) -> list[dict[str, Any]]:
+        """The messages as OpenAI's API and transformers' `apply_chat_template` take them."""
         return [{"role": message.role, "content": message.content, **message.extra} for message in self.messages]
 
 
 class Tokenizer(Protocol):
+    """What `Client.tokenizer` returns. Any object with these methods will do."""
+
     def encode(self, text: str) -> Tokens:
-        """As the model expects a prompt: with its BOS, if it uses one."""
+        """The token ids of a prompt, with the model's BOS if it uses one."""
 
     def encode_chat(self, chat: Chat) -> Tokens:
-        """Through the model's own template, ending where the answer begins. Raises `InputError` without one."""
+        """The ids of the chat through the model's template, up to the answer. Only chats in `--prompts` need it."""
 
     def decode(self, tokens: Tokens) -> str:
-        """Without special tokens."""
+        """The text of these tokens, without special tokens."""
 
 
 @dataclass(frozen=True)
@@ -70,16 +71,17 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Prompts:
-    """Token ids for the subject's model. No group is empty, and a workload takes as many as there are."""
+    """`workloads.prompts`: token ids that suit the model being judged, in groups. Their numbers vary."""
 
     short: tuple[Tokens, ...]
+    """Prompts of up to 32 tokens. This and the next three groups are never empty."""
     long: tuple[Tokens, ...]
-    """More than 32 tokens each."""
+    """Prompts of more than 32 tokens."""
     repetitive: tuple[Tokens, ...]
-    """Prompts whose continuation every drafter of this subject often gets right."""
+    """Prompts whose continuation any drafter often gets right. Include one, so that drafts are accepted."""
     odd: tuple[Tokens, ...]
     """Legal but unusual: one token, special tokens inside, pieces of characters."""
     new_tokens: int
-    """How many tokens a request can afford."""
+    """The usual length of an output, of which `workloads.request` takes a share."""
     revealing: tuple[Tokens, ...] = ()
-    """Prompts that were chosen for their long accepted runs, and for how many faults change their counts."""
+    """On the bundled models: prompts with long accepted runs, whose counts the most drafting faults change."""

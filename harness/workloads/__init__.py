@@ -1,4 +1,4 @@
-"""Scenarios, built from whatever prompts a subject has."""
+"""Workloads: scenarios that are built from the prompts of whichever model is judged."""
 
 from collections.abc import Callable, Mapping
 
@@ -35,17 +35,23 @@ NAMED: dict[str, Callable[[Builder], Scenario]] = {
 
 
 class Workloads(Builder):
+    """The `workloads` fixture. `workloads["short"]` is a named scenario, and the methods build others."""
+
     def __getitem__(self, name: str) -> Scenario:
         return NAMED[name](self)
 
     def three_adapters(self) -> tuple[str, ...]:
+        """Three of the engine's LoRA adapters. With fewer, the case is `unsupported`."""
         return lora.three_adapters(self)
 
     def stopping(self, kind: str, unstopped: Mapping[str, Output]) -> Scenario:
+        """Requests that stop early by `length`, `token`, `string` or `eos`, from the outputs of `"unstopped"`."""
         return stops.stopping(self, kind, unstopped)
 
     def extended(self, scenario: Scenario, outputs: Mapping[str, Output]) -> Scenario:
+        """The scenario, then requests whose prompts are its prompts and outputs with a few other tokens added."""
         return stops.extended(self, scenario, outputs)
 
     def revisited(self, scenario: Scenario, outputs: Mapping[str, Output]) -> Scenario:
+        """The scenario, then turns that go on from the start, the middle and the end of each of its outputs."""
         return prefixes.revisited(self, scenario, outputs)

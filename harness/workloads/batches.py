@@ -8,23 +8,25 @@ from specparity.harness.workloads.builder import REPEATING_ADAPTER, Builder
 
 
 def short(make: Builder) -> Scenario:
+    """Up to eight short prompts, submitted together."""
     return make.scenario(
         make.requests("short", (*make.prompts.short, make.prompts.repetitive[0])[-8:], make.ample(0.6))
     )
 
 
 def long(make: Builder) -> Scenario:
-    """A chat model would end most of these documents at once."""
+    """The long prompts, submitted together. They ignore EOS, as a chat model would end most of them at once."""
     prompts = (*make.prompts.long, make.prompts.repetitive[0])
     return make.scenario(make.requests("long", prompts, make.ample(0.8), ignore_eos=True))
 
 
 def odd(make: Builder) -> Scenario:
+    """The unusual prompts, submitted together."""
     return make.scenario(make.requests("odd", (*make.prompts.odd, make.prompts.repetitive[0]), 0.4))
 
 
 def concurrent(make: Builder) -> Scenario:
-    """More requests than seats, which arrive while others run and finish at different times."""
+    """Requests that arrive in three waves while others run, and finish at different times."""
     prompts = (*make.prompts.repetitive, make.prompts.long[0], *make.prompts.short[:4])
     shares = cycle((0.8, 0.4, 0.6, 1.0))
     requests = [make.request(f"r{n}", prompt, next(shares)) for n, prompt in enumerate(prompts)]
@@ -32,7 +34,7 @@ def concurrent(make: Builder) -> Scenario:
 
 
 def wide(make: Builder) -> Scenario:
-    """A batch of production size, in which some requests race to publish the same blocks."""
+    """A batch of 32 requests, of which some have the same prompt and so race to cache the same blocks."""
     return make.scenario(make.requests("r", make.some(32), ignore_eos=True))
 
 
@@ -48,7 +50,7 @@ def tide(make: Builder) -> Scenario:
 
 
 def mixed(make: Builder) -> Scenario:
-    """Every kind of request in one batch, with prefixes to reuse."""
+    """Logprobs, LoRA, a constraint, an abort, sampling and penalties in one run, with prefixes to reuse."""
     document, brief, ask = make.prompts.long[0], make.some(4), make.request
     adapted, repeating = (name if name in make.info.adapters else None for name in ("lora_a", REPEATING_ADAPTER))
     penalties = Sampling(repetition_penalty=1.3, frequency_penalty=0.4)

@@ -18,53 +18,58 @@ LONGEST_SHARE = 2
 @dataclass(frozen=True)
 class Builder:
     prompts: Prompts
+    """The prompts to build requests from."""
     info: EngineInfo
+    """What the engine offers."""
     decode: Callable[[Tokens], str]
+    """Turns token ids into text."""
     drafter: str | None
+    """The case's `Settings.drafter`."""
 
     @property
     def default_adapter(self) -> str | None:
-        """The bundled targets never repeat themselves, which leaves a lookup nothing to find, but for this adapter."""
+        """For `ngram` on the bundled models, a LoRA adapter that makes the output repeat, so that lookups succeed."""
         return REPEATING_ADAPTER if self.drafter == "ngram" and REPEATING_ADAPTER in self.info.adapters else None
 
     @property
     def logprobs(self) -> int | None:
-        """For a request that should return logprobs where the engine can."""
+        """A value for `Request.logprobs`: 0 if the engine returns logprobs, and None otherwise."""
         return 0 if Feature.LOGPROBS in self.info.features else None
 
     def request(self, id: str, prompt: Tokens, share: float = 1.0, **fields: Any) -> Request:
-        """A request for this `share` of the tokens that the subject can afford."""
+        """A `Request` with these `fields`, whose `max_new_tokens` is this `share` of `prompts.new_tokens`."""
         tokens = max(2, round(share * self.prompts.new_tokens))
         return Request(id, prompt, **{"max_new_tokens": tokens, "adapter": self.default_adapter, **fields})
 
     def requests(self, name: str, prompts: Iterable[Tokens], share: float = 1.0, **fields: Any) -> list[Request]:
+        """One `request` for each prompt. Their ids are `name` with 0, 1, 2 and so on appended."""
         return [self.request(f"{name}{n}", prompt, share, **fields) for n, prompt in enumerate(prompts)]
 
     def ample(self, share: float) -> float:
-        """Without the oracle a wrong step shows only where it changes a token, so the main outputs run longer."""
+        """`share`, or 2 without the oracle: a wrong step then shows only if it changes a token, which takes longer."""
         return share if Feature.ORACLE in self.info.features else LONGEST_SHARE
 
     def witness(self, name: str, share: float) -> list[Request]:
-        """A request that any drafter gets right. An engine on its own models may have one that only looks up."""
+        """One request on a repetitive prompt, so that even an n-gram drafter is accepted. Empty with the oracle."""
         return [] if Feature.ORACLE in self.info.features else [self.request(name, self.prompts.repetitive[0], share)]
 
     @property
     def swayable(self) -> tuple[Tokens, ...]:
-        """Two prompts for a mild penalty. A real model is too sure of a repetition to be swayed, so one is prose."""
+        """Two prompts on which a mild penalty changes the greedy output."""
         loops = self.prompts.repetitive
         return loops[:2] if Feature.ORACLE in self.info.features else (loops[0], self.prompts.short[0])
 
     @property
     def revealing(self) -> tuple[Tokens, ...]:
-        """Eight prompts on which a wrong draft is the likeliest to change a count."""
+        """Eight prompts on which a wrong draft is the likeliest to change the accepted counts."""
         return self.prompts.revealing or tuple(self.some(8))
 
     def some(self, count: int) -> list[Tokens]:
-        """That many short prompts, which repeat if the subject has too few."""
+        """That many short and repetitive prompts. They repeat if there are too few."""
         return list(islice(cycle((*self.prompts.short, *self.prompts.repetitive)), count))
 
     def scenario(self, *parts: ScenarioEvent | Request | Iterable[ScenarioEvent | Request]) -> Scenario:
-        """A request stands for its submission. The engine's adapters that requests name are loaded first."""
+        """A `Scenario` of events, requests and lists of them. It submits each request, and loads its adapter first."""
         flat = [one for part in parts for one in (part if isinstance(part, Iterable) else [part])]
         events = [Submit(one) if isinstance(one, Request) else one for one in flat]
         named = {event.request.adapter for event in events if isinstance(event, Submit)}

@@ -20,7 +20,7 @@ def three_adapters(make: Builder) -> tuple[str, ...]:
 
 
 def toggle(make: Builder) -> Scenario:
-    """Base, A, base, B and a mixed batch, on the same prompts. Each batch shrinks to one request."""
+    """Batches on the base model, adapter A, the base again, adapter B and a mix. Each shrinks to one request."""
     a, b = _two_adapters(make)
     turns: dict[str, list[str | None]] = {
         "base": [None] * 3,
@@ -39,7 +39,7 @@ def toggle(make: Builder) -> Scenario:
 
 
 def swap(make: Builder) -> Scenario:
-    """One name stands for other weights in turn, also while a request runs, and there are more adapters than slots."""
+    """One adapter name is bound to other weights while a request runs, with more adapters than LoRA slots."""
     a, b, c = three_adapters(make)
     prompt = make.prompts.long[0][:20]
     return make.scenario(

@@ -11,20 +11,20 @@ _SHARE = 0.3
 
 
 def repeat(make: Builder) -> Scenario:
-    """The same prompts again, of which one ends exactly at a block boundary."""
+    """Prompts from a cold cache, and then the same again. One ends exactly at a block boundary."""
     prompts = (make.prompts.long[0], make.prompts.long[-1][:32])
     cold, warm = (make.requests(name, prompts, _SHARE) + make.witness(name, _SHARE) for name in ("cold", "warm"))
     return make.scenario(cold, Wait(), warm)
 
 
 def brief(make: Builder) -> Scenario:
-    """Answers of a step or two, cold and warm. In bfloat16, near-ties can explain any histogram of a longer one."""
+    """Outputs of five tokens, cold and then warm. In bfloat16, near-ties can explain any counts of a longer output."""
     cold, warm = (make.requests(name, make.revealing, max_new_tokens=5, ignore_eos=True) for name in ("cold", "warm"))
     return make.scenario(cold, Wait(), warm)
 
 
 def again(make: Builder) -> Scenario:
-    """One request at a time, so that each hit has one source: two prompts on which drafts are accepted, twice each."""
+    """Two prompts twice each, one request at a time, so that each cache hit has one source."""
     loop = make.prompts.repetitive[0]
     prompts = (make.prompts.long[0] + loop,) * 2 + (loop,) * 2
     return make.scenario(*((request, Wait()) for request in make.requests("r", prompts, 0.6)))
@@ -45,19 +45,22 @@ def _evicting(make: Builder, cache: CacheName) -> Scenario:
 
 
 def evict_target(make: Builder) -> Scenario:
+    """Prompts are cached, and come again after part and then all of the target's cache was evicted."""
     return _evicting(make, "target")
 
 
 def evict_draft(make: Builder) -> Scenario:
+    """As `evict_target`, for the drafter's cache."""
     return _evicting(make, "draft")
 
 
 def evict_state(make: Builder) -> Scenario:
+    """As `evict_target`, for the saved recurrent states of a hybrid target."""
     return _evicting(make, "state")
 
 
 def racing(make: Builder) -> Scenario:
-    """A prompt comes again while it is still being read, and then a conversation takes another turn."""
+    """A prompt comes again while its first request still runs, and then a conversation takes another turn."""
     prompt, tail = make.prompts.long[0], make.prompts.repetitive[0][:4]
     talk = "talk" if Feature.TRACE in make.info.features else None  # No server's API names a conversation.
     return make.scenario(

@@ -6,7 +6,7 @@ from specparity.harness.workloads.builder import Builder
 
 
 def crowd(make: Builder) -> Scenario:
-    """Requests that start small and outgrow a tight pool, with a shared prefix, and one that is aborted meanwhile."""
+    """Six requests that outgrow a small `max_total_tokens`. Some share a prefix, and one is aborted."""
     shared = make.prompts.long[0][:16]
     prompts = [shared + prompt[:2] if n % 2 else prompt for n, prompt in enumerate(make.some(6))]
     requests = make.requests("r", prompts, 0.7, ignore_eos=True)
@@ -14,7 +14,7 @@ def crowd(make: Builder) -> Scenario:
 
 
 def aborts(make: Builder) -> Scenario:
-    """One is aborted before it starts, one in prefill, some while decoding and one in its last step."""
+    """Requests are aborted before they start, in prefill, while decoding and in their last step. Others run on."""
     doomed = make.requests("doomed", (make.prompts.long[0], *make.some(3)), ignore_eos=True)
     brief, survivors = make.request("brief", make.some(1)[0], max_new_tokens=2), make.prompts.repetitive[:2]
     return make.scenario(

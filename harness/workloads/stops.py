@@ -13,7 +13,7 @@ OFFSETS = range(1, 8)
 
 
 def unstopped(make: Builder) -> Scenario:
-    """Its outputs tell where stops can be put."""
+    """Requests without stops. `workloads.stopping` places stops in their outputs."""
     return make.scenario(make.requests("free", (*make.prompts.repetitive, *make.prompts.odd), 0.6))
 
 
@@ -48,7 +48,7 @@ KINDS: dict[str, Callable[[Builder, Request, Tokens], Iterator[Request]]] = {
 
 
 def stopping(make: Builder, kind: str, outputs: Mapping[str, Output]) -> Scenario:
-    """`outputs` are those of `unstopped`."""
+    """Requests with a stop of this kind at each of the first offsets of `outputs`, which are those of `unstopped`."""
     groups = (list(KINDS[kind](make, request, outputs[request.id].tokens)) for request in unstopped(make).requests)
     # All of a group's requests stop at the same EOS, which the drafter may miss, so that kind needs more groups.
     wanted = len(make.prompts.repetitive) // (1 if kind == "eos" else 3)

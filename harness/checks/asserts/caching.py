@@ -30,10 +30,10 @@ def _with_history(run: JudgedRun) -> Iterator[tuple[RequestStory, list[RequestSt
 
 
 def assert_hits_are_whole(run: JudgedRun, plain: JudgedRun) -> None:
-    """A hit covers no more than was computed, and falls short of plain decoding's by a block and a token at most.
+    """Each cache hit is no longer than what was cached, and about as long as in `plain`, the run without a drafter.
 
-    A drafter needs the target's state at the last reused position, which may cost that much. Among requests that run
-    together the order is the engine's, so only what had ended before a request came must be reused.
+    It may be a block and a token shorter, since a drafter needs the target's state at the last reused position. Only
+    prefixes of requests that had ended before a request came must be reused.
     """
     hits = {id: output.cached_tokens or 0 for id, output in plain.outputs.items()}
     block = math.gcd(*hits.values())
@@ -47,7 +47,7 @@ def assert_hits_are_whole(run: JudgedRun, plain: JudgedRun) -> None:
 
 
 def assert_repeats_accept_as_many(run: JudgedRun) -> None:
-    """Of two equal outputs, the later may accept more drafts, as some drafters remember, and fewer only by noise."""
+    """A request that repeats an earlier one of the run accepts as many drafts, within noise. It may accept more."""
     cold: dict[object, RequestStory] = {}
     pairs = []
     for story in run.stories.values():
@@ -59,9 +59,9 @@ def assert_repeats_accept_as_many(run: JudgedRun) -> None:
 
 
 def assert_pool_is_whole(play: Callable[[Scenario], JudgedRun], history: Scenario, large: Request) -> None:
-    """A request that nearly fills the pool is served from a fresh engine, and again after the `history`.
+    """No KV blocks leak: `large`, a request that nearly fills the pool, is still served after `history`.
 
-    Each is played alone first, so that a hang or a crash of the two together can only come from what was left.
+    `play` is `run` with its settings bound. Each part is played alone first, so only a leak can fail the two together.
     """
     play(Scenario.together(large))
     play(history)

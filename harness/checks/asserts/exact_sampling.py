@@ -23,7 +23,7 @@ Draws = tuple[float, float]
 
 
 def _distribution(story: RequestStory, index: int) -> dict[int, float]:
-    """From the engine's own logits, which have been held to the oracle's, so that 16-bit runs are exact too."""
+    """The target's top tokens and their shares, from the engine's own logits, so that 16-bit runs are exact too."""
     logits = token_logits(story)[index].astype(float)
     ids = (-logits).argsort(kind="stable")[None]
     shares = sampling_distribution(logits[ids], ids, story.request.sampling)
@@ -37,7 +37,7 @@ def _intervals(cuts: set[float], inset: float) -> list[tuple[float, tuple[float,
 
 
 def _probes(shares: list[float], inset: float) -> list[tuple[float, Draws]]:
-    """Two opposite corners of each box, each weighing half of it. A cut that is misplaced moves one of them."""
+    """The draws to try, with their weights: two opposite corners of each box. A misplaced cut moves one of them."""
     sums = {sum(some) for count in (1, 2) for some in combinations(shares, count)}
     ratios = {one / (one + other) for one, other in permutations(shares, 2) if one + other}
     boxes = product(_intervals(sums, inset), _intervals(sums | ratios, inset))
@@ -45,13 +45,16 @@ def _probes(shares: list[float], inset: float) -> list[tuple[float, Draws]]:
 
 
 def _reach(story: RequestStory) -> tuple[int, int]:
-    """Drafts accepted, then how far from a chain's rows they were stored."""
+    """Sorts requests by their accepted drafts, then by how far from the first branch those lay."""
     paths = [event.path[: len(story.tokens) - event.root] for event in story.decodes]
     return sum(len(path) - 1 for path in paths), sum(node - depth for path in paths for depth, node in enumerate(path))
 
 
 def assert_exact_distribution(play: Callable[[Scenario], JudgedRun], request: Request, positions: int) -> None:
-    """Enumerates each of the first output tokens, after draws that led deepest into the tree, and furthest aside."""
+    """The first `positions` tokens after prefill have exactly the target's distribution. Needs scripted draws.
+
+    `play` is `run` with its settings bound. Each position is tested after the draws that led deepest into the tree.
+    """
 
     def scripted(id: str, draws: tuple[Draws, ...]) -> Request:
         sampling = replace(request.sampling, top_k=VOCABULARY, draws=draws)

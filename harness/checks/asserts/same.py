@@ -1,6 +1,6 @@
-"""Two runs of one engine, in settings that must change nothing.
+"""Comparisons of two runs of one engine, in settings that must change neither tokens nor acceptance.
 
-Each has been held to the reference already. Where only noise bounds their difference, nothing more can be said.
+Each run has passed the scorer already, so tokens that differ within noise are no failure here.
 """
 
 from __future__ import annotations
@@ -28,10 +28,12 @@ if TYPE_CHECKING:
 _MOVED_BY_NOISE = 0.9
 """Noise moves fewer than this share of seeded samples, unless logprobs change by more than `_WANDERING`."""
 _WANDERING = 0.05
+MOST_ALONE = 8
+"""How many of a run's requests are sent again, each on its own."""
 
 
 def _comparable(run: JudgedRun, other: JudgedRun) -> Iterator[tuple[RequestStory, RequestStory]]:
-    """Sampled tokens depend on the drafts, so they are compared only under the same drafter and tree."""
+    """The requests that both runs finished. Sampled ones count only under the same drafter and tree, with a seed."""
     same_drafts = (run.settings.drafter, run.settings.shape) == (other.settings.drafter, other.settings.shape)
     for id, story in run.stories.items():
         twin = other.stories.get(id)
@@ -62,7 +64,7 @@ def _scores_wander(run: JudgedRun, story: RequestStory) -> bool:
 
 
 def _assert_seeds_decide(run: JudgedRun, other: JudgedRun, pairs: list[tuple[RequestStory, RequestStory]]) -> None:
-    """Noise can move a sample, but not nearly every one of many when nothing at all has changed."""
+    """Fails if nearly all seeded samples differ between two equal runs. Noise moves some, but not that many."""
     seeded = [(story, twin) for story, twin in pairs if not story.request.sampling.greedy]
     moved = [(story, twin) for story, twin in seeded if story.tokens != twin.tokens]
     unchanged = (run.settings, run.played.scenario) == (other.settings, other.played.scenario)
@@ -78,7 +80,10 @@ def _assert_seeds_decide(run: JudgedRun, other: JudgedRun, pairs: list[tuple[Req
 
 
 def assert_same_tokens(run: JudgedRun, other: JudgedRun) -> None:
-    """Also the same text and finish reason, and the same logits: bit for bit on a backend that promises it."""
+    """Requests with the same id and prompt have the same tokens, text and finish reason in both runs.
+
+    Where noise is allowed, other tokens give `within_noise`, as both runs were checked. Traced logits must agree too.
+    """
     limit, pairs = run.tolerance.between_settings, list(_comparable(run, other))
     if not pairs:
         raise NotExercised("the two runs have no comparable request: none with the same id and prompt")
@@ -122,7 +127,7 @@ def _assert_same_kv(story: RequestStory, twin: RequestStory, limit: float) -> No
 
 
 def assert_same_speculation(run: JudgedRun, other: JudgedRun) -> None:
-    """The same tokens, and as far as the engine shows them the same trees, acceptance and KV in both caches."""
+    """`assert_same_tokens`, and as far as the engine shows them the same trees, accepted counts and KV."""
     assert_same_tokens(run, other)
     limit = run.tolerance.between_settings
     if run.played.acceptance_settings:
@@ -148,12 +153,8 @@ def assert_same_speculation(run: JudgedRun, other: JudgedRun) -> None:
             )
 
 
-MOST_ALONE = 8
-"""How many of a run's requests are sent again, each on its own."""
-
-
 def loss(pairs: list[tuple[RequestStory, Output, Output]], claim: str, setting: str) -> Finding | None:
-    """Each pair is a request's output, and one that it is held to in that other `setting`."""
+    """A finding if, over the pairs with equal tokens, the first outputs accept fewer drafts than noise explains."""
     counts = [
         (story, ours.acceptance.accepted, theirs.acceptance.accepted)
         for story, ours, theirs in pairs
@@ -167,10 +168,10 @@ def loss(pairs: list[tuple[RequestStory, Output, Output]], claim: str, setting: 
 
 
 def assert_accepts_as_many(run: JudgedRun, others: Mapping[str, Output], claim: str, setting: str) -> bool:
-    """A drafter that remembers gains from having seen a text, so the run is measured before and after the others.
+    """Fails if the run accepts fewer drafts than `others`. Returns whether there were enough for a loss to show.
 
-    Only a loss in both shows that the order is not its cause. Returns whether enough drafts were accepted for any
-    loss to show.
+    A drafter with a memory gains from having seen a text, so a loss counts only if a second run, after the others,
+    shows it too.
     """
 
     def lost(outputs: Mapping[str, Output]) -> Finding | None:
@@ -187,14 +188,14 @@ def assert_accepts_as_many(run: JudgedRun, others: Mapping[str, Output], claim: 
 
 
 def alone(story: RequestStory) -> Scenario:
-    """The request on its own, under a name that lets runs share its output."""
+    """A scenario of this request alone. Its id is fixed, so that runs with the same request share the result."""
     request: Request = replace(story.request, id="alone", adapter=story.adapter)
     loads = [LoadAdapter(story.adapter, story.adapter)] if story.adapter else []
     return Scenario((*loads, Submit(request)))
 
 
 def assert_company_costs_nothing(run: JudgedRun, play_alone: Callable[[Settings, Scenario], Output]) -> None:
-    """Neither batch mates nor a cache hit may lower a request's acceptance."""
+    """Neither a batch nor a cache hit may lower a request's acceptance below that of the request alone."""
     whole = (story for story in run.stories.values() if story.output.finish_reason != "abort")
     stories = [story for story in whole if story.request.sampling.greedy and story.output.acceptance]
     if len(run.stories) > 1:

@@ -1,4 +1,4 @@
-"""Sampled tokens follow the reference's distribution. Each test errs with a chance of at most `TEST_ALPHA`."""
+"""Sampled tokens follow the scorer's distribution. Each test errs with a chance of at most `TEST_ALPHA`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _TYPICAL_SHARE_OF_WORST = 0.05
 
 
 def deviation_limit(samples: int) -> float:
-    """By Hoeffding, and by Dvoretzky, Kiefer and Wolfowitz: how far a mean or a distribution function may stray."""
+    """How far chance moves a mean or an empirical distribution function (Hoeffding, DKW; see docs/methods.md)."""
     return math.sqrt(math.log(2 / TEST_ALPHA) / (2 * samples))
 
 
@@ -73,7 +73,7 @@ def _statistics(run: JudgedRun, stories: list[RequestStory]) -> Iterator[tuple[s
 
 
 def assert_follows_distribution(run: JudgedRun) -> None:
-    """Judges all sampled tokens of a run together, each against the reference given the tokens before it."""
+    """A statistical test that the run's sampled tokens follow the target. It takes about 1,000 tokens to be sharp."""
     stories = [story for story in run.stories.values() if not story.request.sampling.greedy and story.output.tokens]
     noise = _TYPICAL_SHARE_OF_WORST * run.tolerance.logprob
     for name, samples, deviation in _statistics(run, stories):

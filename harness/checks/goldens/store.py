@@ -42,6 +42,7 @@ SPECULATIONS: dict[str, tuple[Settings, ...]] = {
 }
 """For each workload, the drafters and trees whose accepted paths and draft KV are stored."""
 GOLDENS = (*(f"{workload}-dense" for workload in SPECULATIONS), *(f"mixed-{target}" for target in TARGETS[1:]))
+"""The names of the stored goldens, each `WORKLOAD-TARGET`."""
 
 
 def label(settings: Settings) -> str:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 CLAIM = "the accepted drafts are not the oracle's"
 _UNCOUNTED_AFTER_A_PREEMPTION = 2
-"""vLLM and SGLang take a token from the resumed prefill, and the step after it may have no drafts."""
+"""Tokens that may belong to no step: one from the resumed prefill, and one from a step without drafts after it."""
 
 
 def _lookahead(run: JudgedRun, story: RequestStory) -> Tokens:
@@ -37,14 +37,14 @@ def _lookahead(run: JudgedRun, story: RequestStory) -> Tokens:
 
 
 def _preemptions(run: JudgedRun) -> int:
-    """Where the engine keeps no count, a pool that the case has limited may have preempted each request once."""
+    """How many preemptions a request may have had. Without a counter, one if the case has limited the pool."""
     if run.trace:
         return 0
     return run.played.counters.get(Evidence.PREEMPTIONS, int(run.settings.max_total_tokens is not None))
 
 
 def _compared(run: JudgedRun, past_the_end: bool) -> Compared:
-    """Drafts depend on the committed tokens alone, so this holds however those were chosen."""
+    """Compares each request's counts with the oracle's. Drafts depend only on earlier tokens, so samples count too."""
     from specparity.harness.oracle.acceptance import (
         Continuation,
         compare,  # torch comes with these
@@ -81,7 +81,7 @@ def _in_its_terms(comparison: Comparison, reported: Acceptance) -> tuple[str, st
 
 
 def _findings(compared: Compared) -> Iterator[Finding]:
-    """A near-tie excuses a difference. It raises acceptance as often as it lowers it, so the total must stay close."""
+    """Each differing count that no near-tie explains. Near-ties go both ways, so the total must stay close too."""
     reported = 0
     for story, comparison in compared:
         assert story.output.acceptance is not None
@@ -119,7 +119,7 @@ def _count(compared: Compared, evidence: dict[str, int]) -> None:
 
 
 def acceptance_is_the_oracles(run: JudgedRun) -> Iterator[Finding]:
-    """For every run without a trace whose drafter the oracle knows. With a trace, the trees themselves are judged."""
+    """Checks the reported counts of a run without a trace. With a trace, the trees themselves are checked."""
     if run.trace or run.drafter is None or run.played.acceptance_settings:
         return
     compared = _compared(run, past_the_end=False)
@@ -155,7 +155,7 @@ def own_drafts_are_accepted(run: JudgedRun) -> Iterator[Finding]:
 
 
 def assert_acceptance_is_the_oracles(run: JudgedRun) -> None:
-    """Beyond the check on every run, this holds each last step to the tokens after the end, and needs firm steps."""
+    """The reported accepted drafts equal the oracle's, last steps included. Call `needs(Feature.ORACLE)` first."""
     if names := ", ".join(run.played.acceptance_settings):
         raise Unsupported(f"the oracle cannot say what is accepted under the engine's {names}")
     if not (compared := _compared(run, past_the_end=not run.info.clips_last_step)):
