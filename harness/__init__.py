@@ -1,4 +1,4 @@
-"""The public Python interface: what suites and adapters import. `public.py` lists it.
+"""The public Python interface: what suites and clients import. `public.py` lists it.
 
 It is loaded on first use, because every pytest run in an environment that has specparity imports this package.
 """

@@ -44,7 +44,7 @@ def _overview(names: Sequence[str]) -> argparse.ArgumentParser:
 
 
 def _parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
-    """Intermixed parsing would read the words after `--` as flags, and plain parsing takes one row of selectors."""
+    """Parses flags and selectors in any order. Words after `--` are selectors, even if they look like flags."""
     for word in takewhile(lambda word: word != "--", words):
         # argparse takes an unknown flag for a selector if its value holds a space, as JSON does.
         if (flag := re.match(r"(--[\w-]+)=", word)) and flag[1] not in parser._option_string_actions:
@@ -60,7 +60,7 @@ def _parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Na
 
 
 def _outdate(command: str, folder: Path, others: Sequence[str], problem: str) -> None:
-    """Leaves no green result in the folder, unless that result is the command's input."""
+    """Marks an earlier result in the folder as stale after bad input, unless that result is the command's input."""
     from specparity.harness.reports import store
 
     inputs = {os.path.realpath(word) for word in named_folder(others, "--previous")[1]}

@@ -19,22 +19,21 @@ PIECE = 4
 RIVALS = 4
 """How many of the likeliest tokens are compared."""
 HEADROOM = 3
-"""A run judges far more tokens than the controls do, so its worst error is larger. One bad position widens a limit
-only as far as this many floors."""
+"""Limits are this many times the controls' worst error, as a run judges far more tokens, up to this many floors."""
 MOST_MEAN = 1.5
-"""The largest mean noise that a precision explains, in its floor's scales. Correct engines stay below half a scale."""
+"""The largest mean noise that a precision explains, in units of `Floor.scale`. Correct engines stay below 0.5."""
 
 
 @dataclass(frozen=True)
 class ScoredOutput:
-    """One greedy request, made alone, with the reference's scores along its output."""
+    """One greedy request that ran alone, with the baseline's top logprobs at each token of its output."""
 
     request: Request
     tokens: Tokens
     rows: tuple[Row, ...]
     acceptance: Acceptance | None
     cold_rows: tuple[Row, ...] = ()
-    """The second readings, which a recording takes while its engine is still there."""
+    """The same rows scored again from a cold cache. A recording stores them, as its engine will be gone."""
 
     @property
     def accepted(self) -> int | None:
@@ -61,7 +60,7 @@ class Noise:
         return Tolerance(logprob, regret, max(floor.scale, 2 * self.mean))
 
     def refuse_beyond(self, precision: str) -> None:
-        """Limits that followed such a baseline would excuse wrong tokens."""
+        """Refuses a baseline that is noisier than its precision explains, as its limits would excuse wrong tokens."""
         if self.mean > (most := MOST_MEAN * FLOORS[precision].scale):
             raise NotExercised(
                 f"the baseline is too noisy to judge: its margins move by {self.mean:.2g} on average, and {precision} "
@@ -70,7 +69,7 @@ class Noise:
 
 
 def noise_between(*controls: Iterable[tuple[Row, Row]]) -> Noise:
-    """Each control is pairs of rows for the same position."""
+    """The noise in these control runs. Each is a list of pairs of rows for the same position."""
     noise = Noise()
     for pairs in controls:
         margins, logprobs = [], [0.0]

@@ -1,4 +1,4 @@
-"""The baseline as a reference. Every request is run once and every position scored once, however many cases ask."""
+"""The baseline as a scorer. Every request is run once and every position scored once, however many cases ask."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -29,7 +29,7 @@ class BaselineScorer:
         self._outputs: dict[Call, Output] = {}
         self._cache = fresh_cache()
         self.regret_limit = math.inf
-        """A greedy token that loses more than this gets a cold reading too."""
+        """A greedy token with more regret than this is scored a second time, from a cold cache."""
 
     def score(self, request: Request, tokens: Tokens, adapter: str | None) -> Scores:
         sampling, call = request.sampling, Call(request, adapter)
@@ -58,7 +58,7 @@ class BaselineScorer:
         return [self._rows[key] for key in keys]
 
     def cold_row(self, call: Call, tokens: Tokens, position: int) -> Row:
-        """A second reading, from one pass over all earlier tokens. A rare position magnifies rounding many times."""
+        """Scores one position again in one pass from a cold cache. A rare position magnifies rounding many times."""
         key = self._key(call, tokens[:position])
         if key not in self._cold_rows:
             (self._cold_rows[key],) = self._baseline().score(replace(call, cache=fresh_cache()), tokens, [position])
@@ -84,7 +84,7 @@ class BaselineScorer:
                 known.setdefault(self._key(call, tokens[:position]), row)
 
     def _read_doubtful_again(self, call: Call, tokens: Tokens, rows: list[Row], banned: frozenset[int]) -> None:
-        """Both readings are the baseline's, so a token that either allows is right. The first wrong one ends this."""
+        """Rescores cold where a token's regret is too high. It is right if either row allows it; else this stops."""
         for position, token in enumerate(tokens):
             if _regret(_without(rows[position], banned), token) > self.regret_limit:
                 cold = self.cold_row(call, tokens, position)
@@ -96,7 +96,7 @@ class BaselineScorer:
                 rows[position] = cold
 
     def _refuse_if_it_does_not_repeat(self, call: Call) -> None:
-        """Without logprobs outputs must be equal, which only a baseline that equals itself can ask."""
+        """Refuses a baseline without logprobs whose greedy output varies, since outputs must then be equal."""
         if self._baseline().generate(replace(call, cache=fresh_cache())).tokens != self.generate(call).tokens:
             raise NotExercised(f"{_UNSTEADY}: it answers one greedy request in two ways, and lists no logprobs")
 
@@ -107,11 +107,11 @@ class BaselineScorer:
         return [only_choice(plain, position) for position in range(len(tokens))]
 
     def _warm(self, call: Call) -> Call:
-        """A cache key for each adapter, so that nothing rests on the engine keeping their caches apart."""
+        """The call with this scorer's cache key. Each LoRA adapter gets its own, in case the engine mixes them up."""
         return replace(call, cache=f"{self._cache}{hash(call.adapter):x}")
 
     def _key(self, call: Call, before: Tokens) -> tuple[Hashable, Tokens]:
-        """The model's own scores depend on the tokens alone, wherever the prompt ends."""
+        """The memo key of a position. Unpenalized scores depend on the tokens alone, wherever the prompt ends."""
         if self._logprobs and not call.shaped:
             return call.adapter, call.request.prompt + before
         return _anonymous(call), before
@@ -127,7 +127,7 @@ def _regret(row: Row, token: int) -> float:
 
 
 def score_changes(first: Row, second: Row, count: int) -> list[float]:
-    """For the `count` best tokens of the first row. One that fell off the second lies at its end or lower."""
+    """How far the `count` best logprobs of `first` moved in `second`. An unlisted token gets its lowest value."""
     other = dict(second)
     return [score - other.get(token, min(other.values())) for token, score in ranked(first)[:count]]
 
@@ -147,7 +147,7 @@ def _without(row: Row, banned: frozenset[int]) -> Row:
 
 
 def _as_scores(shaped: Sequence[Row], raw: Sequence[Row], returned: Sequence[Row] | None = None) -> Scores:
-    """A token that `shaped` does not list counts as forbidden, and one that another list lacks is NaN in that one."""
+    """Rows as arrays. A token that `shaped` lacks is forbidden, and one that another list lacks is NaN there."""
     lists = [[dict(row) for row in rows] for rows in (raw, returned) if rows is not None]
     entries = [
         ranked(tuple((dict.fromkeys(chain(*others), -np.inf) | dict(row)).items()))

@@ -46,7 +46,7 @@ ON_THE_OUTPUTS = (
 
 
 ON_THE_COUNTS = (own_drafts_are_accepted, acceptance_is_the_oracles)
-"""These follow the others, because the counts of a wrong output say little."""
+"""The checks of accepted counts. They run last, because the counts of a wrong output say little."""
 
 
 def _step(finding: Finding) -> float:
@@ -67,7 +67,7 @@ def _refuse_nonsense(subject: Subject, played: Run) -> None:
 
 
 def _earliest(run: JudgedRun) -> Finding | None:
-    """Within a step the trace's finding goes first: a wrong output is only the symptom of what it shows."""
+    """The first finding by step. Within a step the trace's comes first, as a wrong output is only its symptom."""
     for replica in each_replica(run) if run.trace and run.oracle else ():
         count_collectives(replica)
         for check in (check for check, needed in ON_THE_TRACE.items() if needed <= run.played.observed):
@@ -77,7 +77,7 @@ def _earliest(run: JudgedRun) -> Finding | None:
 
 
 def _refuse_to_guess_routing(run: JudgedRun, finding: Finding) -> None:
-    """After a near-tie in a router, either choice is right, and only a trace says which one the engine took."""
+    """Makes a finding `unsupported` if a near-tie in a router came before it. Only a trace shows the choice."""
     if run.trace or run.oracle is None or run.tolerance.exact:
         return
     for story in run.stories.values():

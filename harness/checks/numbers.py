@@ -35,7 +35,7 @@ def difference(expected: Array, actual: Array, limit: float) -> tuple[int, dict[
 
 
 def token_ranks(scores: Scores, tokens: Tokens) -> Array:
-    """Each token's place among the reference's likeliest, or -1 if it is not listed."""
+    """Each token's place among the scorer's likeliest, or -1 if it is not listed."""
     matches = scores.ids == np.array(tokens)[:, None]
     return np.where(matches.any(1), matches.argmax(1), -1)
 
@@ -45,7 +45,7 @@ def at_ranks(values: Array, places: Array, unlisted: Array | float) -> Array:
 
 
 def kv_difference(expected: Array, actual: Array, limit: float) -> tuple[int, dict[str, Any]] | None:
-    """The same for KV [layers, 2, positions, heads, dim]: the first wrong position, and its first wrong layer."""
+    """`difference` for KV [layers, 2, positions, heads, dim]: the first wrong position, and its first wrong layer."""
     if not (wrong := difference(np.moveaxis(expected, 2, 0), np.moveaxis(actual, 2, 0), limit)):
         return None
     rows = (kv[:, :, wrong[0]].reshape(2 * len(kv), -1) for kv in (expected, actual))

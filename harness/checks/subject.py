@@ -1,4 +1,4 @@
-"""What a run judges: an engine, with the reference, the tolerance and the prompts that go with it."""
+"""A subject is what a run judges: an engine's driver, with the scorer, the tolerance and the prompts for it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Subject(Protocol):
 
     @property
     def settings(self) -> Settings:
-        """What a case's axes are applied to."""
+        """The usual settings, which a case's axes change."""
 
     @property
     def prompts(self) -> Prompts: ...
@@ -46,7 +46,7 @@ class HasOracle(Protocol):
 
     @property
     def bundled(self) -> bool:
-        """It runs the bundled models on their own prompts, so the goldens apply."""
+        """Whether it runs the bundled models on their own prompts, so that the goldens apply."""
 
     def oracle(self, settings: Settings) -> Oracle: ...
 

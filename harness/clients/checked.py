@@ -1,4 +1,4 @@
-"""Whatever a client does, its caller gets a well-formed answer or an `EngineError`, and gets it in time."""
+"""`CheckedClient` wraps a client, so that each call ends in time with a well-formed answer or an `EngineError`."""
 
 import math
 import traceback
@@ -24,13 +24,13 @@ from specparity.harness.prompts import Chat
 
 T = TypeVar("T")
 GRACE_SECONDS = 5
-"""A client that keeps its own deadline gives the better message, so it gets to it first."""
+"""Added to each timeout, so that a client with its own deadline reports first, with its better message."""
 LOAD_SECONDS = 3600
-"""An engine in the client's own process loads its model by then."""
+"""The time that a client gets to load its model."""
 
 
 def opened(make: Callable[[], Client]) -> Client:
-    """A client that is made on the thread that will be its own."""
+    """Makes a client on a new thread, which stays its own for the calls that must share one."""
     thread = OneThread()
     try:
         client = thread.started(make).result()
@@ -42,7 +42,7 @@ def opened(make: Callable[[], Client]) -> Client:
 
 
 def close(client: Client) -> None:
-    """A client whose one thread hangs in an earlier call stays open."""
+    """Closes a client. One whose only thread still hangs in an earlier call stays open."""
     thread = thread_of(client)
     try:
         if client.concurrent:
@@ -76,7 +76,7 @@ class CheckedClient:
         output = self.run(lambda: self._checked(self.client.generate(reads.call), aborted=False))
         if dropped := reads.dropped(output, self.info.eos_tokens):
             kind = NotExercised if any(is_listed(field, self.info) for field in dropped) else Unsupported
-            raise kind(f"the adapter for {self.info.name} does not send the request's {', '.join(dropped)}")
+            raise kind(f"the client for {self.info.name} does not send the request's {', '.join(dropped)}")
         return output
 
     def abandon(self, call: Call, after: int) -> Output:
@@ -112,11 +112,11 @@ class CheckedClient:
         return self.run(lambda: self._tokenizer.decode(tokens))
 
     def while_loading(self, work: Callable[[], T]) -> T:
-        """On the client's own thread, as it may only now find that it is not concurrent."""
+        """Runs `work` with the long timeout, on the client's own thread in case it turns out not to be concurrent."""
         return self._result(thread_of(self.client).started(work), LOAD_SECONDS)
 
     def run(self, work: Callable[[], T], weight: float = 1) -> T:
-        """Any work that runs the client's code. `weight` stretches the timeout."""
+        """Runs `work`, which calls the client's code, within `weight` times the timeout."""
         start = started if self.client.concurrent else thread_of(self.client).started
         return self._result(start(work), self.client.connection.timeout * weight)
 
@@ -143,7 +143,7 @@ class CheckedClient:
         return without_key(f"{self.role}: {message}", self.client.connection)
 
     def _checked(self, output: Output, aborted: bool) -> Output:
-        if output.reproduce:  # a user's adapter may print its arguments
+        if output.reproduce:  # a user's client may print its arguments
             output = replace(output, reproduce=without_keys(output.reproduce, self.client.connection.args))
         again = f"\n  request:  {output.reproduce}" if output.reproduce else ""
         output = replace(output, tokens=self._ids(output.tokens, again))

@@ -115,7 +115,7 @@ class Client(ABC):
 
     def abandon(self, call: Call, after: int) -> Output:
         """For `Feature.ABORT`: aborts the request after `after` tokens, and returns those with the reason `abort`."""
-        raise Unsupported("the adapter cannot abort a request")
+        raise Unsupported("the client cannot abort a request")
 
     def score(self, call: Call, tokens: Sequence[int], positions: Sequence[int], info: EngineInfo) -> list[Row]:
         """For each n in `positions`, the likeliest tokens after the prompt and `tokens[:n]`. A baseline needs this.

@@ -18,6 +18,19 @@ from specparity.harness.core.features import EngineInfo, Feature
 from specparity.harness.core.verdicts import EngineError
 from specparity.harness.prompts import Chat
 
+FEATURES = frozenset(
+    Feature(name)
+    for name in ("acceptance", "prefix_cache", "abort", "stop_strings", "logprobs", "sampling", "seed", "penalties")
+)
+HINTS = {Feature.LORA: "--lora FILE on both servers"}
+# The server parses its output as a chat message, and answers HTTP 500 unless it is UTF-8. This parser reads nothing.
+_NO_PARSER = {"chat_parser": json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})}
+_FORCING_BIAS = 50.0
+"""A logit bias that makes a token all but certain, and keeps the others' probabilities within float32's range."""
+_SHARED_TOKENS = 4
+"""The shortest common prefix that is worth waiting for a slot. A shorter one is chance, such as a BOS."""
+_FINISH_REASONS: dict[str, FinishReason] = {"eos": "stop", "word": "stop", "limit": "length"}
+
 
 class ServerTokenizer:
     def __init__(self, web: Web) -> None:
@@ -46,7 +59,7 @@ class ServerTokenizer:
         return str(self._web.post("/detokenize", {"tokens": tokens})["content"])
 
     def _is_special(self, token: int) -> bool:
-        """The server prints special tokens and does not list them, but it reads them back only on request."""
+        """Whether a token is special. The server has no list, but tokenizes its text back only with `parse_special`."""
         if token not in self._special:
             text = self._text((token,))
             read_back = token in self.pieces(text)
@@ -54,21 +67,8 @@ class ServerTokenizer:
         return self._special[token]
 
 
-FEATURES = frozenset(
-    Feature(name)
-    for name in ("acceptance", "prefix_cache", "abort", "stop_strings", "logprobs", "sampling", "seed", "penalties")
-)
-HINTS = {Feature.LORA: "--lora FILE on both servers"}
-# The server parses its output as a chat message, and answers HTTP 500 unless it is UTF-8. This parser reads nothing.
-_NO_PARSER = {"chat_parser": json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})}
-_FORCING_BIAS = 50.0
-"""Makes a token all but certain, and leaves the others' probabilities within the range of a float32."""
-_SHARED_TOKENS = 4
-"""A shorter common prefix is chance, such as a BOS, and not worth waiting for a slot."""
-
-
 def precision_of(meta: dict[str, Any]) -> str:
-    """From the bits a weight. They do not tell float16 from bfloat16, so the noisier one is assumed."""
+    """The precision, from the bits per weight. 16 bits count as bfloat16, which is noisier than float16."""
     bits = 8 * meta["size"] / meta["n_params"]
     return "float32" if bits > 28 else "bfloat16" if bits > 15 else "8bit" if bits > 7.9 else "4bit"
 
@@ -144,7 +144,7 @@ class LlamaCppClient(Client):
         raise EngineError(f"the stream ended without a last event\n  request:  {reproduce}")
 
     def score(self, call: Call, tokens: Sequence[int], positions: Sequence[int], info: EngineInfo) -> list[Row]:
-        """One request a token. Each finds all but its last token in the slot's cache."""
+        """Sends one request for each position. Each finds all but its last token in the slot's cache."""
         steps = (call.asking(prompt=(*call.request.prompt, *tokens[:n]), max_new_tokens=1) for n in positions)
         return [self._shaped(step) if call.shaped else self._top(step.unshaped(), {})[1] for step in steps]
 
@@ -194,7 +194,7 @@ class LlamaCppClient(Client):
         return tuple((token, score - total) for token, score in scores)
 
     def _top(self, call: Call, extras: dict[str, Any]) -> tuple[int, Row]:
-        """The server shows no row for a piece of a character, so make it choose a filler that no penalty touches."""
+        """A filler token and the next token's row. The filler is forced, as a partial character would get no row."""
         call = call.asking(logprobs=self.depth, stop_strings=(), ignore_eos=False)
         filler = min(self._fillers, key=call.request.prompt.count)
         body = self._body(call) | extras
@@ -203,11 +203,8 @@ class LlamaCppClient(Client):
             return filler, _top(reply["completion_probabilities"][0])
 
 
-_FINISH_REASONS: dict[str, FinishReason] = {"eos": "stop", "word": "stop", "limit": "length"}
-
-
 def _completion(request: Request) -> dict[str, Any]:
-    """Names every sampler that runs, so that the server's defaults play no part."""
+    """The body of a request. It names every sampler that runs, so that the server's defaults play no part."""
     sampling = request.sampling
     body: dict[str, Any] = {
         "prompt": request.prompt,

@@ -1,4 +1,4 @@
-"""A baseline made of the candidate itself, for runs against a recording, where only one engine is up."""
+"""A baseline made of the candidate itself, for when no server without speculation is up, as with a recording."""
 
 from collections.abc import Sequence
 from dataclasses import replace

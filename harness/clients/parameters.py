@@ -13,7 +13,7 @@ _NAMES: dict[str, dict[str, str]] = {
     "stop_strings": dict.fromkeys(_SAME, "stop") | {"transformers": ""},
     "stop_tokens": dict.fromkeys(("openai", "sglang"), "stop_token_ids"),
 }
-"""By wire format, where "" is our own name. A case that sets a parameter which is not sent never passes."""
+"""Each parameter's name in each wire format; "" is our own name. A case that sets an unlisted one cannot pass."""
 
 
 def passed_on(request: Request, wire: str) -> dict[str, Any]:

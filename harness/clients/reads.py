@@ -10,7 +10,7 @@ from specparity.harness.core.features import EngineInfo, Feature
 
 _NESTED = (Request, Sampling)
 _OPTIONAL = {"cache", "request.adapter", "request.conversation"}
-"""They change no output: the first and the last allow reuse, and `Call.adapter` stands for the second."""
+"""Fields that may go unread. `cache` and `conversation` only allow reuse, and `Call.adapter` replaces the third."""
 _OF_SAMPLES = {f"request.sampling.{name}" for name, one in PARAMETERS.items() if one.only_when_sampling}
 
 
@@ -29,7 +29,7 @@ class Reads:
         """Stands in for the call, and notes what is read of it."""
 
     def dropped(self, output: Output, eos_tokens: Tokens) -> list[str]:
-        """The unread fields that may have mattered. An output can hold logprobs that nobody asked the engine for."""
+        """The unread fields that may have mattered. A field that the output answers anyway, as logprobs, is not one."""
         names = {path.rpartition(".")[2] for path in self._unread}
         if not set(output.tokens[-1:]) & set(eos_tokens):
             names.discard("ignore_eos")

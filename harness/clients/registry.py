@@ -27,7 +27,7 @@ def find_client(name: str) -> type[Client]:
     try:
         found = EntryPoint(name, target, GROUP).load()
     except Exception as error:  # importing a user's module can raise anything
-        raise InputError(f"the adapter {target} cannot be loaded: {type(error).__name__}: {error}") from error
+        raise InputError(f"the client {target} cannot be loaded: {type(error).__name__}: {error}") from error
     if not (isinstance(found, type) and issubclass(found, Client)):
         raise InputError(f"{target} is not a subclass of specparity.harness.Client")
     insist(not found.__abstractmethods__, f"{target} lacks {', '.join(sorted(found.__abstractmethods__))}")

@@ -53,7 +53,7 @@ def _run(work: Callable[[], T], future: Future[T]) -> None:
 
 
 def results(futures: Iterable[Future[T]]) -> list[T]:
-    """Waits for all before raising, so that no request is still running when the next case begins."""
+    """The futures' results. It waits for all before raising, so that no request still runs in the next case."""
     futures = list(futures)
     wait(futures)
     return [future.result() for future in futures]

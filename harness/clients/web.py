@@ -1,4 +1,4 @@
-"""JSON over HTTP, with a deadline on every exchange and a key that reaches no message."""
+"""JSON over HTTP and Prometheus counters. Every exchange has a deadline, and no message holds the API key."""
 
 import json
 import os
@@ -23,12 +23,13 @@ from specparity.harness.core.verdicts import EngineError
 MAX_REPLY_BYTES = 256 << 20
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _REFUSALS = (400, 404, 405, 413, 422, 501)
-"""Statuses that speak of the request. The others speak of the server."""
+"""HTTP statuses that blame the request, and so raise `Refused`. The others blame the server."""
 UNAUTHORIZED = (401, 403)
 _BUSY = (429, 503)
 LOADING_TIMEOUTS = 8
 """A server that has been busy from the first request on is loading its model, and gets this many timeouts."""
 _API_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/models", "/v1", "/completion")
+_RANK = re.compile(r'\b(tp|pp|moe_ep)_rank="\d+"')
 
 
 def root_url(url: str | None, role: str) -> str:
@@ -193,7 +194,7 @@ class Web:
 
 
 def _retry_after(response: httpx.Response) -> float:
-    """In seconds. The header holds those, or a date."""
+    """The Retry-After header in seconds. It may hold a date."""
     value = response.headers.get("Retry-After", "")
     try:
         return mktime_tz(date) - time.time() if (date := parsedate_tz(value)) else max(0.0, float(value))
@@ -209,11 +210,8 @@ def _lines(chunks: Iterator[bytes]) -> Iterator[bytes]:
     yield rest
 
 
-_RANK = re.compile(r'\b(tp|pp|moe_ep)_rank="\d+"')
-
-
 def counted(page: str, name: str, label: str = "") -> int:
-    """The sum of the series of this name whose labels hold `label`.
+    """The sum of the Prometheus series of this name whose labels hold `label`.
 
     SGLang counts one event on every rank of a replica, so series that differ only in their rank count once.
     """

@@ -32,7 +32,7 @@ class CaseId:
 
 
 def case_id(nodeid: str, path: Path | None = None) -> str:
-    """pytest's own ids change with its root directory."""
+    """The case id for a pytest node id. pytest's own ids change with its root directory, and these do not."""
     file, separator, test = nodeid.partition("::")
     if path and path.resolve().is_relative_to(BUNDLED_SUITES):
         file = path.resolve().relative_to(PACKAGE).as_posix()
@@ -67,7 +67,7 @@ class Suites:
         return [] if self.folder.resolve() == BUNDLED_SUITES else [f"--suites={self.folder}"]
 
     def case_id(self, nodeid: str) -> str:
-        """pytest names a file outside its root by the file's name alone."""
+        """The case id for a node id. pytest names a file outside its root by the file's name alone."""
         file = nodeid.partition("::")[0]
         path = self.folder.resolve().parent / file if "/" in file else BUNDLED_SUITES / file
         return case_id(nodeid, path if self.with_bundled else None)

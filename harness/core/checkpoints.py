@@ -15,7 +15,7 @@ SERVED_TARGET, SERVED_ADAPTERS = "dense", ("lora_a", "lora_b")
 
 
 def files_hash(root: Path, paths: Iterable[Path]) -> str:
-    """Of the files' contents and of their names below `root`."""
+    """A hash of the files' contents and of their names below `root`."""
     digest = hashlib.sha256()
     for file in sorted(filter(Path.is_file, paths)):
         digest.update(file.relative_to(root).as_posix().encode() + hashlib.sha256(file.read_bytes()).digest())
@@ -30,7 +30,7 @@ def models_hash(*names: str) -> str:
 
 
 def contents_digest(folder: Path) -> bytes:
-    """What a small checkpoint holds, whatever it is called."""
+    """A digest of a small checkpoint's config and weights, which does not depend on its name."""
     files = sorted((*folder.glob("*config.json"), *folder.glob("*.safetensors")))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
 

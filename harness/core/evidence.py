@@ -25,18 +25,24 @@ class Evidence(StrEnum):
 
     REPLAYS = "graph replays"
     PADDED_DECODE = "padded decode replays"
-    """Replays of a plain decode graph that was captured for a larger batch. The next three count other passes."""
+    """Replays of a plain decode graph that was captured for a larger batch."""
     PADDED_DRAFT = "padded draft replays"
+    """The same for the drafter's graph."""
     PADDED_VERIFY = "padded verify replays"
+    """The same for the target's pass over the drafts."""
     PADDED_DRAFT_EXTEND = "padded draft-extend replays"
+    """The same for the pass in which the drafter reads the accepted tokens."""
     BATCH_GREW = "batches that grew"
     BATCH_SHRANK = "batches that shrank"
     GRAPHED_STEPS = "steps that the server ran under graphs"
+    """From `Passes.graphed`."""
     SHARED_STEPS = "steps that a request shared with another"
+    """The steps of all requests, minus `Passes.total`. Above zero, some requests were batched."""
     EVERY_GRAPH_REPLAYED = "runs that replayed every kind of graph under every LoRA key"
     """Runs that replayed each kind of graph that they had captured, with and without LoRA adapters."""
 
     ADAPTER_CHANGED_OUTPUT = "outputs that an adapter changed"
+    """Outputs with a LoRA adapter that differ from the base model's for the same prompt in the same run."""
     REPLAYS_WITH_ADAPTERS = "replays with adapters"
     REPLAYS_WITHOUT_ADAPTERS = "replays without adapters"
     MIXED_ADAPTERS = "batches that mixed adapters"
@@ -47,6 +53,7 @@ class Evidence(StrEnum):
     SAVED_STATE_HITS = "hits that resumed a saved state"
     """Cache hits on a hybrid target, which restore a saved recurrent state."""
     EVICTIONS = "evictions under pressure"
+    """Blocks that left a prefix cache because the pool was full."""
     SUPERSEDED = "blocks superseded by a later turn"
     """Cached blocks that a conversation's next turn dropped, under the `per_conversation` commit policy."""
 
@@ -72,6 +79,7 @@ class Evidence(StrEnum):
     LOGPROBS = "logprobs compared"
     PROMPT_LOGPROBS = "prompt logprobs compared"
     ROUTING = "routing choices compared"
+    """Positions whose experts and sparse-attention choices were compared with the oracle's."""
     SAMPLED = "sampled tokens"
     SAMPLED_DRAFTS_ACCEPTED = "drafts accepted under sampling"
     PENALTY_CHANGED_TOKEN = "tokens that a penalty changed"
@@ -79,6 +87,7 @@ class Evidence(StrEnum):
     CONSTRAINT_CHANGED_TOKEN = "tokens that a constraint changed"
 
     REFUSALS = "refusals that named their cause"
+    """Blocks under the `refused` fixture that were refused as expected."""
 
     ATTENTION_ROWS = "attention rows compared"
     IDENTICAL_ROWS = "attention rows identical to the same token decoded alone"
@@ -90,8 +99,10 @@ class Evidence(StrEnum):
     """Accepted drafts that were compared between two runs which gave the same tokens."""
     DEEP_RUNS = "steps that accepted four drafts or more"
     PADDED_STEPS = "steps that the server ran under a padded graph"
+    """From `Passes.padded`. It is not required of a server that keeps no such count."""
     LONGER_THAN_A_CHUNK = "prompts longer than the server's chunk size"
     STOPS_AFTER_DRAFTS = "stops soon after an accepted draft"
+    """Outputs whose last step accepted a draft, or any step if the server lists none."""
 
 
 _PADDED = (Evidence.PADDED_DECODE, Evidence.PADDED_DRAFT, Evidence.PADDED_VERIFY, Evidence.PADDED_DRAFT_EXTEND)

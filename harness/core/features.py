@@ -22,7 +22,7 @@ class Feature(StrEnum):
     ACCEPTANCE = "acceptance"
     """It fills `Output.acceptance`. Without it, nothing shows that it speculates: see `--assume-speculation`."""
     TREES = "trees"
-    """It drafts with `topk` above 1."""
+    """It drafts with `topk` above 1. A client need not list this: a server's flags decide it."""
     GRAPHS = "graphs"
     """It can replay CUDA graphs. `Client.passes` shows that it did."""
     LORA = "lora"

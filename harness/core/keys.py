@@ -1,4 +1,4 @@
-"""Keeps the keys among a side's arguments out of reports and printed commands."""
+"""Keeps the API keys among an endpoint's arguments out of reports and printed commands."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 HIDDEN = "<hidden>"
 SHORTEST_KEY = 6
-"""A shorter one is struck only where it is a whole JSON string, as it may be part of any word."""
+"""A shorter key is hidden only where it is a whole JSON string, as it may be part of any word."""
 # `eos_token` and its like are words of the vocabulary, and a printed request needs them.
 _NAME = re.compile(
     r"(key|secret|passw(or)?d|auth(orization)?|credential|cookie|(^|access|auth|api|bearer|hf|session)[_-]?token$)s?$",
@@ -31,12 +31,12 @@ def _keys(value: object, named: bool = False) -> Iterator[str]:
 
 
 def keys_in(args: object) -> list[str]:
-    """Those that are long enough to be struck from any text."""
+    """The keys in `args` that are long enough to be hidden in any text."""
     return [key for key in _keys(args) if len(key) >= SHORTEST_KEY and "\0" not in key]
 
 
 def without_keys(text: str, args: object) -> str:
-    """`args` is a side's arguments. Call it before the text is cut short or quoted for a shell."""
+    """`text` with the keys of an endpoint's `args` hidden. Call it before the text is cut or quoted for a shell."""
     for key in sorted(_keys(args), key=len, reverse=True):
         text = text.replace(quoted := json.dumps(key), f'"{HIDDEN}"')
         if len(key) >= SHORTEST_KEY:
@@ -46,7 +46,7 @@ def without_keys(text: str, args: object) -> str:
 
 
 def json_without_keys(text: str) -> str:
-    """For `--candidate-args`. Without a key it stays as typed, and if it cannot be read all of it is hidden."""
+    """`--candidate-args` with its keys hidden. If it is not JSON, all of it is hidden."""
     try:
         args = json.loads(text)
         return without_keys(json.dumps(args), args) if any(_keys(args)) else text

@@ -12,6 +12,11 @@ from specparity.engine.settings import BACKENDS, DEVICES, DTYPES
 from specparity.harness.core.keys import json_without_keys
 
 LEVELS = ("trace", "outputs")
+PYTEST_PREFIX = "specparity-"
+OF_THE_ENGINE = ("device", "dtype", "backend", "attention", "faults", "observe")
+OF_ITS_MODELS = ("model", "draft")
+"""These two groups say which reference engine runs a scenario."""
+_CREDENTIALS = re.compile(r"(?:(?<=://)|^(?!\w+://)).*@|[?#].*", re.DOTALL)
 
 
 def _flag(text: str, metavar: str | None = None, **argparse_keywords: object) -> dict[str, object]:
@@ -38,7 +43,7 @@ class Options:
     recording: Path | None = field(default=None, metadata=_flag("a recording as the baseline", "FILE", type=Path))
     prompts: Path | None = field(default=None, metadata=_flag("your own prompts", "FILE", type=Path))
     precision: str | None = field(default=None, metadata=_flag("a server's precision, where it does not say", "NAME"))
-    assume_speculation: bool = field(default=False, metadata=_flag("trust that a server speculates without a sign"))
+    assume_speculation: bool = field(default=False, metadata=_flag("trust that a server speculates without counts"))
     allow_flush: bool = field(default=False, metadata=_flag("allow flushing a server that was already running"))
     timeout: float = field(
         default=120.0,
@@ -65,21 +70,14 @@ class Options:
 
     @property
     def from_outside(self) -> bool:
-        """The checks see only what a server reports."""
+        """Whether the checks see only what a server reports: another engine, or `--observe outputs`."""
         return self.outside or self.observe == "outputs"
 
     @property
     def outside(self) -> bool:
-        """Any of these names another engine, so the reference engine is never judged in its place."""
+        """Whether an engine other than the reference engine is judged. Any of these options names one."""
         named = (self.engine, self.config, self.baseline, self.candidate, self.candidate_args, self.recording)
         return any(value is not None for value in named)
-
-
-PYTEST_PREFIX = "specparity-"
-OF_THE_ENGINE = ("device", "dtype", "backend", "attention", "faults", "observe")
-OF_ITS_MODELS = ("model", "draft")
-"""These two groups say which reference engine runs a scenario."""
-_CREDENTIALS = re.compile(r"(?:(?<=://)|^(?!\w+://)).*@|[?#].*", re.DOTALL)
 
 
 def _flag_name(name: str, prefix: str) -> str:

@@ -26,7 +26,7 @@ class Observation(StrEnum):
     KV = "kv"
     GRAPHS = "graphs"
     SCHEDULE = "schedule"
-    """Launches, pages and ranks. Only the reference engine shows these, and is held to its own policy for them."""
+    """Launches, pages and ranks. Only the reference engine shows these, and they are held to its own policy."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Run:
     """What a driver saw of one scenario."""
 
     settings: Settings
-    """As they took effect."""
+    """The settings as they took effect."""
     scenario: Scenario
     outputs: Mapping[str, Output]
     """By request id."""
@@ -42,7 +42,7 @@ class Run:
     replicas: tuple[Run, ...] = ()
     """On several ranks, each replica's part of the run. `trace` then holds their traces one after another."""
     counters: Mapping[str, int] = field(default_factory=dict)
-    """Evidence that the engine gave about the run as a whole. A kind that it does not count has no entry."""
+    """Evidence from the engine's counters, for the whole run. A kind that it does not count has no entry."""
     asked: Settings | None = None
     """What the run was asked for, where a server states other settings."""
     most_at_once: int = 1

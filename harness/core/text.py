@@ -14,7 +14,7 @@ def printable(text: str) -> str:
 
 
 def for_log(text: str) -> str:
-    """Printable, and no command to a CI runner. The escapes are JSON's, so a `curl` line still sends the same text."""
+    """`printable`, with CI runners' commands escaped. The escapes are JSON's, so a `curl` line sends the same text."""
     return _LEADING_COLONS.sub(r"\1\\u003a", _HASHES_AND_BRACKET.sub(r"\1\\u005b", printable(text)))
 
 

@@ -1,4 +1,4 @@
-"""How far a correct engine may be from its reference."""
+"""How far a correct engine may be from the scorer. docs/methods.md gives the measurements and the statistics."""
 
 from __future__ import annotations
 
@@ -18,6 +18,21 @@ MAX_STATISTICAL_TESTS = 1000
 TEST_ALPHA = FALSE_ALARM_RATE / MAX_STATISTICAL_TESTS
 LOST_BY_NOISE = 0.02
 """The share of accepted drafts that near-ties in a drafter may cost. They win as many as they lose."""
+_BUNDLED_ERRORS = {"float64": (1e-9, 1e-9), "float32": (3e-4, 1e-4), "float16": (0.45, 0.1), "bfloat16": (3.0, 0.8)}
+"""The errors allowed in a logit and in a cached value, on the bundled models."""
+_REAL_ERRORS = {"float64": (1e-8, 1e-8), "float32": (5e-3, 5e-3), "float16": (0.5, 0.5), "bfloat16": (4.0, 4.0)}
+_DRAFT_ERRORS = {"float64": 1e-9, "float32": 2e-4, "float16": 0.125, "bfloat16": 1.0}
+"""The error allowed in a draft's score, for three steps of the noisiest bundled drafter."""
+ASSUMED = "bfloat16"
+"""The precision of a server that does not state one."""
+_SPELLINGS = {
+    "float64": r"float64|fp?64|double",
+    "float32": r"float32|fp?32|float",
+    "float16": r"float16|fp?16|half",
+    "bfloat16": r"bfloat16|bf16",
+    "8bit": r"8-?bit|(int|fp|q|w)8\w*",
+    "4bit": r"[2-6]-?bit|(int|fp|nvfp|mxfp|nf|i?q|w)[2-6]\w*|awq|gptq",
+}
 
 
 @dataclass(frozen=True)
@@ -25,9 +40,9 @@ class Tolerance:
     logprob: float
     """The largest error of a logit or a logprob."""
     regret: float
-    """The most by which a greedy token's logprob may fall short of the reference's best."""
+    """The most by which a greedy token's logprob may fall short of the scorer's best."""
     scale: float = 0.0
-    """The scale of the Laplace noise on a margin, which bounds the summed regret. Zero turns that test off."""
+    """The scale of the Laplace noise on the gap between two logprobs. It bounds the summed regret; 0 is no test."""
     kv: float = 0.0
     """The largest error of a cached key or value."""
     between_settings: float | None = None
@@ -37,7 +52,7 @@ class Tolerance:
 
     @property
     def exact(self) -> bool:
-        """No token may differ from the reference's."""
+        """Whether every token must equal the scorer's choice."""
         return self.regret == 0
 
     def summed_regret_limit(self, margins: Array) -> float:
@@ -59,15 +74,8 @@ class Tolerance:
         return float(min(limits)) * self.scale
 
 
-_BUNDLED_ERRORS = {"float64": (1e-9, 1e-9), "float32": (3e-4, 1e-4), "float16": (0.45, 0.1), "bfloat16": (3.0, 0.8)}
-"""The errors allowed in a logit and in a cached value. docs/methods.md gives the measurements."""
-_REAL_ERRORS = {"float64": (1e-8, 1e-8), "float32": (5e-3, 5e-3), "float16": (0.5, 0.5), "bfloat16": (4.0, 4.0)}
-_DRAFT_ERRORS = {"float64": 1e-9, "float32": 2e-4, "float16": 0.125, "bfloat16": 1.0}
-"""The same for the scores of three draft steps by the noisiest bundled drafter, which is a whole model."""
-
-
 def against_the_oracle(dtype: str, num_steps: int, drafter_noise: float, *, bundled: bool) -> Tolerance:
-    """`drafter_noise` is a bundled drafter's error as a share of the noisiest one's."""
+    """The tolerance under the oracle. `drafter_noise` is a bundled drafter's error over the noisiest one's."""
     logit, kv = (_BUNDLED_ERRORS if bundled else _REAL_ERRORS)[dtype]
     draft = 2 * logit * num_steps
     if bundled:
@@ -84,7 +92,7 @@ def mean_error_limit(scale: float, count: int) -> float:
 
 
 def loss_limit(accepted: int) -> int:
-    """Noise costs more of this many accepted drafts with a chance below `TEST_ALPHA` (a Poisson tail)."""
+    """The most of this many accepted drafts that noise may cost (a Poisson tail at `TEST_ALPHA`)."""
     mean, tail, lost = LOST_BY_NOISE * accepted, 1.0, -1
     while mean and tail > TEST_ALPHA:
         lost += 1
@@ -94,10 +102,12 @@ def loss_limit(accepted: int) -> int:
 
 @dataclass(frozen=True)
 class Floor:
+    """The noise that a precision is always allowed against a baseline, however quiet the control runs were."""
+
     error: float
-    """Of one margin or logprob."""
+    """The largest error of one logprob, or of the gap between two."""
     scale: float
-    """Of the Laplace noise on a margin."""
+    """The scale of the Laplace noise on such a gap."""
 
 
 FLOORS = {
@@ -108,21 +118,10 @@ FLOORS = {
     "8bit": Floor(1.0, 0.2),
     "4bit": Floor(1.5, 0.3),
 }
-ASSUMED = "bfloat16"
-"""For a server that does not say: what most of them run."""
-
-_SPELLINGS = {
-    "float64": r"float64|fp?64|double",
-    "float32": r"float32|fp?32|float",
-    "float16": r"float16|fp?16|half",
-    "bfloat16": r"bfloat16|bf16",
-    "8bit": r"8-?bit|(int|fp|q|w)8\w*",
-    "4bit": r"[2-6]-?bit|(int|fp|nvfp|mxfp|nf|i?q|w)[2-6]\w*|awq|gptq",
-}
 
 
 def floor_between_kernels(precision: str) -> Floor:
-    """For two releases, whose kernels may differ in a way that no control on one of them shows.
+    """The floor between two releases, whose kernels may differ in a way that no control run on one of them shows.
 
     A float32 model may keep its KV and its attention's sums in float16, and a rare position magnifies that rounding.
     """

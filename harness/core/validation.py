@@ -36,7 +36,7 @@ def validated(kind: type[T], value: Any, place: str = "", *, extra_keys: bool = 
 
 
 def check_schema(stored: Any, schema: int) -> None:
-    """Comes before `validated`, because a later schema may have other keys."""
+    """Refuses another schema. Call it before `validated`, because a later schema may have other keys."""
     found = stored.get("schema", schema) if isinstance(stored, dict) else schema
     insist(found == schema, f"it has schema {found!r:.40}, and this release reads schema {schema}")
 
@@ -47,7 +47,7 @@ def check_counts(what: str, numbers: Iterable[int]) -> None:
 
 @cache
 def _checker(kind: Any, extra_keys: bool) -> Any:
-    """pydantic takes no configuration for a plain dataclass, but hands a tuple's down to it."""
+    """A validator for `tuple[kind]`: pydantic takes no configuration for a plain dataclass, but passes a tuple's on."""
     from pydantic import ConfigDict, TypeAdapter
 
     config = ConfigDict(strict=True, allow_inf_nan=False, extra="ignore" if extra_keys else "forbid")
@@ -93,7 +93,7 @@ def unvalidated(kind: Any, value: Any) -> Any:
 
 
 def to_json(value: Any) -> Any:
-    """The reverse. Fields at their default are left out."""
+    """A dataclass as JSON data, without the fields that are at their default."""
     if is_dataclass(value):
         values = ((field, getattr(value, field.name)) for field in fields(value))
         return {field.name: to_json(one) for field, one in values if one != field.default}

@@ -18,7 +18,7 @@ Tensors = dict[str, Tensor]
 
 
 def edited_copy(parent: Path, name: str | Path, tensors: Callable[[Tensors], Tensors] = dict, **config: Any) -> Path:
-    """`tensors` gives the new tensors from the old. An entry of `config` that is None is taken out."""
+    """A copy of a checkpoint, with the weights that `tensors` returns. A `config` entry of None is taken out."""
     source = MODELS / name
     folder = Path(shutil.copytree(source, mkdtemp(prefix=f"{source.name}-", dir=parent), dirs_exist_ok=True))
     (weights,) = folder.glob("*.safetensors")
@@ -31,7 +31,7 @@ def edited_copy(parent: Path, name: str | Path, tensors: Callable[[Tensors], Ten
 
 
 class ModelFolders:
-    """`model` and `draft` replace the bundled checkpoints that the settings name."""
+    """Finds a run's checkpoints. `model` and `draft` replace the bundled ones that the settings name."""
 
     def __init__(self, model: Path | None = None, draft: Path | None = None) -> None:
         self.model, self.draft = model, draft

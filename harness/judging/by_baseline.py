@@ -27,7 +27,9 @@ from specparity.harness.workloads.builder import LONGEST_SHARE
 
 NEW_TOKENS, FULL_NEW_TOKENS = 16, 64
 PROMPT_COUNTS = {(False, False): 2, (False, True): 12, (True, False): 8, (True, True): 256}
-"""Prompts a group, by whether they are the user's own and whether the run is --full."""
+"""Prompts in each group, by whether they are the user's own and whether the run is --full."""
+_CANDIDATE_ALONE = frozenset({Feature.ACCEPTANCE, Feature.PREFIX_CACHE, Feature.ABORT, Feature.GRAPHS})
+"""Features that can be judged even if the baseline lacks them."""
 
 
 class BaselineSubject:
@@ -90,7 +92,7 @@ class BaselineSubject:
         self._real_tokens = checked.client.real_tokens
         self._baseline_name = f"{baseline.name} {baseline.version}"
         self._scorer = BaselineScorer(self.pool.baseline)
-        # A wrong pair is refused before the controls run, where both sides can be up.
+        # A wrong pair is refused before the controls run, where both servers can be up.
         info = baseline if in_turn else self._meet_candidate()
         self._context = info.context
         if self.recording is None:
@@ -136,7 +138,7 @@ class BaselineSubject:
         )
 
     def _own_outputs(self) -> tuple[ScoredOutput, ...]:
-        """The baseline's outputs for the controls. A baseline that is about to stop also runs the other prompts."""
+        """The baseline's outputs for the control runs. Under `in_turn` it also runs the other prompts now."""
         prompts = self.prompts
         controls = dict.fromkeys((prompts.repetitive[0], prompts.short[0], *prompts.long[:2]))
         others = (*prompts.short, *prompts.long, *prompts.repetitive, *prompts.odd) if self._config.in_turn else ()
@@ -165,11 +167,8 @@ class BaselineSubject:
             self._scorer.remember(scored.call, scored.tokens, scored.rows, scored.cold_rows)
 
 
-_CANDIDATE_ALONE = frozenset({Feature.ACCEPTANCE, Feature.PREFIX_CACHE, Feature.ABORT, Feature.GRAPHS})
-
-
 def refuse_different_models(first: EngineInfo, second: EngineInfo, name: str, aliases: Sequence[str] = ()) -> None:
-    """`aliases` are the names under which the user says that the two serve one model."""
+    """Refuses engines whose `identity` differs. `aliases` are names that the user gives for one and the same model."""
     for key in sorted(first.identity.keys() & second.identity.keys()):
         ours, theirs = first.identity[key], second.identity[key]
         message = f"the {name} and the candidate are different models: {key} is {ours} and {theirs}"
@@ -202,7 +201,7 @@ class _PlainRuns:
         self._plays: dict[tuple[Scenario, bool], Mapping[str, Output]] = {}
 
     def __call__(self, settings: Settings, scenario: Scenario) -> Run:
-        """Without a prefix cache, a request's output depends on the request alone, and the scorer may know it."""
+        """Plays on the baseline. Without a prefix cache or aborts, outputs that the scorer knows are reused."""
         try:
             if settings.prefix_cache or any(isinstance(event, Abort) for event in scenario.events):
                 return Run(settings, scenario, self._played(settings, scenario))

@@ -70,7 +70,7 @@ class OracleSubject:
     scorer = oracle
 
     def draft_oracle(self, settings: Settings) -> DraftOracle | None:
-        """None where the drafts cannot be known: another engine's lookup, or a drafter without its checkpoint."""
+        """The oracle's drafter. None for another engine's n-gram lookup, or a drafter without its checkpoint."""
         kind, own = settings.drafter, settings.drafter == OWN_DRAFTER
         has_weights = (own or self.bundled or self.folders.draft) and self.folders.of_drafter(settings)
         if kind is None or (self.options.outside and not has_weights):
@@ -160,7 +160,7 @@ def served_subject(config: ServersConfig) -> OracleSubject:
 
 
 def _on_own_checkpoints(pool: ServerPool, vocab_size: int) -> ServedDriver:
-    """Asks the server for its precision and drafter. If no flag turns that off, plain runs go a token at a time."""
+    """The driver for `--oracle`. If no flag turns the drafter off, plain runs ask for one token at a time."""
     config, checked = pool.config, pool.candidate()
     info, stated = checked.info, checked.stated()
     insist(checked.client.real_tokens, f"--oracle needs token ids, and {info.name} does not show them")

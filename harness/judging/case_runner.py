@@ -33,7 +33,7 @@ _BASELINES_KEPT = 24
 
 
 class CaseRunner:
-    """One for each process. It computes a baseline once, however many cases compare with it."""
+    """Plays and judges the runs of all cases in one process. It plays each baseline run only once."""
 
     def __init__(self, subject: Subject, options: Options | None = None) -> None:
         self.subject, self.options = subject, options or Options()
@@ -44,7 +44,7 @@ class CaseRunner:
 
     @property
     def takes_speculation_on_trust(self) -> bool:
-        """An engine that reports its acceptance is believed, whatever the user assumes."""
+        """Whether `--assume-speculation` applies. It does not for an engine that reports its acceptance."""
         return self.options.assume_speculation and Feature.ACCEPTANCE not in self.subject.driver.describe().features
 
     def baseline(self, ledger: Ledger, settings: Settings, scenario: Scenario) -> JudgedRun:
@@ -105,7 +105,7 @@ class CaseRunner:
 
 
 def _note_what_is_unseen(ledger: Ledger, run: JudgedRun, implied: list[Evidence]) -> None:
-    """A setting must be seen at work where the server has a counter for it. Elsewhere the report says so."""
+    """Requires evidence for each setting that the server has a counter for, and notes the others as not seen."""
     counters, hint = run.played.counters, run.info.hints.get(Feature.GRAPHS)
     ledger.evidence.update(dict.fromkeys(counters, 0))
     ledger.uncounted = {
@@ -122,7 +122,7 @@ def _note_what_is_unseen(ledger: Ledger, run: JudgedRun, implied: list[Evidence]
 
 
 def _tally(ledger: Ledger, run: Run) -> None:
-    """Before the run is judged, so that a failing case has its counts too."""
+    """Adds a run's counts and digest to the ledger. It comes before judging, so that a failing case has them too."""
     greedy = []
     for request in (request for request in run.scenario.requests if request.id in run.outputs):
         output = run.outputs[request.id]

@@ -17,6 +17,18 @@ from specparity.harness.core.verdicts import Unsupported
 from specparity.harness.judging.trial import Play, Trial, replay_command, save_trial
 
 SECONDS = 60.0
+Simplification = Callable[[Trial], Trial]
+"""Gives a simpler trial, or raises `InputError` where the result would be invalid."""
+_OFF = Settings(prefix_cache=False, drafter=None)
+_TREE = ("topk", "num_draft_tokens", "num_steps", "drafter")
+_KEPT = ("device", "dtype")
+_AXES = tuple(field.name for field in fields(Settings) if field.name not in (*_TREE, *_KEPT))
+_WITHOUT: Mapping[str, Callable[[Request], Request]] = {
+    one.words: partial(without, names=[name for name, other in PARAMETERS.items() if other.words == one.words])
+    for one in PARAMETERS.values()
+}
+_EVENTS = {"an adapter": (LoadAdapter, UnloadAdapter), "an abort": (Abort,), "an eviction": (Evict,)}
+_NUMBERS = ("no", "one", "two", "three", "four", "five", "six", "seven", "eight")
 
 
 @dataclass(frozen=True)
@@ -26,7 +38,7 @@ class Narrowed:
     """How this trial fails, which may differ from how the first one did."""
     runs: int = 0
     finished: bool = False
-    """No single simplification is left that still fails."""
+    """Whether every simplification was tried before time ran out."""
 
     @property
     def summary(self) -> str:
@@ -35,12 +47,12 @@ class Narrowed:
 
     @property
     def note(self) -> str:
-        """For the replay file."""
+        """The line that goes into the replay file."""
         return str(self.error).partition("\n")[0] + f"; {needs(self.trial)}"
 
 
 def _failure(trial: Trial, play: Play) -> Exception | None:
-    """Switching one thing off can make a trial invalid, which is not the failure that we are after."""
+    """How the trial fails, or None. A trial that a simplification has made invalid does not count as failing."""
     try:
         trial.examine(play)
     except (InputError, Unsupported):
@@ -51,7 +63,7 @@ def _failure(trial: Trial, play: Play) -> Exception | None:
 
 
 def narrow(trial: Trial, error: Exception, play: Play, seconds: float) -> Narrowed:
-    """A shorter request gives a bug fewer chances to show, so features and requests go before lengths do."""
+    """Simplifies a failing trial: features, then requests, then lengths, as short requests hide bugs most easily."""
     deadline, best, tried = time.monotonic() + seconds, Narrowed(trial, error), {trial}
     stages, stage = (features_off, events_dropped, requests_shortened), 0
     while stage < len(stages):
@@ -83,21 +95,6 @@ def explain(trial: Trial, error: Exception, play: Play, options: Options) -> Non
         error.add_note(f"replay the narrowed failure: {replay_command(path, options)}")
 
 
-Simplification = Callable[[Trial], Trial]
-"""It raises `InputError` where the result would be invalid."""
-
-_OFF = Settings(prefix_cache=False, drafter=None)
-_TREE = ("topk", "num_draft_tokens", "num_steps", "drafter")
-_KEPT = ("device", "dtype")
-_AXES = tuple(field.name for field in fields(Settings) if field.name not in (*_TREE, *_KEPT))
-_WITHOUT: Mapping[str, Callable[[Request], Request]] = {
-    one.words: partial(without, names=[name for name, other in PARAMETERS.items() if other.words == one.words])
-    for one in PARAMETERS.values()
-}
-_EVENTS = {"an adapter": (LoadAdapter, UnloadAdapter), "an abort": (Abort,), "an eviction": (Evict,)}
-_NUMBERS = ("no", "one", "two", "three", "four", "five", "six", "seven", "eight")
-
-
 def _set(trial: Trial, **values: Any) -> Trial:
     return replace(trial, settings=replace(trial.settings, **values))
 
@@ -119,7 +116,7 @@ def _drop_kinds(trial: Trial, kinds: tuple[type, ...]) -> Trial:
 
 
 def _drop_requests(trial: Trial, ids: list[str]) -> Trial:
-    """A trial keeps one request at least."""
+    """The trial without these requests, unless that would leave none."""
     if all(request.id in ids for request in trial.scenario.requests):
         return trial
     aborts = list(map(Abort, ids))
@@ -131,7 +128,7 @@ def _drop_event(trial: Trial, event: ScenarioEvent) -> Trial:
 
 
 def features_off(trial: Trial) -> Iterator[Simplification]:
-    """Graphs and warm-up go first, because every later run is quicker without them."""
+    """Switches off one feature at a time. Graphs and warm-up go first, as later runs are quicker without them."""
     for name in dict.fromkeys(("graphs", "warmup", *_AXES)):
         yield partial(_set, **{name: getattr(_OFF, name)})
     yield partial(_set, drafter=None, num_steps=_OFF.num_steps, topk=1, num_draft_tokens=None)
@@ -144,7 +141,7 @@ def features_off(trial: Trial) -> Iterator[Simplification]:
 
 
 def events_dropped(trial: Trial) -> Iterator[Simplification]:
-    """Half of the requests at a time, then a quarter, down to one, and then each other event."""
+    """Drops half of the requests at a time, then a quarter, down to one, and then each other event."""
     ids = [request.id for request in reversed(trial.scenario.requests)]
     for size in (len(ids) >> n for n in range(1, len(ids).bit_length())):
         yield from (partial(_drop_requests, ids=ids[start : start + size]) for start in range(0, len(ids), size))
@@ -161,7 +158,7 @@ def _shorter_prompt(request: Request, share: float) -> Request:
 
 
 def requests_shortened(trial: Trial) -> Iterator[Simplification]:
-    """All requests together first, which keeps the prefixes that they share."""
+    """Shortens prompts and outputs: first of all requests together, which keeps shared prefixes, then of each."""
     shorter = [partial(cut, share=share) for cut in (_shorter_output, _shorter_prompt) for share in (0.25, 0.5, 0.8)]
     edits: list[Callable[[Request], Request]] = [*shorter, *_WITHOUT.values(), partial(replace, adapter=None)]
     for only in (None, *(request.id for request in trial.scenario.requests)):
@@ -180,7 +177,7 @@ def _settings_left(settings: Settings) -> Iterator[str]:
 
 
 def needs(trial: Trial) -> str:
-    """Such as "needs graphs, topk > 1 and two requests"."""
+    """What the trial still holds, in words such as "needs graphs, topk > 1 and two requests"."""
     events, requests = trial.scenario.events, trial.scenario.requests
     parts = list(_settings_left(trial.settings))
     parts += [name for name, kinds in _EVENTS.items() if any(isinstance(event, kinds) for event in events)]

@@ -6,7 +6,7 @@ from specparity.harness.drivers.served.config import load_config
 
 
 def open_subject(options: Options) -> Subject:
-    """The oracle is imported late, since a run against a baseline needs no torch."""
+    """The subject that the options name. The oracle is imported late, as a run against a baseline needs no torch."""
     config = load_config(options) if options.outside else None
     if config and not config.by_oracle:
         from specparity.harness.judging.by_baseline import BaselineSubject

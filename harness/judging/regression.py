@@ -1,4 +1,4 @@
-"""Hold the candidate to outputs that were scored before: a recording's, or the baseline's own."""
+"""Checks against a baseline beyond single runs: its scores, a recording's acceptance, and the summed regret."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ class Recorded:
         return [Scenario.together(scored.request) for scored in self._scored_outputs]
 
     def assert_same_scores(self) -> None:
-        """The candidate reads the recorded tokens, so every position is compared whatever it would have chosen."""
+        """The candidate's logprobs along the recorded tokens equal the recorded ones, whatever it would have chosen."""
         tolerance = self._subject.tolerance(self._subject.settings)
         candidate = self._subject.pool.candidate(self._subject.settings)
         if not self._scored_outputs or not candidate.client.real_tokens:
@@ -53,7 +53,7 @@ class Recorded:
             raise Failure(Finding(Phase.PREFILL, claim, expected=expected, actual=actual, reproduce=again))
 
     def assert_acceptance_held(self, outputs: Mapping[str, Output]) -> None:
-        """Only outputs that equal the recorded ones are compared, since acceptance depends on the text."""
+        """No fewer drafts are accepted than recorded. Only equal outputs count, as acceptance depends on the text."""
         if not any(scored.accepted for scored in self._scored_outputs):
             raise Unsupported("the recording holds no accepted draft")
         alike = [
@@ -75,7 +75,7 @@ class Recorded:
     def _assert_close(
         self, scorer: CheckedClient, scored: ScoredOutput, position: int, pair: tuple[Row, Row], limit: float
     ) -> None:
-        """Only the reference's own second reading can widen the limit at a position, never the candidate's."""
+        """Compares one position. Only the baseline's own cold rescoring can widen the limit, never the candidate's."""
         if (error := noise_between([pair]).worst_logprob) <= limit:
             return
         cold = self._subject.scorer(self._subject.settings).cold_row(scored.call, scored.tokens, position)

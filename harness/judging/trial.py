@@ -28,6 +28,12 @@ from specparity.harness.core.verdicts import NotExercised
 
 Play = Callable[[Settings, Scenario], JudgedRun]
 """Runs a scenario and holds it to every check."""
+SCHEMA = 1
+KIND = "specparity replay"
+MOST_BYTES = 1 << 22
+MOST_EVENTS = 4096
+MOST_TOKENS = 1 << 18
+"""A replay file's limit for the tokens of all requests, of a pool and of a batch, and for the steps of a wait."""
 
 
 @dataclass(frozen=True)
@@ -42,20 +48,12 @@ class Trial:
 
 
 def compare_with_bare(run: JudgedRun, play: Play) -> None:
-    """The oracle fixes neither a seeded sample nor the last bit of a logit. A run with no serving feature does."""
+    """Compares with `as_bare` settings what the oracle leaves open: seeded samples, and the last bits of logits."""
     seeded = any(story.repeatable and not story.request.sampling.greedy for story in run.stories.values())
     if run.tolerance.between_settings == 0 or (seeded and run.tolerance.exact):
         bare = play(run.settings.as_bare(), run.played.scenario)
         with suppress(NotExercised):  # Aborts may have left nothing to compare.
             assert_same_speculation(run, bare)
-
-
-SCHEMA = 1
-KIND = "specparity replay"
-MOST_BYTES = 1 << 22
-MOST_EVENTS = 4096
-MOST_TOKENS = 1 << 18
-"""Of all requests together, of a pool and of a step; and the most steps of a wait."""
 
 
 @dataclass(frozen=True)
@@ -92,14 +90,14 @@ def _stored(event: ScenarioEvent) -> str:
 
 
 def check_writable(folder: Path) -> None:
-    """Before the search, and without making a folder that may stay empty."""
+    """Refuses a folder that cannot be written, without making it, since it may stay empty."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     writable = nearest.is_dir() and os.access(nearest, os.W_OK)
     insist(writable, f"cannot write a replay file to {folder}: {nearest} is not a folder that can be written")
 
 
 def save_trial(trial: Trial, note: str, folder: Path) -> Path:
-    """The name comes from the trial, so one failure gives one file however often it is found."""
+    """Writes a replay file, named by a hash of the trial, so that one failure always gives the same file."""
     settings = json.dumps(to_json(replace(trial.settings, attention=None)))
     events = ",\n  ".join(map(_stored, trial.scenario.events))
     body = f' "settings": {settings},\n "events": [\n  {events}\n ]'
@@ -140,7 +138,7 @@ def _trial(stored: Any, bundled: bool) -> Trial:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """An edit that repeats a key would otherwise be overruled in silence."""
+    """Refuses a JSON object that repeats a key, since one of the values would be lost in silence."""
     for name, count in Counter(name for name, _ in pairs).items():
         insist(count == 1, f"the key {name[:40]!r} stands {count} times in one object")
     return dict(pairs)

@@ -1,4 +1,4 @@
-"""The pytest plugin. It sleeps until a run collects a suite, so that another project's tests are as without it."""
+"""The pytest plugin. It does nothing until a run collects a suite, so another project's tests are not affected."""
 
 import types
 from collections.abc import Generator
@@ -47,7 +47,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _wake(config: pytest.Config) -> None:
-    """Names such as `settings` belong to other plugins too, so our fixtures come only when they are asked for."""
+    """Registers our hooks and fixtures. This is done late, because other plugins also have names such as `settings`."""
     if not config.pluginmanager.has_plugin(HOOKS):
         workers.share_the_machine(config)
         config.pluginmanager.register(VerdictHooks(config), HOOKS)
@@ -56,7 +56,7 @@ def _wake(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pycollect_makeitem(collector: pytest.Collector, obj: object) -> None:
-    """pytest offers each name of a module, so an import from specparity is seen before the tests below it."""
+    """Wakes the plugin for a module that imports from specparity. pytest shows imports before the tests below."""
     if type(obj) is types.FunctionType:  # isinstance would wake another project's lazy objects.
         marked = any(mark.name == MARK for mark in (*getattr(obj, "pytestmark", ()), *collector.iter_markers()))
         if marked or str(obj.__module__).startswith("specparity.harness."):

@@ -34,7 +34,7 @@ class CaseCollector:
         self._started = time.monotonic()
 
     def id_of(self, nodeid: str) -> str | None:
-        """None for a test that is no case."""
+        """The case id of a pytest node, or None for a test that is no case."""
         return self._ids.get(nodeid)
 
     def specparity_command(self, id: str, *flags: str) -> str:
@@ -50,7 +50,7 @@ class CaseCollector:
         self.cases[case.id] = case if judged_well else replace(case, command=self.command(case.id))
 
     def refuse(self, line: str) -> None:
-        """Only the first line is kept: every worker meets the same bad input, and the run stops there."""
+        """Notes bad input. Only the first line is kept, since every worker meets the same."""
         self.problems = self.problems or [line]
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
@@ -82,7 +82,7 @@ class CaseCollector:
 
 
 class PytestCollector(CaseCollector):
-    """Under plain pytest. It has nothing to say in a run without cases."""
+    """The collector under plain pytest. It prints nothing in a run without cases."""
 
     def __init__(self, config: pytest.Config) -> None:
         super().__init__(config.stash[OPTIONS])
@@ -102,7 +102,7 @@ class PytestCollector(CaseCollector):
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        """pytest prints a case's failure itself, with the model's text in it."""
+        """Escapes a case's failure text, which holds model output, before pytest prints it."""
         super().pytest_runtest_logreport(report)
         if self.id_of(report.nodeid) is None:
             return
@@ -136,7 +136,7 @@ class PytestCollector(CaseCollector):
 
 
 def outdate_if_refused(config: pytest.Config) -> None:
-    """For pytest's clean-up: a command line that is refused before any recorder exists leaves no green report."""
+    """Marks an earlier report as stale if pytest refused its command line before any collector existed."""
     recorded = any(isinstance(plugin, CaseCollector) for plugin in config.pluginmanager.get_plugins())
     if recorded or workers.is_worker(config):
         return

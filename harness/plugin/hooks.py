@@ -20,7 +20,7 @@ from specparity.harness.reports.waivers import Waiver, read_waivers, waive, waiv
 from specparity.harness.selection.selectors import Catalogue, named_groups
 
 _SO_FAR = pytest.StashKey[Case | None]()
-"""On an item. None once it has been put off or has met bad input."""
+"""An item's case record so far. None once it has been deferred or has met bad input."""
 
 
 def _id(item: pytest.Item) -> str:
@@ -75,7 +75,7 @@ class VerdictHooks:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
-        """Evidence is weighed last, once every comparison has held."""
+        """Runs the test, and then checks its required evidence, once every comparison has held."""
         ledger = item.stash.get(LEDGER, Ledger())
         ledger.patient = _id(item) in self._waivers
         try:

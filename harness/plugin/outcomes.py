@@ -21,7 +21,7 @@ MOST_CHARACTERS = 20_000
 REASON_CHARACTERS = 300
 
 _OURS = (Failure, NotExercised, EngineError, Unsupported, Deferred)
-"""Their messages say all. Any other exception comes with its traceback."""
+"""Exceptions that are reported by their message alone. Any other comes with its traceback."""
 _VERDICTS: tuple[tuple[type[BaseException], Verdict], ...] = (
     (NotExercised, Verdict.NOT_EXERCISED),
     (Unsupported, Verdict.UNSUPPORTED),
@@ -30,10 +30,12 @@ _VERDICTS: tuple[tuple[type[BaseException], Verdict], ...] = (
     (pytest.fail.Exception, Verdict.FAILED),
     (BaseException, Verdict.ENGINE_ERROR),
 )
+_ATTRIBUTE = "specparity"
+AnyReport = pytest.TestReport | pytest.CollectReport
 
 
 def first_cause(error: BaseException) -> BaseException:
-    """Hypothesis raises a group when it finds several failures."""
+    """The first exception of a group, as Hypothesis raises when it finds several failures."""
     return first_cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
@@ -70,13 +72,9 @@ def with_counts(case: Case, ledger: Ledger) -> Case:
     )
 
 
-_ATTRIBUTE = "specparity"
-AnyReport = pytest.TestReport | pytest.CollectReport
-
-
 @dataclass(frozen=True)
 class Started:
-    """Tells whose failure it is if the worker dies."""
+    """A case has begun. If its worker dies, this tells which case to blame."""
 
     id: str
 
@@ -98,7 +96,7 @@ Notice = Started | Finished | BadInput
 def attach(report: AnyReport, message: Notice) -> None:
     setattr(report, _ATTRIBUTE, json.dumps(asdict(message), default=lambda number: number.item()))
     if isinstance(message, BadInput):
-        skip(report, "specparity stopped on bad input")  # The recorder prints the line, once for all workers.
+        skip(report, "specparity stopped on bad input")  # The collector prints the line, once for all workers.
 
 
 def received(report: AnyReport) -> Notice | None:

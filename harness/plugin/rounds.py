@@ -12,7 +12,7 @@ _PUT_OFF = "specparity_put_off"
 
 
 class Rounds:
-    """A round makes progress when the servers take a turn, a case finishes, or one waits for something new."""
+    """Reruns deferred cases in rounds, while a server is switched, a case ends, or one waits for something new."""
 
     def __init__(self) -> None:
         self._waiting: list[pytest.Item] = []
@@ -21,7 +21,7 @@ class Rounds:
         self._broken_turn: Exception | None = None
 
     def put_off(self, item: pytest.Item, wait: str, report: pytest.TestReport) -> bool:
-        """False when no round will follow, which makes the wait an error."""
+        """Defers a case to the next round. False if none will follow, which makes the wait an error."""
         if self._open:
             self._waiting.append(item)
             self._waits.add((item.nodeid, wait))
@@ -54,7 +54,7 @@ class Rounds:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self) -> None:
-        """A server that would not start is the outcome of every case that waited for it."""
+        """Fails every case that waited for a server which would not start."""
         if self._broken_turn:
             raise self._broken_turn
 

@@ -31,7 +31,7 @@ _PYTEST_BROKE = (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR)
 class Job:
     options: Options
     ids: tuple[str, ...]
-    """In the order in which they run."""
+    """The cases, in the order in which they run."""
     suites: Suites = _OURS
     required: tuple[str, ...] = ()
     waivers: Path | None = None
@@ -165,7 +165,7 @@ class _JobCollector(CaseCollector):
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_keyboard_interrupt(self) -> None:
-        """Workers and servers take a while to stop, and a CI runner may not wait for that."""
+        """Writes the report at once, since a CI runner may not wait for workers and servers to stop."""
         self._stop_workers()
         self._on_interrupt(self.so_far())
 

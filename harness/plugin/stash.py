@@ -8,12 +8,12 @@ from specparity.harness.core.options import Options
 from specparity.harness.core.verdicts import Ledger
 
 MARK = "specparity_matrix"
-"""On a suite's test, with its cells."""
+"""The pytest mark on a suite's test that holds its cells."""
 OPTIONS = pytest.StashKey[Options]()
-"""On the config, in every process."""
+"""The run's options, on the config of every process."""
 ENVIRONMENT = pytest.StashKey[dict[str, str]]()
-"""On the config. It starts empty, and what is put there in any process reaches the report."""
+"""Facts for the report, on the config. What any process puts there reaches the report."""
 LEDGER = pytest.StashKey[Ledger]()
-"""On the item, put there by a fixture."""
+"""A case's ledger, on its item."""
 NEXT_TURN = pytest.StashKey[Callable[[], None]]()
-"""On the config, where servers take turns. It is called before each further round over the deferred cases."""
+"""On the config: switches to the next server, before each further round over the deferred cases."""

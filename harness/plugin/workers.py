@@ -13,7 +13,7 @@ from specparity.harness.core.hardware import use_one_thread
 from specparity.harness.plugin.stash import OPTIONS
 
 PLAN = pytest.StashKey[dict[str, Any]]()
-"""On the config of `specparity run`. A worker gets the same through its gateway, under `INPUT`."""
+"""The case ids to run and to require, on the config of `specparity run`. A worker gets them under `INPUT`."""
 INPUT = "specparity"
 
 
@@ -36,7 +36,7 @@ def required_ids(config: pytest.Config) -> frozenset[str]:
 
 
 def stop_when_told(session: pytest.Session) -> None:
-    """Left to xdist, a worker finishes its whole queue after another has failed."""
+    """Lets the main process stop this worker. Left to xdist, it would finish its queue after another has failed."""
     if channel := _plan(session.config).get("stop"):
         channel.setcallback(lambda reason: setattr(session, "shouldstop", reason))
 

@@ -83,7 +83,7 @@ def _alpaca(fields: dict[str, Any]) -> object:
 
 
 def _with_system_and_tools(content: str | Chat, fields: dict[str, Any]) -> str | Chat:
-    """Only a chat template has a place for these, so a text that comes with them becomes the user's turn."""
+    """Adds the row's system prompt and tools. Only a chat has a place for them, so a text becomes a user's turn."""
     system = _plain(fields.get("system") or fields.get("system_prompt") or "", '"system"')
     tools = tuple(_function(tool, "tool") for tool in _listed(fields.get("tools") or fields.get("functions"), "tools"))
     if not (system or tools):
@@ -146,7 +146,7 @@ def _call(value: object) -> dict[str, Any]:
 
 
 def _decoded(value: object, key: str) -> object:
-    """Tables and OpenAI's API hold lists and objects as JSON text."""
+    """Parses a value that is JSON text, as tables and OpenAI's API hold lists and objects."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):

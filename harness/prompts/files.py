@@ -36,7 +36,7 @@ def read_prompts(path: Path) -> tuple[Prompt, ...]:
 
 
 def _is_json_lists(text: str, path: Path) -> bool:
-    """Text may begin with a bracket too, so all of it must read as lists."""
+    """Whether the whole text reads as JSON lists. Plain text may begin with a bracket too."""
     try:
         return all(isinstance(value, list) for _, _, value in _values(text, 0, len(text), path))
     except InputError:
@@ -50,7 +50,7 @@ def _text_prompts(text: str, path: Path) -> Iterator[Prompt]:
 
 
 def json_entries(text: str, path: Path) -> Iterator[tuple[str, object]]:
-    """Each with its place. A document is a row of values, so JSON Lines and JSON read alike under any suffix."""
+    """Each entry with its place in the file. JSON and JSON Lines read alike, as a sequence of values."""
     line, line_start, previous = 1, 0, 0
     for number, (start, value) in enumerate(_entries(text, path)):
         if breaks := text.count("\n", previous, start):
@@ -61,7 +61,7 @@ def json_entries(text: str, path: Path) -> Iterator[tuple[str, object]]:
 
 
 def _json_document(text: str, path: Path) -> tuple[Prompt, ...]:
-    """In JSON Lines a broken line costs only itself. In one JSON value, nothing after the break can be trusted."""
+    """The prompts of a JSON file. In JSON Lines a broken line costs only itself; other broken JSON is refused."""
     try:
         return tuple(_json_prompts(json_entries(text, path)))
     except InputError:

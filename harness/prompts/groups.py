@@ -11,20 +11,25 @@ from specparity.harness.prompts import builtin
 from specparity.harness.prompts.files import read_prompts
 from specparity.harness.prompts.records import Chat, Prompt, Prompts, Tokenizer
 
+SHORT_TOKENS = 32
+MAX_PROMPT_TOKENS = 1 << 20
+PROMPTS_READ = 256
+"""How far into a file to look for prompts of both lengths."""
+
 
 @dataclass(frozen=True)
 class Usable:
     prompts: tuple[Prompt, ...]
     tokens: tuple[Tokens, ...]
     rows: int
-    """How many the file holds."""
+    """How many rows the file holds."""
     problems: tuple[str, ...]
     """The place and the cause, for each row that cannot be used."""
     without_tools: tuple[str, ...]
     """The places of chats that are used although their tools change no token."""
 
     def left_out(self, spare: int = 0, reason: str = "") -> str:
-        """`spare` counts the rows that are left out for the caller's own `reason`."""
+        """A line on the rows that were left out. `spare` more were left out for the caller's own `reason`."""
         parts = [f"{len(self.problems) + spare:,} of {self.rows:,}"]
         if self.problems:
             parts.append(f"{len(self.problems):,} cannot be used (first: {self.problems[0]})")
@@ -68,12 +73,6 @@ def _ignores_tools(tokenizer: Tokenizer | None, prompt: Prompt, tokens: Tokens) 
         with contextlib.suppress(InputError):  # A template that needs the tools does not ignore them.
             return replace(prompt, content=Chat(chat.messages)).encode(tokenizer) == tokens
     return False
-
-
-SHORT_TOKENS = 32
-MAX_PROMPT_TOKENS = 1 << 20
-PROMPTS_READ = 256
-"""How far into a file to look for prompts of both lengths."""
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ class Prompt:
     """Why a row of a file is no prompt. Such a row is kept so that it can be counted."""
 
     def encode(self, tokenizer: Tokenizer | None) -> Tokens:
-        """Token ids need no tokenizer."""
+        """The prompt's token ids. One that is given as ids needs no tokenizer."""
         insist(not self.problem, f"{self.place}: {self.problem}")
         if isinstance(self.content, tuple):
             return self.content

@@ -12,7 +12,7 @@ HEADER_LINES = 20
 """How far down the header may stand, below a title or notes."""
 _DELIMITERS = ",;\t|"
 _ONE_COLUMN = "\0"
-"""No file holds this delimiter. Under a header of one name, a comma is part of the text, quoted or not."""
+"""A delimiter that no file holds, for a table of one column, in which commas are part of the text."""
 
 
 def table_prompts(text: str, path: Path) -> Iterator[Prompt]:
@@ -48,7 +48,7 @@ def _header(lines: Sequence[str], path: Path) -> tuple[int, str, list[str]]:
 
 
 def _rows(lines: Sequence[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str] | None]]:
-    """Each with its line. A row with a stray quote is None, and does not swallow the rows after it."""
+    """Each row with its line number. A row with a stray quote is None, and does not swallow the rows after it."""
     while start < len(lines):
         rest = map(lines.__getitem__, range(start, len(lines)))
         reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)

@@ -13,7 +13,7 @@ _REVEALING = ((1058, 21), (1002, 5), (1030, 5), (1045, 9), (1048, 14), (1002, 14
 
 
 def random_prompt(seed: int, length: int) -> Tokens:
-    """`Random.random` is the one method whose stream Python promises to keep."""
+    """Ordinary tokens from a seed. It uses `Random.random`, the one method whose stream Python promises to keep."""
     generator = Random(seed)
     return tuple(_FIRST_ORDINARY + int(generator.random() * (_VOCABULARY - _FIRST_ORDINARY)) for _ in range(length))
 

@@ -82,7 +82,7 @@ class FolderTokenizer:
 
 
 def _converted(folder: Path) -> Any:
-    """transformers makes a tokenizer.json of the older formats. It runs no code from the folder."""
+    """A fast tokenizer that transformers makes from the older formats. It runs no code from the folder."""
     try:
         from transformers import AutoTokenizer
 

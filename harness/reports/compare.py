@@ -48,14 +48,14 @@ RATES = (
 
 
 def _chance_of_counts(rate: Rate, old: Sequence[Case], new: Sequence[Case]) -> float:
-    """One-sided test of two proportions."""
+    """The p-value of the fall, by a one-sided test of two proportions. See docs/methods.md."""
     pooled = min(rate.of([*old, *new]), 1.0)
     variance = rate.cluster * pooled * (1 - pooled) * (1 / total(old, rate.trials) + 1 / total(new, rate.trials))
     return math.erfc((rate.of(old) - rate.of(new)) / math.sqrt(2 * variance)) / 2 if variance else 1.0
 
 
 def _chance_of_signs(rate: Rate, pairs: Pairs) -> float:
-    """Sign test: it sees a small fall that most cases share."""
+    """The p-value by a sign test, which sees a small fall that most cases share."""
     moves = [rate.of([new]) - rate.of([old]) for old, new in pairs]
     rises, moved = sum(move > 0 for move in moves), sum(move != 0 for move in moves)
     return sum(math.comb(moved, count) for count in range(rises + 1)) / (1 << moved)
@@ -71,7 +71,7 @@ def _fall(rate: Rate, subject: str, pairs: Pairs, alpha: float) -> list[ReportCh
 
 
 def _falls(pairs: Pairs, repeatable: bool) -> Iterator[ReportChange]:
-    """Over all cases, or else in single ones. Where a run repeats exactly, no overall fall is chance."""
+    """Rates that fell over all cases, or else in single ones. In a `repeatable` run an overall fall needs no test."""
     alpha = FALSE_ALARM_RATE / (3 * len(RATES))
     for rate in RATES:
         measured = [pair for pair in pairs if all(getattr(case, rate.trials) for case in pair)]
@@ -113,7 +113,7 @@ def _output_changes(pairs: Pairs) -> Iterator[ReportChange]:
 
 
 def compare(old: Report, new: Report, accepted: Collection[str] = ()) -> list[ReportChange]:
-    """Regressions first. `accepted` holds the ids of the cases whose outputs may change, and their rates with them."""
+    """The changes, regressions first. `accepted` holds the cases whose outputs, and so rates, may change."""
     before, after = ({case.label: case for case in report.cases} for report in (old, new))
     changes = [] if new.complete else [ReportChange("incomplete", "the new run was cut short")]
     changes += [change for case in new.cases for change in _verdict_change(before.get(case.label), case)]

@@ -22,7 +22,7 @@ MARKS = {
     Verdict.WAIVED: "w",
     Verdict.UNSUPPORTED: "/",
 }
-"""So that no verdict is told by colour alone."""
+"""A sign for each verdict, so that none is told by colour alone."""
 MOST_IN_FULL = 1000
 MOST_CHARACTERS = 2_000_000
 """Past either limit a failure is shown by its reason and its command, so that the page opens quickly."""
@@ -37,7 +37,7 @@ def _matrix(report: Report) -> dict[str, dict[str, list[Case]]]:
 
 
 def _in_full(causes: list[summary.Cause]) -> set[str]:
-    """One case of every cause comes before the second of any."""
+    """The cases that are shown in full. One case of every cause comes before the second of any."""
     cases = [*(cause.example for cause in causes), *(case for cause in causes for case in cause.others)]
     sizes = accumulate(len(case.detail or "") for case in cases)
     return {case.label for case, size in zip(cases[:MOST_IN_FULL], sizes, strict=False) if size <= MOST_CHARACTERS}

@@ -16,7 +16,7 @@ def _values(reports: Sequence[Report], name: str) -> list[str]:
 
 
 def _check_shards(reports: Sequence[Report], cell: str) -> None:
-    """`reports` ran with the same flags."""
+    """Refuses reports with the same flags unless they hold each case of their selection exactly once."""
     where = f" with {cell}" if cell else ""
     shards = [report.shard for report in reports if report.shard]
     ids = Counter(id for report in reports for id in (*(case.id for case in report.cases), *report.not_run))

@@ -21,7 +21,7 @@ def version(distribution: str) -> str:
 
 
 def _commit() -> str:
-    """Of the project in the working directory, which is the engine under test for a team that installs us."""
+    """The commit of the project in the working directory, which for a team that installs us is their engine."""
     try:
         return os.environ.get("SPECPARITY_COMMIT") or git("rev-parse", "HEAD").strip()
     except InputError:

@@ -18,12 +18,12 @@ class Case:
     id: str
     verdict: Verdict
     reason: str | None = None
-    """One line."""
+    """Why it did not pass, in one line."""
     detail: str | None = None
     """The whole message or traceback."""
     finding: Finding | None = None
     command: str | None = None
-    """Runs this case again."""
+    """The command that runs this case again."""
     waiver: str | None = None
     """The waiver that names this case, whatever its verdict."""
     cell: str = ""
@@ -47,7 +47,7 @@ class Case:
 
     @property
     def label(self) -> str:
-        """Unique in a report."""
+        """The id and the cell, which together are unique in a report."""
         return f"{self.id} {self.cell}".rstrip()
 
     @classmethod
@@ -60,14 +60,14 @@ class Case:
 
 
 def _known(record: type, data: Mapping[str, Any]) -> dict[str, Any]:
-    """A later release may add keys within one schema."""
+    """The keys that the record has a field for. A later release may add others within one schema."""
     return {entry.name: data[entry.name] for entry in fields(record) if entry.name in data}
 
 
 @dataclass(frozen=True)
 class Shard:
     index: int
-    """From 1."""
+    """Which shard, counted from 1."""
     count: int
     selection: str
     """A digest of the case ids of all shards together."""
@@ -95,12 +95,12 @@ class Report:
 
     @property
     def judged(self) -> bool:
-        """A waived case shows nothing right, and a dead server is waived like any other failure."""
+        """Whether any case passed or failed. Waived ones do not count, since even a dead server can be waived."""
         return any(case.verdict in (*HELD, *BROKEN) for case in self.cases)
 
     @property
     def lost_its_server(self) -> bool:
-        """A waiver excuses a crash, but not the cases that then met no server. One that we started is restarted."""
+        """Whether a server that we did not start, and so cannot restart, was gone for several waived cases."""
         unanswered = [case for case in self.cases if case.waiver and "nothing answers at" in (case.reason or "")]
         return len(unanswered) > 1 and "logs" not in self.environment
 

@@ -147,7 +147,7 @@ def outdate(folder: Path, *problems: str) -> Report:
 
 
 def to_keep(report: Report, earlier: Report) -> Report:
-    """A run that did not start, or that bad input stopped, does not displace the `earlier` report of `outdate`."""
+    """The report to write: `earlier` stays if the new run did not start, or was stopped by bad input."""
     unstarted = not (report.complete or report.cases or report.not_run)
     refused = report.status is Status.BAD_INPUT and not (report.complete and report.cases)
     if (unstarted or refused) and (earlier.cases or earlier.not_run):

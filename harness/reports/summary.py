@@ -13,7 +13,7 @@ from specparity.harness.core.verdicts import REACH, Verdict
 from specparity.harness.reports.records import HELD, RED, Case, Report
 
 _LACK = re.compile(r"(\S+ does not offer) ([a-z ]+)")
-"""What an engine lacks and no flag supplies. These reasons share one line."""
+"""Matches the reason for a feature that an engine lacks and no flag supplies. Such reasons share one line."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Cause:
 
     @property
     def example(self) -> Case:
-        """The case with the fewest axes off their default is the simplest to debug."""
+        """The case with the fewest axes off their default, which is the simplest to debug."""
         return min(self.cases, key=lambda case: (_title(case) != self.title, case.id.count("=")))
 
     @property
@@ -35,7 +35,7 @@ class Cause:
 
     @property
     def shared_axes(self) -> str:
-        """What the cases have in common points to the feature at fault."""
+        """The axis values that all the cases have, which point to the feature at fault."""
         return ", ".join(sorted(frozenset.intersection(*(CaseId.parse(case.id).axes for case in self.cases))))
 
     @property
@@ -51,7 +51,7 @@ def _title(case: Case) -> str:
 
 
 def causes(report: Report, verdicts: Sequence[Verdict] = RED) -> list[Cause]:
-    """In the order of `verdicts`, the commonest first.
+    """The cases grouped by cause, in the order of `verdicts` and the commonest first.
 
     A trace shows where a run first went wrong, so there one phase is one cause, whichever check saw it.
     """
@@ -88,7 +88,7 @@ def headline(report: Report) -> str:
 
 
 def _bit_identity(cases: Sequence[Case]) -> Iterator[str]:
-    """A line for each cell, because cells differ in their kernels."""
+    """Whether attention was bit-identical, in a line for each cell, because cells differ in their kernels."""
     cells: dict[str, Counter[str]] = defaultdict(Counter)
     for case in cases:
         cells[case.cell].update(case.evidence)
@@ -132,7 +132,7 @@ def _stand_ins(report: Report) -> Iterator[str]:
 
 
 def _could_have_failed(case: Case) -> bool:
-    """A difference that was put down to noise, or counts that near-ties mostly excuse, show no bug to be gone."""
+    """Whether a waived bug would have shown: the case passed outright, and half its counted steps had no near-tie."""
     firm, steps = (case.evidence.get(name, 0) for name in (Evidence.FIRM_STEPS, Evidence.COUNTED_STEPS))
     return case.verdict is Verdict.PASSED and 2 * firm >= steps and "acceptance" not in case.stand_ins
 

@@ -19,7 +19,7 @@ SCHEMA = 1
 @dataclass(frozen=True)
 class Waiver:
     cases: tuple[str, ...]
-    """Selectors."""
+    """Selectors of the cases that it covers."""
     reason: str
     link: str
     expires: date | None = None
@@ -35,7 +35,7 @@ class Waiver:
 
 
 def _waiver(entry: dict[str, Any], place: str) -> Waiver:
-    """A selector may stand alone, and a date may be text or have a time."""
+    """Reads one `[[waiver]]`. A selector may stand alone, and a date may be text or have a time."""
     typed = {name: value.strip() for name, value in entry.items() if name in ("reason", "link") and type(value) is str}
     if "expires" in entry:
         typed["expires"] = str(entry["expires"]).strip()[:10]
@@ -55,7 +55,7 @@ def read_waivers(path: Path) -> tuple[Waiver, ...]:
 
 
 def waivers_by_case(waivers: Sequence[Waiver], ids: Sequence[str]) -> dict[str, list[Waiver]]:
-    """A waiver may name cases of another selection, such as the full one, so one that matches none is no error."""
+    """Each case's waivers. One that matches no case is no error, as it may be meant for `--full`."""
     catalogue = Catalogue(ids)
     found: dict[str, list[Waiver]] = {}
     for waiver in waivers:

@@ -1,4 +1,4 @@
-"""Selectors to case ids. A selector is only ever compared with ids: it opens no path and sets no option."""
+"""Selectors and named groups to case ids. A selector is only compared with ids: it opens no path and sets no option."""
 
 import difflib
 import fnmatch
@@ -21,6 +21,7 @@ _DEFAULTS_ARE_UNNAMED = " (an id leaves out axes at their default)"
 
 Groups = Mapping[str, Callable[[], Iterable[str]]]
 """Names that stand for case ids."""
+PROJECT_FILE = Path("pyproject.toml")
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ def _is_glob(selector: str) -> bool:
 
 
 def _glob(pattern: str) -> Callable[[str], object]:
-    """Only `*` and `?` are special: brackets hold axes."""
+    """A matcher in which only `*` and `?` are special, since brackets hold axes."""
     return re.compile(fnmatch.translate(pattern.replace("[", "[[]"))).match
 
 
@@ -57,7 +58,7 @@ class Catalogue:
             self._files[case.file][id] = case
 
     def select(self, arguments: Iterable[str]) -> Selection:
-        """In collection order. One bad selector does not stop the others."""
+        """The selected cases in collection order, and a line for each bad selector."""
         selectors = self._join_names([word for argument in arguments for word in words(argument)])
         chosen: set[str] = set()
         problems = [] if selectors else ["no selector was given on the first line"]
@@ -107,7 +108,7 @@ class Catalogue:
         ]
 
     def _globbed(self, pattern: str) -> list[str]:
-        """Files if any fits, or else tests and cases."""
+        """The cases of the files that match, or if none does, the tests and cases that match."""
         matches = _glob(pattern.replace("\\", "/").removeprefix("./"))
         names = {file: _names(file) for file in self._files}
         if files := [file for file in self._files if any(map(matches, names[file]))]:
@@ -165,9 +166,6 @@ class Catalogue:
         return ", ".join(list(dict.fromkeys(spellings[name] for name in close))[:3])
 
 
-PROJECT_FILE = Path("pyproject.toml")
-
-
 def _members(name: str, selectors: Sequence[str], ids: Sequence[str]) -> tuple[str, ...]:
     selection = Catalogue(ids).select(selectors)
     insist(not selection.problems, f"group {name}: {'; '.join(selection.problems)}")
@@ -175,7 +173,7 @@ def _members(name: str, selectors: Sequence[str], ids: Sequence[str]) -> tuple[s
 
 
 def named_groups(ids: Sequence[str], file: Path | None = None) -> Groups:
-    """`file` takes the place of pyproject.toml. The group `all` is always there."""
+    """The groups of `file` or pyproject.toml, and the group `all`."""
     path = file or PROJECT_FILE
     table = read_toml(path) if file or path.exists() else {}
     for key in ("tool", "specparity", "groups"):

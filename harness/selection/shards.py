@@ -23,7 +23,7 @@ def digest(ids: Iterable[str]) -> str:
 
 
 def take_shard(ids: Sequence[str], index: int, count: int, seconds: Mapping[str, float]) -> tuple[str, ...]:
-    """The longest case first, each to the shard with the least so far. A new case counts as a median one."""
+    """One shard's cases. The slowest is dealt first, each to the lightest shard. A new case counts as the median."""
     usual = statistics.median(seconds.values()) if seconds else 1.0
     cost = {id: max(seconds.get(id, usual), SHORTEST_SECONDS) for id in ids}
     loads, owners = [0.0] * count, {}

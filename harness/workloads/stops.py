@@ -26,7 +26,7 @@ def _stop_token(make: Builder, request: Request, tokens: Tokens) -> Iterator[Req
 
 
 def _stop_string(make: Builder, request: Request, tokens: Tokens) -> Iterator[Request]:
-    """Short strings, which straddle two tokens or lie within one. A long one would widen an engine's search."""
+    """Stop strings that straddle two tokens or lie within one. Long ones would widen an engine's search window."""
     for count in OFFSETS[: len(tokens) - 1]:
         start = len(make.decode(tokens[:count]))
         if stop := make.decode(tokens[: count + 1])[max(0, start - count % 2) :][: 2 + count % 3 // 2].strip("\ufffd"):
@@ -34,7 +34,7 @@ def _stop_string(make: Builder, request: Request, tokens: Tokens) -> Iterator[Re
 
 
 def _eos(make: Builder, request: Request, tokens: Tokens) -> Iterator[Request]:
-    """The output's start joins the prompt, which brings the EOS closer."""
+    """Requests whose prompts take in the output's start, so that the EOS comes one to five tokens in."""
     if tokens and tokens[-1] in make.info.eos_tokens:
         yield from (replace(request, prompt=request.prompt + tokens[:-count]) for count in OFFSETS[:5][: len(tokens)])
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def settled(story: RequestStory, admission: Admission) -> int:
-    """How many positions the stay had computed or reused, and committed, when it ended."""
+    """How many positions of the request had their KV committed when this admission ended."""
     if admission.decodes:
         return min(admission.decodes[-1].root + len(admission.decodes[-1].tokens), len(story.tokens) - 1)
     return admission.prefills[-1].end if admission.prefills else admission.admitted.hit
@@ -33,7 +33,7 @@ def _origin(admission: Admission, position: int, cache: str) -> tuple[Phase, int
 
 
 def _read_rightly(run: JudgedRun, story: RequestStory, admission: Admission, cache: str, position: int) -> bool:
-    """The first pass that attended to the position was right, so its KV was spoiled only later."""
+    """Whether the first pass that attended to the position was right, so that its KV was spoiled only later."""
     reader = next((event.step for event in admission.decodes if event.root > position), None)
     if reader is None or not run.tolerance.exact:
         return False

@@ -1,4 +1,4 @@
-"""Each draft tree is the one that the drafter must propose at that root. Verification would hide any other."""
+"""Each draft tree must be the oracle's, since verification would hide a wrong one. `draw` shows two trees as text."""
 
 from collections.abc import Iterator
 
@@ -22,7 +22,7 @@ def _same_shape(one: DraftTree, other: DraftTree) -> bool:
 
 
 def expected_trees(run: JudgedRun, story: RequestStory, admission: Admission) -> list[tuple[Decoded, DraftTree]]:
-    """Where a tree differs under noise, the oracle decides each near tie as the engine did."""
+    """Each step with the oracle's tree. Where they differ within noise, near-ties are decided as the engine did."""
     assert run.drafter is not None
     events = [event for event in admission.decodes if is_tree(event.tree) and event.root < len(story.tokens)]
     drafter, shape, routing = run.drafter, run.settings.shape, run.forced(admission)

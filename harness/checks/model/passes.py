@@ -123,7 +123,7 @@ def passes_match(run: JudgedRun) -> Iterator[Finding]:
 
 
 def _leaves_first_branch(event: Decoded) -> bool:
-    """Some accepted node is not its parent's likeliest child, so a chain would have stopped there."""
+    """Whether some accepted node is not its parent's likeliest child, so that a chain would have stopped there."""
     tree = event.tree
     return any(
         up == tree.parents[node] and score > tree.scores[node]

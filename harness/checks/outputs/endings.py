@@ -27,7 +27,7 @@ def _first_end(run: JudgedRun, story: RequestStory) -> tuple[int, FinishReason] 
 
 
 def _ended_after_drafts(story: RequestStory) -> bool:
-    """All that an engine shows if it clips its last step, or lists no steps."""
+    """Whether the last step accepted a draft, or any step if none are listed. Servers may show no more than this."""
     counts = story.output.acceptance
     return bool(counts and (counts.per_step[-1] if counts.per_step else counts.accepted))
 
@@ -76,7 +76,7 @@ def texts_match_their_tokens(run: JudgedRun) -> Iterator[Finding]:
 
 
 def outputs_are_whole(run: JudgedRun) -> Iterator[Finding]:
-    """An engine with a trace shows all, so no other check may find nothing to look at."""
+    """A traced output holds exactly what was asked for, so that no other check passes for lack of data."""
     for story in run.stories.values():
         request, output = story.request, story.output
         for name, wanted in {

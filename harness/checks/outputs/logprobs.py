@@ -1,4 +1,4 @@
-"""There is a logprob for each token, and each is the reference's."""
+"""There is a logprob for each token, and each is the scorer's."""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Every output token is one that the reference would give, whatever went wrong before it."""
+"""Every output token is one that the scorer allows after the tokens before it, even if those were wrong."""
 
 from __future__ import annotations
 
@@ -22,10 +22,12 @@ if TYPE_CHECKING:
     from specparity.engine.trace import Array
 
 WRONG_TOKEN = "a greedy token is not the reference's"
+RIVALS = 8
+"""How many of the likeliest tokens at a position count as possible winners under noise."""
 
 
 def regrets(scores: Scores, story: RequestStory) -> Array:
-    """The best logprob minus the token's. For one that is not listed, the least that this can be."""
+    """For each token, the best logprob minus its own. For a token that is not listed, the least that this can be."""
     last_listed = scores.logprobs[np.arange(len(scores.ids)), (scores.ids >= 0).sum(1) - 1]
     lost: Array = scores.logprobs[:, 0] - at_ranks(
         scores.logprobs, token_ranks(scores, story.output.tokens), last_listed
@@ -85,7 +87,7 @@ def greedy_tokens_are_best(run: JudgedRun) -> Iterator[Finding]:
 
 
 def _note_choices(run: JudgedRun, story: RequestStory, scores: Scores, lost: Array) -> None:
-    """Requests that differ only in a penalty or an option share their noise, so a position counts once."""
+    """Keeps each choice for the summed regret. Requests with the same prefix share their noise, so it counts once."""
     for index, row in enumerate(scores.logprobs):
         before = story.adapter, story.tokens[: len(story.request.prompt) + index]
         run.choices[before] = GreedyChoice(float(lost[index]), tuple(row[0] - row[:RIVALS]), story.output.reproduce)
@@ -102,7 +104,7 @@ def _count_rules_at_work(run: JudgedRun, story: RequestStory, scores: Scores) ->
 
 
 def sampled_tokens_are_possible(run: JudgedRun) -> Iterator[Finding]:
-    """Under noise, a token may also lie just beyond the cut of top-k or top-p."""
+    """Each sampled token lies within top-k and top-p, or under noise just beyond their cut."""
     slack = 2 * run.tolerance.logprob
     for story in run.stories.values():
         sampling = story.request.sampling
@@ -140,11 +142,8 @@ def samples_are_independent(run: JudgedRun) -> Iterator[Finding]:
                 return
 
 
-RIVALS = 8
-
-
 def too_much_regret(choices: Collection[GreedyChoice], tolerance: Tolerance) -> Finding | None:
-    """The choices must be at distinct positions, since an engine repeats its noise where it repeats its work."""
+    """A finding if the summed regret exceeds noise. Positions must be distinct, since repeated work repeats noise."""
     if not choices:
         return None
     total = sum(choice.regret for choice in choices)

@@ -112,19 +112,19 @@ class OpenAIClient(Client):
         self._web.close()
 
     def _discover(self, card: dict[str, Any], tokenizer: Tokenizer | None, hit_length: int) -> Dialect:
-        """TensorRT-LLM has no logprobs under speculation, and some releases die when they are asked for."""
+        """Probes the dialect. TensorRT-LLM is asked for no logprobs under speculation, as some releases then die."""
         connection, tensorrt = self.connection, card.get("owned_by") == "tensorrt_llm"
         logprobs = not tensorrt or connection.role == "baseline"
         dialect = discover(self._web, {"model": card["id"], **connection.args}, tokenizer, hit_length, logprobs)
         if connection.role == "candidate":
             connection.shared["candidate depth"] = dialect.depth
         elif not dialect.ids and (tensorrt or connection.shared.get("candidate depth") == 0):
-            # Without ids, logprobs cut a text into tokens, and both sides must cut theirs alike.
+            # Without ids, logprobs cut a text into tokens, and both servers must cut theirs alike.
             return replace(dialect, depth=0)
         return dialect
 
     def _refuse_one_cache(self) -> None:
-        """One server behind two addresses shows in its cache. Sides that ask for different things may share one."""
+        """Refuses a baseline and a candidate that are one server: the second would hit the first's probe prompt."""
         connection = self.connection
         key = f"probe for {connection.model} {sorted(connection.args.items())}"
         nonce, roles = connection.shared.setdefault(key, (fresh_cache(), set()))
@@ -134,11 +134,11 @@ class OpenAIClient(Client):
             insist(not same, "the baseline and the candidate are the same server, or share a prefix cache")
 
     def _hit_length(self) -> int:
-        """The tokens of a prompt that must hit the cache when it comes again."""
+        """The length of a prompt that must hit the cache when it comes again."""
         return 400
 
     def _tokenizer_folder(self, card: dict[str, Any], required: bool) -> Path | None:
-        """`--model` may also be just the name under which the server lists its model."""
+        """The tokenizer's folder. None if `--model` is only the name under which the server lists its model."""
         name = self.connection.model
         try:
             folder = None if name is None else tokenizer_folder(name)
@@ -244,7 +244,7 @@ def _features(dialect: Dialect, adapters: tuple[str, ...]) -> frozenset[Feature]
 
 
 def comparable_text(text: str, request: Request, tokens: Tokens, decoded: str) -> str | None:
-    """Servers differ in how they print a broken character or a stop token, and in the space before the first word."""
+    """The text without a leading space that the server added. None if it has a broken character or a stop token."""
     if "\ufffd" in decoded or set(tokens[-1:]) & set(request.stop_tokens):
         return None
     return text[1:] if text.startswith(" " + decoded[: len(text) - 1]) and not decoded.startswith(text) else text

@@ -1,4 +1,4 @@
-"""Find out by trial what a server takes and shows. Some refuse unknown fields and some ignore them, so test effects."""
+"""Probes which fields a server takes and shows. Some servers ignore unknown fields, so each is tested by its effect."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -21,7 +21,7 @@ _WAYS_TO_IDS: tuple[dict[str, bool], ...] = (
     {"detokenize": False},
 )
 _NEUTRAL = {"repetition_penalty": 1.0, "min_p": 0.0}
-"""A checkpoint or a server may have other defaults for these."""
+"""Values that switch these samplers off. They are always sent, as a checkpoint may have other defaults."""
 
 Attempt = Callable[..., Any]
 """Posts a completion with these fields, and gives None if the server does not take it."""
@@ -39,7 +39,7 @@ class Dialect:
     """The fields beyond OpenAI's own that had their effect."""
     acceptance: bool = False
     salted: bool = False
-    """It takes `cache_salt`, which can keep a request cold even if the reply does not show that."""
+    """Whether it takes `cache_salt`, which can keep a request cold even if the reply shows no hits."""
     lists_ids: bool = False
     """Its top logprobs name tokens by id, and not by text."""
     no_top_k: int = -1
@@ -47,7 +47,7 @@ class Dialect:
 
 
 def discover(web: Web, always: dict[str, Any], tokenizer: Tokenizer | None, hit_length: int, logprobs: bool) -> Dialect:
-    """A prompt of `hit_length` tokens fits the server and can hit its cache. `logprobs` allows asking for those."""
+    """Probes a server. A prompt of `hit_length` tokens can hit its cache, and `logprobs` allows asking for those."""
     base = always | {"max_tokens": 1, "temperature": 0}
     try:
         web.post(COMPLETIONS, base | {"prompt": "one"})

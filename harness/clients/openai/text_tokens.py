@@ -12,17 +12,21 @@ from specparity.engine.requests import Tokens
 from specparity.harness.prompts import Chat
 
 END = 0
-"""Stands for whichever token ends an output."""
+"""The id that stands for whichever token ends an output."""
 _WORD = re.compile(r" ?[A-Za-z]+|.", re.DOTALL)
 _END_MARK = re.compile(r"|</s>|<eos>|<end_of_turn>|<\|(endoftext|end_of_text|im_end|eot_id|end)\|>")
+_TIDIED_SPACE = re.compile(r" (?=[.?!,]|n't|'(m|s|ve|re))")
+"""What transformers drops when it decodes with `clean_up_tokenization_spaces`."""
 
 
 class Pieces:
+    """A stand-in tokenizer for a server that shows no ids: it numbers pieces of text."""
+
     def __init__(self, texts: dict[int, str]) -> None:
         self._texts = texts
 
     def number(self, piece: str) -> int:
-        """A hash, so that both sides give a piece the same number."""
+        """A piece's id. It is a hash, so that the baseline and the candidate get the same one."""
         number = int.from_bytes(hashlib.blake2b(piece.encode(errors="replace"), digest_size=6).digest()) + 1
         self._texts[number] = piece
         return number
@@ -50,11 +54,9 @@ class Pieces:
         return tuple(map(self.number, pieces))
 
 
-_TIDIED_SPACE = re.compile(r" (?=[.?!,]|n't|'(m|s|ve|re))")
-"""What transformers drops when it decodes with `clean_up_tokenization_spaces`."""
-
-
 class Spellings:
+    """Token ids by their text, for a server that lists its top logprobs as text."""
+
     def __init__(self, folder: Path) -> None:
         from tokenizers import Tokenizer
 

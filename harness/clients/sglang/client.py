@@ -146,7 +146,7 @@ class SGLangClient(Client):
         return not_neutral(self._server, _NEUTRAL | inherited)
 
     def passes(self) -> Passes | None:
-        """The target's passes alone: it counts neither the drafter's nor any padding."""
+        """The counters from `/metrics`. They cover the target's passes, and neither the drafter's nor padding."""
         if not self._server["enable_metrics"]:
             return None
         page = self._web.text("/metrics")
@@ -157,7 +157,7 @@ class SGLangClient(Client):
         self._web.close()
 
     def _body(self, call: Call) -> dict[str, Any]:
-        """Names every sampling value, so that the checkpoint's defaults play no part."""
+        """The body of a request. It names every sampling value, so that the checkpoint's defaults play no part."""
         request, sampling = call.request, call.request.sampling
         if request.ignore_eos and request.stop_tokens:
             raise Unsupported("SGLang ignores stop tokens when it ignores EOS")

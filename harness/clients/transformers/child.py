@@ -15,11 +15,11 @@ from specparity.harness.clients.calls import Refused, Stalled
 from specparity.harness.core.verdicts import EngineError
 
 LOAD_SECONDS = 3600
-"""Loading may include a download."""
+"""The time to load a model, which may include a download."""
 
 
 class Child:
-    """Starts at the first question, and again after it has died or hung."""
+    """The worker process. It starts at the first call, and again after it has died or hung."""
 
     def __init__(self, script: Path, setup: Mapping[str, Any], timeout: float) -> None:
         self._script, self._setup, self._timeout = script, setup, timeout
@@ -29,7 +29,7 @@ class Child:
         self._lock = threading.Lock()
 
     def ask(self, method: str, weight: float = 1, **arguments: Any) -> Any:
-        """`weight` stretches the timeout for a question that does the work of several."""
+        """Calls a method of the worker. `weight` stretches the timeout for a call that does the work of several."""
         with self._lock:
             if self._process is None:
                 self._start()

@@ -1,4 +1,4 @@
-"""The harness's side of the child process."""
+"""The client for transformers. It sends each call to the worker process that holds the model."""
 
 import copy
 from collections.abc import Sequence
@@ -132,7 +132,7 @@ class TransformersClient(Client):
         return keywords_of(request, tuple(self._facts["eos"]), self._facts["vocab_size"])
 
     def _finish_reason(self, request: Request, tokens: Tokens, stops: list[int]) -> FinishReason:
-        """`generate` gives none, so read it off the tokens."""
+        """The finish reason, from the tokens, since `generate` gives none."""
         if len(tokens) < request.max_new_tokens or tokens[-1] in stops:
             return "stop"
         return "stop" if any(stop in self.decode(tokens) for stop in request.stop_strings) else "length"
@@ -143,7 +143,7 @@ def _tops(rows: list[list[list[Any]]]) -> tuple[Row, ...]:
 
 
 def _acceptance(steps: list[int], drafted: int) -> Acceptance:
-    """The pass over the prompt already verifies drafts. Its first token counts as prefill's, and the rest as a step."""
+    """Counts from the tokens of each pass. The first pass verifies drafts too, so all but its first token is a step."""
     sizes = [steps[0] - 1, *steps[1:]] if steps else []
     per_step = tuple(size - 1 for size in sizes if size > 0)
     return Acceptance(sum(per_step), max(drafted, sum(per_step)), per_step)

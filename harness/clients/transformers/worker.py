@@ -1,4 +1,4 @@
-"""The child's side: one loaded model, and `generate` with the keyword arguments that it is sent.
+"""The worker process: one loaded model, and `generate` with the keyword arguments that it is sent.
 
 It imports nothing from specparity, and uses only what transformers has offered since 4.40.
 """
@@ -166,7 +166,7 @@ class LoadedModel:
 
 
 def _text_config(model: Any) -> Any:
-    """A multimodal model keeps the sizes of its text part apart. Early releases have no method for that."""
+    """The config of the model's text part, which a multimodal model keeps apart. Early releases lack the method."""
     return model.config.get_text_config() if hasattr(model.config, "get_text_config") else model.config
 
 

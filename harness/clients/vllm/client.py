@@ -1,4 +1,4 @@
-"""vLLM's server: the OpenAI interface, and the settings that its development mode shows."""
+"""vLLM's server: the OpenAI interface, the settings that its development mode shows, and the replays in its log."""
 
 import re
 import time
@@ -42,6 +42,11 @@ _HINTS = {
 }
 _CHUNK = "long_prefill_token_threshold"
 _STEPS = "vllm:iteration_tokens_total_count"
+PATIENCE = 30.0
+"""Seconds to wait for the log's statistics, which come every 10 s by default."""
+_STATS = re.compile(r"(Engine \d+|Aggregated): Avg prompt throughput.* Finished: (\d+) reqs")
+_ROW = re.compile(r"\| \d+ +\| \d+ +\| (\d+) +\| (\w+) +\| (\d+) +\|")
+"""A row of the `--cudagraph-metrics` table: batch tokens, graph tokens, padding, kind of graph, and steps."""
 
 
 class VllmClient(OpenAIClient):
@@ -111,7 +116,7 @@ class VllmClient(OpenAIClient):
         return named
 
     def passes(self) -> Passes | None:
-        """While a request is in flight the log lags behind, so the replays are not known and nothing is waited for."""
+        """The counters from `/metrics`, and the replays from the log. Those are None while a request is in flight."""
         try:
             page = self._web.text("/metrics")
         except Refused:
@@ -140,14 +145,14 @@ class VllmClient(OpenAIClient):
 
     @cached_property
     def _config(self) -> dict[str, Any] | None:
-        """Shown only under VLLM_SERVER_DEV_MODE=1."""
+        """The server's whole configuration. None unless it runs with VLLM_SERVER_DEV_MODE=1."""
         try:
             return dict(self._web.get("/server_info?config_format=json")["vllm_config"])
         except Refused:
             return None
 
     def _hit_length(self) -> int:
-        """A hybrid model's blocks hold hundreds of tokens, and a drafter may cost a hit its last block."""
+        """More than two blocks: a hybrid model's hold hundreds of tokens, and a drafter may cost a hit its last."""
         block = self._config["cache_config"]["block_size"] if self._config else 0
         return max(super()._hit_length(), 2 * block + 2)
 
@@ -156,18 +161,11 @@ class VllmClient(OpenAIClient):
         return tokenizer_folder(self.connection.model or own)
 
 
-PATIENCE = 30.0
-"""Seconds. Two of vLLM's default intervals are 20."""
-_STATS = re.compile(r"(Engine \d+|Aggregated): Avg prompt throughput.* Finished: (\d+) reqs")
-_ROW = re.compile(r"\| \d+ +\| \d+ +\| (\d+) +\| (\w+) +\| (\d+) +\|")
-"""A batch's tokens, its graph's tokens, the padding, the kind of graph, and the number of such steps."""
-
-
 class GraphLog:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._start = path.stat().st_size
-        """Earlier servers wrote to the same file."""
+        """Where this server's output begins. Earlier servers wrote to the same file."""
 
     def replays(self, finished: int, timeout: float) -> tuple[int, int] | None:
         """All replays and the padded ones, once the log tells of `finished` requests. None if it never does.
@@ -189,6 +187,6 @@ class GraphLog:
 
 
 def _complete(text: str, finished: int) -> bool:
-    """Each interval prints a line and then its table. One more line follows the last busy interval, and so ends it."""
+    """Whether the log covers `finished` requests. An idle line must follow, as each table comes after its line."""
     lines = [(engine, int(count)) for engine, count in _STATS.findall(text)]
     return sum(count for _, count in lines) >= finished and not any(dict(lines).values())

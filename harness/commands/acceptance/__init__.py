@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     source.add_argument("--recording", type=Path, metavar="FILE", help="the same for a file of `specparity record`")
     server = parser.add_argument_group("server", "Let a server generate, and hold its counts to the oracle's.")
-    server.add_argument("--engine", metavar="NAME", help="its adapter, as for `specparity run`")
+    server.add_argument("--engine", metavar="NAME", help="its client, as for `specparity run`")
     server.add_argument("--candidate", metavar="URL", help="its address")
     server.add_argument("--config", type=Path, metavar="FILE", help="TOML that describes it, or starts it")
     server.add_argument("--timeout", type=float, default=Options.timeout, metavar="SECONDS", help="for one request")

@@ -30,10 +30,10 @@ def check_memory(oracle: Oracle, drafter: DraftOracle, lengths: list[int], strea
 
 
 def engine_settings(oracle: Oracle, drafter: DraftOracle, lengths: list[int]) -> Settings:
-    """The reference engine runs as many requests at once as fit a third of the spare memory."""
+    """Settings for generating, with as many requests at once as fit a third of the spare memory."""
     arch, weights = oracle.target.decoder.arch, oracle.target.decoder.weights
     spare = available(weights.device) - needed(oracle, drafter, lengths, streaming=False)
-    # A seat's keys and values, with one layer's gathered again, and its logits.
+    # One running request's keys and values, with one layer's gathered again, and its logits.
     seat = (
         max(lengths) * (arch.depth + 1) * 2 * arch.kv_heads * arch.head_dim + arch.vocab_size
     ) * weights.dtype.itemsize

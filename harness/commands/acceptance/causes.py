@@ -1,4 +1,4 @@
-"""Where an engine runs a head otherwise than the oracle does. This explains a difference, and never excuses one.
+"""Known ways in which vLLM or SGLang runs a draft head otherwise than the oracle. They explain, and never excuse.
 
 The rows were read from the sources of vLLM 0.35 and 0.36, and of SGLang 0.5.23 and 1.0.1.
 """
@@ -47,7 +47,7 @@ def _own_lm_head(head: Drafter, config: CheckpointConfig) -> bool:
 
 
 def _differs_from_target(head: Drafter, name: str) -> bool:
-    """Many heads store a float16 copy of the target's table. Rows are compared in groups, to spare memory."""
+    """Whether the head's table is more than a float16 copy of the target's. Compared in groups, to spare memory."""
     own, target = head.net.weights.get(name), head.target.weights
     theirs = target[name if name in target else "embed_tokens.weight"]
     if own is None or own.shape != theirs.shape:
@@ -92,7 +92,7 @@ CAUSES: tuple[tuple[str, Property, str], ...] = (
 
 
 def likely_causes(head: Drafter, origin: str | None) -> tuple[str, ...]:
-    """`origin` is the engine's name and version. Without one, every engine's rows apply."""
+    """The known causes that fit this head. `origin` names the engine; without it, every engine's are given."""
     config = CheckpointConfig.read(head.net.weights.folder / "config.json")
     return tuple(
         f"{engine} {does}"

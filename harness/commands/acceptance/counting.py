@@ -1,4 +1,4 @@
-"""Generates the target's greedy outputs in batches, and counts their accepted drafts with the oracle."""
+"""Gets the target's greedy outputs, by generating or by streaming given ones, and counts their accepted drafts."""
 
 import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,13 +17,19 @@ from specparity.harness.oracle.acceptance import (
     compare,
 )
 
+ENGINE = "the reference engine"
+NEAR_TIE = 1e-3
+"""How far below the oracle's best logprob the engine's token may lie. Both compute in float32 or better."""
+STREAMED_TOKENS = 1 << 14
+"""The target's layers are loaded once for about this many given tokens."""
+
 
 @dataclass(frozen=True)
 class Counted:
     continuation: Continuation
     accepted: dict[TreeShape, tuple[int, ...]]
     regrets: tuple[float, ...]
-    """Of the output tokens that are not the oracle's greedy choice."""
+    """The regret of each output token that is not the oracle's greedy choice."""
     comparison: Comparison | None
 
 
@@ -34,7 +40,7 @@ def count(
     continuations: Iterable[Continuation],
     noise: float,
 ) -> Iterator[Counted]:
-    """The tokens may come from anywhere: the oracle verifies them. Reported counts are held to the first shape."""
+    """The oracle's accepted drafts along each output, for each shape. Reported counts are held to the first shape."""
     for one in continuations:
         # First, because a large target's pass does not stay in the memo beside the drafter's.
         short = tuple(filter(None, regrets(oracle, one)[: len(one.output)]))
@@ -52,15 +58,10 @@ def regrets(oracle: Oracle, one: Continuation) -> list[float]:
     return list((scores.logprobs[:, 0] - own.max(axis=1)).tolist())
 
 
-ENGINE = "the reference engine"
-NEAR_TIE = 1e-3
-"""How far below the oracle's best logprob the engine's token may lie. Both compute in float32 or better."""
-
-
 def generated(
     oracle: Oracle, settings: Settings, requests: Sequence[Request], lookahead: int, progress: Callable[[str], None]
 ) -> Iterator[Continuation]:
-    """The oracle reads more kinds of checkpoint than the engine, and has the last word, so it can stand in for it."""
+    """Greedy outputs from the reference engine. The oracle generates where the engine cannot, or is wrong."""
     folder = oracle.target.decoder.weights.folder
     try:
         outputs = generate_greedily(folder, settings, requests, lookahead, lambda n: progress(f"generating, step {n}"))
@@ -83,10 +84,6 @@ def _by_oracle(oracle: Oracle, request: Request, lookahead: int, why: str) -> Co
     )
     ahead = oracle.generate(Request("lookahead", request.prompt + output, lookahead, ignore_eos=True), None)
     return Continuation(request.prompt, output, ahead, origin=f"the oracle, as {ENGINE} {why}")
-
-
-STREAMED_TOKENS = 1 << 14
-"""The target's layers are loaded once for about this many given tokens."""
 
 
 def streamed(oracle: Oracle, drafter: DraftOracle, given: Iterable[Continuation]) -> Iterator[Continuation]:

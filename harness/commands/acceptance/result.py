@@ -28,7 +28,7 @@ class Setup:
     dtype: str
     device: str
     prompts: str
-    """Where they came from, and what became of the chat template."""
+    """Where the prompts came from, and whether the chat template was applied."""
     chat_template_applied: int
     tokens: str
     noise: float
@@ -42,7 +42,7 @@ class AcceptanceResult:
 
     @property
     def comparisons(self) -> dict[int, Comparison]:
-        """By request, where an engine gave its own counts."""
+        """The comparison for each request that came with an engine's own counts."""
         return {number: one.comparison for number, one in enumerate(self.requests) if one.comparison}
 
     @property
@@ -59,7 +59,7 @@ class AcceptanceResult:
 
     @property
     def reached(self) -> bool | None:
-        """None without an engine's counts, for foreign tokens, or where the noise would excuse any count."""
+        """Whether the engine reaches the oracle's acceptance. None without counts, if `foreign`, or if too noisy."""
         if self._beyond_chance or not all(one.near_tie for _, one in self.differences):
             return False
         if self.foreign:
@@ -68,13 +68,13 @@ class AcceptanceResult:
 
     @property
     def _beyond_chance(self) -> bool:
-        """Near-ties win as often as they lose, so they move the total little."""
+        """Whether the total is further from the oracle's than near-ties explain, which go both ways."""
         reported, least, most = self._totals().values()
         return not least - loss_limit(least) <= reported <= most + loss_limit(most)
 
     @property
     def foreign(self) -> bool:
-        """No rounding explains some token, so the outputs are not this target's greedy ones."""
+        """Whether the outputs are not this target's greedy ones: some token is further off than rounding explains."""
         return max(self.regrets, default=0.0) > max(self.setup.noise, Noise().tolerance("bfloat16").regret)
 
     @property
@@ -117,7 +117,7 @@ class AcceptanceResult:
         }
 
     def save(self, folder: Path) -> None:
-        """The verdict comes last, so it never stands beside another run's tokens."""
+        """Writes the tokens and then the verdict, so that a verdict never stands beside another run's tokens."""
         write_whole(folder / TOKENS_FILE_NAME, "".join(one.continuation.as_line() for one in self.requests))
         write_whole(folder / FILE_NAME, json.dumps(self.as_json()) + "\n")
 
@@ -156,7 +156,7 @@ class AcceptanceResult:
 
 
 def prepare_folder(folder: Path, source: Path | None) -> None:
-    """Before the work, so that a run which ends without a result leaves no earlier verdict."""
+    """Makes the folder and removes an earlier verdict, so that a run which ends without a result leaves none."""
     written = [(folder / name).resolve() for name in (FILE_NAME, TOKENS_FILE_NAME)]
     insist(not (source and source.resolve() in written), f"--report {folder} would overwrite {source}")
     try:

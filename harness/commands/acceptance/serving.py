@@ -35,7 +35,7 @@ def ask_server(
     requests: Sequence[Request],
     progress: Callable[[str], None],
 ) -> Served:
-    """One request at a time, from cold caches. Without a `shape`, the server runs its own or its configuration's."""
+    """Sends one request at a time, from cold caches. Without a `shape`, the server keeps its own."""
     config = load_config(options)
     if (connection := config.candidate.connection).model is None and has_tokenizer(target):
         # A client wants a tokenizer, and the server's own path to it may mean nothing here.

@@ -1,4 +1,4 @@
-"""What a run made the engine do, as combinations: something in a request's history, with two features around it.
+"""Coverage for `explore`: a history, such as "resumed with a hit", combined with up to two features, such as graphs.
 
 A bug that needs three features and a history is met only by a scenario that reaches its combination.
 """
@@ -61,18 +61,18 @@ def _sources(run: JudgedRun, story: RequestStory) -> Iterator[RequestStory]:
 
 
 def _was_resumed(run: JudgedRun, story: RequestStory) -> bool:
-    """Without a trace, any request of a run with a preemption may have been the one."""
+    """Whether the request was preempted. Without a trace, any request of a run with a preemption may have been."""
     return len(story.admissions) > 1 if run.trace else bool(run.evidence[Evidence.PREEMPTIONS])
 
 
 def _was_cut(run: JudgedRun, story: RequestStory) -> bool:
-    """A chunk ended early because others took part of the step's token budget."""
+    """Whether a prefill chunk ended early because other requests took part of the step's token budget."""
     chunks = (chunk for admission in story.admissions for chunk in admission.prefills[:-1])
     return any(chunk.end - chunk.start < (run.settings.chunk_size or 0) for chunk in chunks)
 
 
 def _came_after_a_short_one(run: JudgedRun, story: RequestStory) -> bool:
-    """A request of one block at most had ended before this one was admitted."""
+    """Whether a request of at most one block had ended before this one was admitted."""
     if not story.admissions:
         return False
     short = (one for one in run.stories.values() if one.admissions and len(one.tokens) <= block_size(run.settings))
@@ -133,7 +133,7 @@ def _of_request(run: JudgedRun, story: RequestStory) -> Behaviours:
 
 
 def of_requests(run: JudgedRun) -> list[Behaviours]:
-    """Each replica counts its own steps, so its requests are read apart."""
+    """Each request's behaviours. Replicas are read apart, since each counts its own steps."""
     replicas = [JudgedRun(run.subject, replica) for replica in run.played.replicas] or [run]
     return [_of_request(replica, story) for replica in replicas for story in replica.stories.values()]
 

@@ -1,4 +1,4 @@
-"""Choosing the next trial by the combinations of behaviours that no earlier one has reached."""
+"""The loop of `explore`: it chooses trials that reach new combinations of behaviours, and saves those that fail."""
 
 import time
 from collections import Counter
@@ -27,7 +27,17 @@ from specparity.harness.workloads.builder import Builder
 
 _CANDIDATES = 6
 _SEVERAL_RANKS_ONCE_IN = 6
-"""They take several times as long."""
+"""One trial in this many has several ranks, as those take several times as long."""
+_NEVER_GENERATED = (
+    *(Evidence.GOLDEN_TOKENS, Evidence.OPTION_CHANGED_TOKEN, Evidence.REFUSALS, Evidence.COMPARED_DRAFTS),
+    *(Evidence.ATTENTION_ROWS, Evidence.IDENTICAL_ROWS, Evidence.PADDED_STEPS),
+)
+_OUTSIDE_ONLY = (
+    *(Evidence.COUNTED_REQUESTS, Evidence.COUNTED_STEPS, Evidence.FIRM_STEPS, Evidence.GRAPHED_STEPS),
+    *(Evidence.SHARED_STEPS, Evidence.LONGER_THAN_A_CHUNK, Evidence.STOPS_AFTER_DRAFTS),
+)
+_INSIDE_ONLY = (*FROM_OUTSIDE, Evidence.EMPTY_DRAFTS, Evidence.UNEQUAL_MATCHES, Evidence.SUPERSEDED)
+_AXES_SHOWN = ("target", "drafter", "topk", "page_size", "commit_policy", "backend")
 
 
 class Steering:
@@ -38,12 +48,12 @@ class Steering:
         self.info = subject.driver.describe()
         self.reached: set[Combination] = set()
         self.histories: Counter[str] = Counter()
-        """How many trials had each."""
+        """How many trials had each history."""
         self._kept: dict[str, list[tuple[Trial, list[Behaviours]]]] = {}
         """By history, the trials that reached something new with it."""
 
     def next_trial(self) -> Trial:
-        """Every trial is valid, so an engine that refuses one is wrong."""
+        """A new or a varied trial. Every trial is valid, so an engine that refuses one is wrong."""
         choose = self.choose
         if self._kept and choose.one_in(2):
             rarest = sorted(self._kept, key=lambda history: (self.histories[history], history))[:4]
@@ -67,7 +77,7 @@ class Steering:
         return max(candidates, key=lambda settings: len(behaviours.combined(settings, requests) - self.reached))
 
     def note(self, trial: Trial, run: JudgedRun) -> set[Combination]:
-        """Returns all that the run reached."""
+        """Records a run, and returns all the combinations that it reached."""
         requests = behaviours.of_requests(run)
         reached = behaviours.combined(trial.settings, requests)
         self.histories.update({history for history, *_ in reached})
@@ -75,18 +85,6 @@ class Steering:
             self._kept.setdefault(history, []).append((trial, requests))
         self.reached |= reached
         return reached
-
-
-_NEVER_GENERATED = (
-    *(Evidence.GOLDEN_TOKENS, Evidence.OPTION_CHANGED_TOKEN, Evidence.REFUSALS, Evidence.COMPARED_DRAFTS),
-    *(Evidence.ATTENTION_ROWS, Evidence.IDENTICAL_ROWS, Evidence.PADDED_STEPS),
-)
-_OUTSIDE_ONLY = (
-    *(Evidence.COUNTED_REQUESTS, Evidence.COUNTED_STEPS, Evidence.FIRM_STEPS, Evidence.GRAPHED_STEPS),
-    *(Evidence.SHARED_STEPS, Evidence.LONGER_THAN_A_CHUNK, Evidence.STOPS_AFTER_DRAFTS),
-)
-_INSIDE_ONLY = (*FROM_OUTSIDE, Evidence.EMPTY_DRAFTS, Evidence.UNEQUAL_MATCHES, Evidence.SUPERSEDED)
-_AXES_SHOWN = ("target", "drafter", "topk", "page_size", "commit_policy", "backend")
 
 
 @dataclass(frozen=True)
@@ -113,7 +111,7 @@ class Tally:
 
 
 def _cause(error: Exception) -> str:
-    """Errors without a finding are told apart by their kind, since their messages hold steps and sizes."""
+    """The key by which failures are grouped. Without a finding it is the error's type, as messages vary."""
     if isinstance(error, Failure | Crash):
         return error.finding.title
     return "refused" if isinstance(error, InputError) else type(error.__cause__ or error).__name__
@@ -135,7 +133,7 @@ class Explorer:
                 return
 
     def check_flags(self) -> None:
-        """What the engine refuses here is the user's input. Whatever it refuses later, we generated."""
+        """Plays one token, so that bad flags are refused as the user's input. Later refusals are failures."""
         with suppress(EngineError):
             self.subject.driver.run(self.subject.settings, Scenario.together(Request("first", (3,), 1)))
 
@@ -159,7 +157,7 @@ class Explorer:
             counts[str(getattr(trial.settings, name))] += 1
 
     def saved(self, trial: Trial, error: Exception) -> Case:
-        """The trial is saved before it is shrunk, so an interruption loses nothing."""
+        """Saves and shrinks a failing trial. It is saved first, so that an interruption loses nothing."""
         refused = isinstance(error, InputError)
         error = EngineError(f"the engine refused a valid scenario: {error}") if refused else error
         path = save_trial(trial, str(error).partition("\n")[0], self.limits.out)

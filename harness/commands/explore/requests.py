@@ -75,7 +75,7 @@ class Requests:
         return replace(sampling, **{name: self.choose.among(values) for name, values in tried.items()})
 
     def sampled(self, sampling: Sampling) -> Sampling:
-        """Always seeded, so that a failure comes again."""
+        """Random sampling parameters, always with a seed, so that a failure comes again."""
         choose, ends = self.choose, (0.0, _ALMOST_ONE)
         scripted = Feature.SCRIPTED_DRAWS in self.make.info.features and choose.one_in(6)
         sampling = self.drawn(sampling, shaping=False)
@@ -99,7 +99,7 @@ class Requests:
         return replace(request, stop_strings=(text[start : start + self.choose.between(1, 4)] or "never",))
 
     def request(self, id: str, prompt: Tokens, adapter: str | None, source: str | None, rarity: int) -> Request:
-        """Each extra comes once in `rarity` requests."""
+        """A random request. Each extra, such as a penalty or a stop, comes once in `rarity` requests."""
         choose, sometimes = self.choose, partial(self.choose.one_in, rarity)
         sampling = self.drawn(Sampling(), shaping=True) if sometimes() else Sampling()
         to_a_boundary = self.near_a_boundary(len(prompt) + self.longest_output) - len(prompt)

@@ -32,7 +32,7 @@ class _Script:
         self.earlier: list[Submission] = []
 
     def adapter(self) -> Iterator[ScenarioEvent]:
-        """A name may come to stand for other weights, and the same weights may have two names."""
+        """Sometimes loads a LoRA adapter. A name may be bound again, and the same weights may have two names."""
         sources = (*self.make.info.adapters, *filter(None, [self.make.default_adapter] * 4))
         if self.with_adapters and (not self.loaded or self.choose.one_in(3)):
             name, source = self.choose.among(_ADAPTER_NAMES), self.choose.among(sources)

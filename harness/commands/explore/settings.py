@@ -1,4 +1,4 @@
-"""The engine settings that `explore` tries: drawn from a seed, over every target and drafter."""
+"""The seeded random source of `explore`, and the engine settings that it draws, over every target and drafter."""
 
 import math
 from collections.abc import Sequence
@@ -10,24 +10,6 @@ from specparity.engine.scenario import Scenario
 from specparity.engine.settings import COMMIT_POLICIES, DRAFTER_TRAITS, OWN_DRAFTER, TARGET_TRAITS, Settings, TreeShape
 
 T = TypeVar("T")
-
-
-class SeededRandom:
-    def __init__(self, seed: int) -> None:
-        self._random = Random(seed)
-
-    def among(self, values: Sequence[T]) -> T:
-        """A value that is listed twice comes twice as often."""
-        return values[self.between(0, len(values) - 1)]
-
-    def between(self, least: int, most: int) -> int:
-        """`Random.random` is the one method whose stream Python promises to keep."""
-        return least + int(self._random.random() * (most - least + 1))
-
-    def one_in(self, count: int) -> bool:
-        return self.between(1, count) == count
-
-
 _MOST_NODES = 20
 _DRAFT_CONFIGS = (
     ("rope_theta", 40_000.0),
@@ -35,13 +17,29 @@ _DRAFT_CONFIGS = (
     ("max_position_embeddings", 12.0),
     ("eos_token_id", 77.0),
 )
-"""Each disagrees with every bundled target, and leaves the drafter good enough to be accepted."""
+"""Changes to a drafter's config. Each disagrees with every bundled target, and still gets drafts accepted."""
 _VARIED_TOGETHER = (
     ("drafter", "num_steps", "topk", "num_draft_tokens", "draft_config"),
     ("graphs", "graph_sizes", "lora_specialization"),
     ("tp", "pp", "dp", "rank_noise"),
     *((name,) for name in ("target", "page_size", "overlap", "chunk_size", "commit_policy", "strict", "backend")),
 )
+
+
+class SeededRandom:
+    def __init__(self, seed: int) -> None:
+        self._random = Random(seed)
+
+    def among(self, values: Sequence[T]) -> T:
+        """One of the values. A value that is listed twice comes twice as often."""
+        return values[self.between(0, len(values) - 1)]
+
+    def between(self, least: int, most: int) -> int:
+        """A whole number, from `Random.random`: the one method whose stream Python promises to keep."""
+        return least + int(self._random.random() * (most - least + 1))
+
+    def one_in(self, count: int) -> bool:
+        return self.between(1, count) == count
 
 
 def _speculation(choose: SeededRandom, base: Settings) -> Settings:
@@ -57,7 +55,7 @@ def _speculation(choose: SeededRandom, base: Settings) -> Settings:
 
 
 def _runnable(settings: Settings) -> Settings:
-    """A drafter has no recurrent layers and no trace of its routing, and ranks have graphs on a CPU only."""
+    """Mends what cannot run: a recurrent or routed target as its own drafter, or graphs on several GPU ranks."""
     target = TARGET_TRAITS[settings.target]
     if settings.drafter == OWN_DRAFTER and (target.recurrent or target.routed):
         settings = replace(settings, target="dense")
@@ -65,7 +63,7 @@ def _runnable(settings: Settings) -> Settings:
 
 
 def features(choose: SeededRandom, base: Settings, backends: tuple[str, ...], several_ranks: bool) -> Settings:
-    """Capture and warm-up take longer than a small scenario, so graphs are few and warm-up is rare."""
+    """Random settings. Graphs are few and warm-up is rare, since both take longer than a small scenario."""
     graphs = choose.one_in(3)
     sizes = choose.among(((2,), (3,), (4,), (5,), (1,), (1, 3), (2, 4), None)) if graphs else None
     split = choose.among(("tp", "pp", "dp", "dp")) if several_ranks else None
@@ -106,7 +104,7 @@ def block_size(settings: Settings) -> int:
 
 
 def least_pool(settings: Settings, longest: int) -> int:
-    """An engine owes an answer when its pool holds the longest request and the steps in flight, in whole blocks."""
+    """The smallest pool that must work: the longest request and the steps in flight, in whole blocks."""
     shape = settings.shape
     step = max(shape.num_draft_tokens + max(shape.num_steps, 1), 1 + max(shape.num_steps - 1, 1) * shape.topk)
     block = block_size(settings)
@@ -114,7 +112,7 @@ def least_pool(settings: Settings, longest: int) -> int:
 
 
 def capacities(choose: SeededRandom, settings: Settings, scenario: Scenario, like: Settings | None = None) -> Settings:
-    """With `like`, the length and the pool are limited where they are in those settings."""
+    """Sometimes tightens the length, the pool and the token budget. With `like`, the first two as in those settings."""
     longest = max(len(request.prompt) + request.max_new_tokens for request in scenario.requests)
     if like.max_model_len if like else choose.one_in(4):
         longest = choose.between(max(len(request.prompt) for request in scenario.requests) + 1, longest + 1)

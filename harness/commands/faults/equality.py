@@ -24,7 +24,7 @@ _Played = tuple[Settings, Scenario]
 
 
 def speculative_runs(job: Job) -> list[_Played]:
-    """They are taken from the clean engine, because a fault ends a case at its first finding."""
+    """The runs with a drafter that the cases play, taken without a fault, which would end a case early."""
     plays: dict[_Played, None] = {}
     play = RanksDriver.run
 
@@ -42,7 +42,7 @@ def speculative_runs(job: Job) -> list[_Played]:
 
 
 def _greedy_tokens(driver: RanksDriver, settings: Settings, scenario: Scenario) -> dict[str, Tokens] | None:
-    """None if the engine gave none. Where an abort falls depends on the speed of decoding, so those are left out."""
+    """The greedy outputs, or None if the engine broke. Aborted ones are left out, as their length varies."""
     try:
         outputs = driver.run(settings, scenario).outputs
     except BrokenWrapper:
@@ -60,7 +60,7 @@ def _differ(one: dict[str, Tokens] | None, other: dict[str, Tokens] | None) -> b
 
 
 def tokens_differ(runs: Sequence[_Played], name: str) -> bool:
-    """Both sides have the fault and the same serving features."""
+    """Whether greedy tokens differ with and without speculation, when both runs have the fault."""
     with closing(RanksDriver(faults=(name,))) as driver, planted([name]):
         tokens = cache(partial(_greedy_tokens, driver))
         return any(
@@ -70,7 +70,7 @@ def tokens_differ(runs: Sequence[_Played], name: str) -> bool:
 
 
 def token_equality_alone(job: Job, names: Sequence[str]) -> Iterator[bool]:
-    """With workers each fault gets a process of its own, since a crash can ruin a CUDA context."""
+    """`tokens_differ` for each fault. With workers each gets a process, since a crash can ruin a CUDA context."""
     measure = partial(tokens_differ, speculative_runs(job))
     if not job.workers:
         yield from map(measure, names)

@@ -16,10 +16,11 @@ from specparity.harness.reports.records import Case
 SCHEMA = 1
 FILE_NAME = "faults.json"
 _ENGINE_CRASHED = ("the engine crashed", "the engine hung")
+_MOST_CASES = 5
 
 
 def catches(fault: Fault, case: Case) -> bool:
-    """A broken wrapper and a broken check crash too, and neither is a catch."""
+    """Whether the case caught the fault. A crash counts only if it is the engine's and the fault is known to crash."""
     if case.verdict is Verdict.ENGINE_ERROR:
         return fault.crashes and (case.reason or "").startswith(_ENGINE_CRASHED)
     return case.verdict is Verdict.FAILED and case.finding is not None
@@ -29,7 +30,7 @@ def catches(fault: Fault, case: Case) -> bool:
 class FaultResult:
     fault: Fault
     red: tuple[Case, ...]
-    """The hinted case comes first."""
+    """The cases that went red, the hinted one first."""
     token_equality_alone: bool | None = None
 
     @property
@@ -60,7 +61,7 @@ class Score:
     dtype: str | None = None
 
     def is_excused(self, result: FaultResult) -> bool:
-        """It escaped, and no outsider can see it."""
+        """Whether the fault escaped under `--observe outputs` and is known to show only in a trace."""
         return bool(self.observe == "outputs" and result.fault.inside_only and not result.caught_by)
 
     @property
@@ -122,9 +123,6 @@ def write(score: Score, folder: Path) -> None:
         write_whole(folder / FILE_NAME, json.dumps(to_json(score), indent=1) + "\n")
     except OSError as error:
         raise InputError(f"cannot write {folder / FILE_NAME}: {error.strerror}") from error
-
-
-_MOST_CASES = 5
 
 
 def entry(change: Change) -> str:

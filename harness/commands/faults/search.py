@@ -21,6 +21,8 @@ from specparity.harness.plugin.runner import Job, execute, run_pytest
 from specparity.harness.plugin.stash import OPTIONS
 from specparity.harness.reports.records import RED, Case, Report
 
+_FEWEST_TOGETHER = 3
+
 
 def read_hints(observe: str = "trace") -> dict[str, str]:
     tables = tomllib.loads(files(faults).joinpath("hints.toml").read_text("utf-8"))
@@ -28,7 +30,7 @@ def read_hints(observe: str = "trace") -> dict[str, str]:
 
 
 def nearest_first(ids: Sequence[str], hint: str | None) -> tuple[str, ...]:
-    """When a matrix changes and the hinted case is gone, its closest relative is likely to do as well."""
+    """The ids by their likeness to the hinted case. If that case is gone, its closest relative may do as well."""
     wanted = CaseId.parse(hint or "")
 
     def distance(id: str) -> tuple[bool, bool, int]:
@@ -62,16 +64,13 @@ class _Attempts(CaseCollector):
 
 
 def attempt(options: Options, plan: Mapping[str, str], on_case: Callable[[str, Case], None]) -> None:
-    """`plan` gives a case id for each fault's name."""
+    """Runs each fault on one case, in this process. `plan` gives the case id for each fault's name."""
     if plan:
         attempts = _Attempts(options, plan, on_case)
         code, _ = run_pytest(options, Suites(), attempts)
         insist(not attempts.problems, "; ".join(attempts.problems))
         if code == pytest.ExitCode.INTERRUPTED:
             raise KeyboardInterrupt
-
-
-_FEWEST_TOGETHER = 3
 
 
 def _red(report: Report) -> tuple[Case, ...]:
@@ -88,7 +87,7 @@ def _run(job: Job, *changes: Change) -> Report:
 
 
 def _until_caught(job: Job, fault: Fault) -> FaultResult:
-    """A red case that is no catch stops a run too, so the search goes on after it."""
+    """Runs cases until one catches the fault. A red case that is no catch stops pytest, so it is started again."""
     result, ids = FaultResult(fault, ()), job.ids
     while ids and not result.caught_by:
         report = _run(replace(job, ids=ids, stop_at_first=True), fault)
@@ -97,7 +96,7 @@ def _until_caught(job: Job, fault: Fault) -> FaultResult:
 
 
 def _suspects(job: Job, faults: Sequence[Fault]) -> set[str]:
-    """The cases that go red with all these faults at once. One pass then spares each of them its own."""
+    """The cases that go red with all these faults planted at once. Only those are then tried for each fault."""
     return {case.id for case in _red(_run(job, *faults))} if len(faults) >= _FEWEST_TOGETHER else set(job.ids)
 
 
@@ -148,6 +147,6 @@ def all_catches(job: Job, faults: Sequence[Fault], on_result: Callable[[FaultRes
 
 
 def control(job: Job, changes: Sequence[Change]) -> Control:
-    """A case that a harmless change leaves unexercised is an alarm too, since it would turn a user's CI red."""
+    """Runs the cases with harmless changes. `not_exercised` is an alarm too, since it would turn a user's CI red."""
     report = _run(job, *changes)
     return Control(tuple(changes), len(report.cases), _red(report))

@@ -15,7 +15,7 @@ from specparity.harness.selection.comments import FAILED, first_line, words
 
 TRIGGERS = ("/rerun-test", "/rerun-group", "/rerun-failed-ci")
 WRITERS = ("write", "admin")
-"""GitHub reports the maintain role as write."""
+"""The permissions that may start a run. GitHub reports the maintain role as write."""
 _COMMIT = re.compile("[0-9a-f]{40}")
 
 
@@ -38,7 +38,7 @@ class Decision:
     commit: str = ""
     base: str = ""
     selectors: str = ""
-    """It starts with a trigger word, so no command can take it for an option."""
+    """The selectors, after a trigger word so that no command can take them for an option."""
     previous_run: str = ""
 
 
@@ -62,7 +62,7 @@ def _unreviewed(pull: Mapping[str, Any], commented_at: str, named: Sequence[str]
 
 
 def _previous_run(repository: Repository, commit: str, policy: Policy) -> str:
-    """The newest that left a report. One that was cancelled, or that failed before the suites, has none."""
+    """The id of the newest run that left a report. One that was cancelled, or that failed early, has none."""
     runs = repository.call(f"actions/workflows/{quote(policy.workflow)}/runs?head_sha={commit}&status=completed")
     for run in runs["workflow_runs"] if runs else ():
         listed = repository.call(f"actions/runs/{int(run['id'])}/artifacts")

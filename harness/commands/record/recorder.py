@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 PROMPT_COUNT = 4
 NEW_TOKENS = 24
-"""More than a run's cases use, as it takes some hundred drafts to show a drop in acceptance."""
+"""The length of recorded outputs. It exceeds a case's, as it takes hundreds of drafts to show a drop in acceptance."""
 DEPTH = 20
 
 

@@ -61,7 +61,7 @@ def main(args: argparse.Namespace) -> int:
         print(f"specparity: --device {options.device}: torch sees no GPU", file=sys.stderr)
         return Status.UNDECIDED
     progress = terminal.Progress(sys.stdout, len(trials), args.verbose)
-    # The replayer narrows a whole trial, so the engine's examiner is not asked to narrow each run of it.
+    # The replayer narrows a whole trial, so the case runner is not asked to narrow each run of it.
     with session.opened(replace(options, narrow=False, narrow_to=None)) as subject:
         given = [name for name in _NUMERICS if args.device or getattr(args, name)]
         replayer = Replayer(subject, options, {name: getattr(subject.settings, name) for name in (*given, "attention")})

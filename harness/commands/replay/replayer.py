@@ -24,7 +24,7 @@ class Replayer:
         self.subject, self.runner, self.options, self.overrides = subject, CaseRunner(subject), options, overrides
 
     def case(self, path: Path, trial: Trial) -> Case:
-        """No evidence is required: a trial that has been shrunk no longer exercises all that it switches on."""
+        """Judges one file. No evidence is required, as a shrunk trial no longer exercises all that it switches on."""
         started, ledger = time.monotonic(), Ledger()
         case = Case(session.case_id(path), Verdict.PASSED)
         try:

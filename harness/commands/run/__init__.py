@@ -47,7 +47,7 @@ def _missing_device(options: Options, args: argparse.Namespace) -> str | None:
 
 
 def _workers(options: Options, args: argparse.Namespace, cases: int) -> int:
-    """A real checkpoint is loaded once, and has every core to itself."""
+    """The number of workers. By default a server or a real checkpoint gets none, so that it is loaded only once."""
     if args.workers is None:
         alone = options.outside or options.model
         return 0 if alone else min(hardware.default_workers(options.device), args.max_workers, cases)

@@ -28,7 +28,7 @@ class ChosenCases:
     problems: tuple[str, ...]
     shard: Shard | None
     previous: Report | None
-    """Without the cases that were left out on purpose, which have not vanished."""
+    """The earlier report, without the cases that were not selected, so that those do not count as vanished."""
     catalogue: Catalogue
 
 
@@ -52,7 +52,7 @@ def _on_real_checkpoints(args: argparse.Namespace) -> bool:
 
 
 def configured(args: argparse.Namespace) -> argparse.Namespace:
-    """With the selectors and the waivers that a configuration file names."""
+    """The arguments, with the selectors and the waivers that a configuration file names."""
     if args.config is None:
         return args
     from specparity.harness.drivers.served.config import load_config

@@ -17,9 +17,9 @@ from specparity.harness.reports.records import RED, Report
 
 _FREE = ("--timeout", "--narrow", "--narrow-to", "--allow-flush", "--assume-speculation")
 _ADDRESSES = ("--baseline", "--candidate")
-"""A mended server may listen elsewhere."""
+"""Flags whose value may differ from the report's, since a mended server may listen elsewhere."""
 _FILES = ("--config", "--recording", "--prompts")
-"""Their paths change with the working directory."""
+"""Flags that are compared by file name, since their paths change with the working directory."""
 
 
 def _judged(flags: Iterable[str]) -> set[tuple[str, str]]:
@@ -32,7 +32,7 @@ def _judged(flags: Iterable[str]) -> set[tuple[str, str]]:
 
 
 def _other_files(theirs: Iterable[str], ours: Iterable[str]) -> bool:
-    """Files of one name differ for certain if both are to be found from here."""
+    """Whether a flag names different files in the two runs. That is known only if both exist from here."""
     paths = [
         {name: Path(value) for name, _, value in (flag.partition("=") for flag in flags) if name in _FILES}
         for flags in (theirs, ours)
@@ -42,7 +42,7 @@ def _other_files(theirs: Iterable[str], ours: Iterable[str]) -> bool:
 
 
 def _red_by_flags(report: Report) -> dict[tuple[str, ...], set[str]]:
-    """A merged report holds several runs, each with the flags of its cell."""
+    """The red cases by the flags that they ran with. A merged report holds several runs."""
     red = {cell: set(report.not_run) for cell in [case.cell for case in report.cases] or [""]}
     for case in report.cases:
         if case.verdict in RED:
@@ -55,7 +55,7 @@ def _shown(flags: Sequence[str]) -> str:
 
 
 def red_cases(report: Report | None, catalogue: Sequence[str], options: Options | None) -> set[str]:
-    """`options` are those of the run that is to judge the cases. None only lists them."""
+    """The report's red cases. `options` must match the report's flags, and are None when only listing."""
     if report is None:
         raise InputError("rerunning the failed cases needs an earlier report: give --previous REPORT")
     runs = _red_by_flags(report)

@@ -22,7 +22,7 @@ INSIDE_ONLY = frozenset({Feature.TRACE, Feature.EVICT, Feature.SCRIPTED_DRAWS})
 
 
 def _as_reported(output: Output, settings: Settings) -> Output:
-    """vLLM lists a chain's steps. Only SGLang has trees, and it gives a histogram. A dropped stream gives tokens."""
+    """The output as a server gives it: counts by step for a chain (vLLM), and a histogram for a tree (SGLang)."""
     if output.finish_reason == "abort":
         return Output(output.tokens, "abort")
     counts = output.acceptance
@@ -33,7 +33,7 @@ def _as_reported(output: Output, settings: Settings) -> Output:
 
 
 def _metrics(trace: Trace) -> Passes:
-    """The counters that both engines export."""
+    """The counters that vLLM and SGLang both export, taken from the trace."""
     steps = (event for event in trace.of(Dispatched) if event.batch.kind in ("decode", "verify"))
     return Passes(
         total=sum(bool(event.decodes) for event in trace.of(Launched)),
@@ -48,7 +48,7 @@ class AsServerDriver(RanksDriver):
         return replace(info, features=info.features - INSIDE_ONLY)
 
     def run(self, settings: Settings, scenario: Scenario) -> Run:
-        """No server fills its free memory with NaN, so `strict` is off."""
+        """Plays with `strict` off, as no server fills its free memory with NaN, and hides the trace."""
         if any(request.conversation for request in scenario.requests):
             raise Unsupported("a server's API has no field that names a conversation")
         inside = super().run(replace(settings, strict=False), scenario)
@@ -58,5 +58,5 @@ class AsServerDriver(RanksDriver):
         return replace(run, counters=counters(run, Passes(0, 0, preempted=0), _metrics(inside.trace)))
 
     def disagreements(self, settings: Settings, replies: list[Reply]) -> Iterator[Finding]:
-        """The ranks' logs are part of the trace."""
+        """None, because a server does not show what its ranks did."""
         return iter(())

@@ -18,11 +18,14 @@ from specparity.kernels.interface import Layout
 
 HEADS, KV_HEADS, HEAD_DIM = 4, 2, 64
 _PREFIXES = (1, 5, 15, 16, 17, 61, 64, 130, 255, 600)
-"""Short, and on both sides of the usual block sizes."""
+"""Prefix lengths: short ones, and some on both sides of the usual block sizes."""
 _TABLE = 640
 
 _QueryRow = tuple[int, tuple[int, ...]]
-"""A row's prefix length and its tail."""
+"""A query's prefix length, and the further positions that it attends to, such as its ancestors in a tree."""
+_ATTENTION_ERRORS = {"float64": 1e-12, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
+"""The error allowed for inputs of unit variance: a few roundings of the largest outputs."""
+_UNTOUCHED = 7.0
 
 
 def _tree(generator: Random, prefix: int, nodes: int) -> list[_QueryRow]:
@@ -57,7 +60,7 @@ class Problem:
     """The slots that each live row sees, in order. Padding rows follow those, and then one that no request owns."""
 
     def answer(self) -> Tensor:
-        """One row at a time, in float64."""
+        """The right attention output, computed one row at a time in float64."""
         q, keys, values = (x.cpu().double() for x in (self.q, self.keys, self.values))
         rows = []
         for query, slots in zip(q, self.lists, strict=False):
@@ -74,7 +77,7 @@ class Problem:
 
 
 def problem(kind: str, page_size: int, window: int | None, padding: int, like: Tensor, seed: int) -> Problem:
-    """Pages are scattered, and every slot that no live row sees holds NaN. The shapes do not depend on the seed."""
+    """A batch with scattered pages and NaN in every slot that no live row sees. The seed changes no shape."""
     shapes, placing = Random(kind), Random(seed)
     requests = [_rows(kind, shapes, prefix) for prefix in _PREFIXES]
     pages_each = -(-_TABLE // page_size)
@@ -108,11 +111,6 @@ def problem(kind: str, page_size: int, window: int | None, padding: int, like: T
     return Problem(q.to(like), kv[0].to(like), kv[1].to(like), layout, lists)
 
 
-_ATTENTION_ERRORS = {"float64": 1e-12, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
-"""For inputs of unit variance: a few roundings of the largest outputs."""
-_UNTOUCHED = 7.0
-
-
 def claims_bit_identity(settings: Settings) -> bool:
     if settings.attention is None:
         return settings.backend == "triton"
@@ -120,7 +118,7 @@ def claims_bit_identity(settings: Settings) -> bool:
 
 
 def _attend(runtime: Runtime, task: Problem, earlier: Problem | None) -> Tensor:
-    """With `earlier`, a graph is captured on that problem's tensors and replayed after they were overwritten."""
+    """Runs the kernel. With `earlier`, it captures a graph on that problem's tensors, overwrites them and replays."""
     out, given = torch.empty_like(task.q), earlier or task
 
     def call() -> None:

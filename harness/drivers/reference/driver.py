@@ -24,10 +24,26 @@ from specparity.harness.drivers.folders import ModelFolders
 BUNDLED_ADAPTERS = ("lora_a", "lora_b", "lora_repeat")
 _STEPS_PER_TOKEN = 4
 """An engine that takes more steps than this for each token of a scenario is stuck."""
+_ENGINE = Path(engine.__file__).parent
+PHASES = {
+    "Caches.hit": Phase.CACHE_REUSE,
+    "Caches.attach": Phase.CACHE_REUSE,
+    "Caches.commit": Phase.CACHE_REUSE,
+    "Worker.prefill": Phase.PREFILL,
+    "Buffers.load": Phase.GRAPH_DISPATCH,
+    "Worker.draft": Phase.DRAFT,
+    "Worker.verify": Phase.VERIFY,
+    "Worker.decode": Phase.ACCEPT,
+    "Worker.compact": Phase.COMPACT,
+    "Worker.extend": Phase.DRAFT_EXTEND,
+    "Worker.draft_chunks": Phase.DRAFT_EXTEND,
+    "Stops.cut": Phase.STOP,
+}
+"""The phase of a crash, by the innermost of these calls in its traceback. Outside them all it is accounting."""
 
 
 def fitted(settings: Settings, scenario: Scenario, model_limit: int) -> Settings:
-    """Static shapes make a graph attend over the whole table, so an engine gets no more than the scenario needs."""
+    """The settings with no more length and graph sizes than the scenario needs. Graphs attend over the full length."""
     longest = max((len(request.prompt) + request.max_new_tokens for request in scenario.requests), default=2)
     has_adapters = any(isinstance(event, LoadAdapter) for event in scenario.events)
     sizes = settings.capture_sizes
@@ -121,29 +137,11 @@ class ReferenceDriver:
                     raise EngineError(f"the engine hung: its requests are not done after {engine.steps} steps")
 
     def close(self) -> None:
-        """It holds nothing but memory."""
-
-
-_ENGINE = Path(engine.__file__).parent
-PHASES = {
-    "Caches.hit": Phase.CACHE_REUSE,
-    "Caches.attach": Phase.CACHE_REUSE,
-    "Caches.commit": Phase.CACHE_REUSE,
-    "Worker.prefill": Phase.PREFILL,
-    "Buffers.load": Phase.GRAPH_DISPATCH,
-    "Worker.draft": Phase.DRAFT,
-    "Worker.verify": Phase.VERIFY,
-    "Worker.decode": Phase.ACCEPT,
-    "Worker.compact": Phase.COMPACT,
-    "Worker.extend": Phase.DRAFT_EXTEND,
-    "Worker.draft_chunks": Phase.DRAFT_EXTEND,
-    "Stops.cut": Phase.STOP,
-}
-"""The innermost of these calls decides. Outside them all the engine is keeping its books."""
+        """Does nothing, as it holds only memory."""
 
 
 def crash(error: Exception, step: int | None) -> Crash:
-    """`step` is None at start-up."""
+    """An exception of the engine's as a `Crash`, with its phase and place. `step` is None at start-up."""
     frames = [(frame.f_code, line) for frame, line in walk_tb(error.__traceback__)]
     phases = [PHASES[code.co_qualname] for code, _ in frames if code.co_qualname in PHASES]
     phase = Phase.WARMUP if step is None else phases[-1] if phases else Phase.ACCOUNTING

@@ -34,6 +34,9 @@ from specparity.harness.core.verdicts import Crash, Finding
 from specparity.harness.drivers.reference.driver import ReferenceDriver
 from specparity.harness.faults.planting import planted
 
+_LAST_LINES = 40
+_GRACE_SECONDS = 2
+
 
 @dataclass(frozen=True)
 class Order:
@@ -47,7 +50,7 @@ class Order:
 
 
 class RankStatus(IntEnum):
-    """The lower ones cause the higher ones."""
+    """How a rank's run ended. The lowest status among the ranks is the root cause, and is the one reported."""
 
     BAD_INPUT = 0
     CRASHED = 1
@@ -63,7 +66,7 @@ class Reply:
     status: RankStatus
     reason: str = ""
     log: Trace = field(default_factory=Trace)
-    """Its collectives and accepted counts, as far as it came."""
+    """The rank's collectives and accepted counts, as far as it came."""
     run: Run | None = None
     crash: Finding | None = None
 
@@ -145,10 +148,6 @@ def serve(index: int, first_rank: int, pipes: list[Connection], folder: Path) ->
         if dist.is_initialized():
             dist.destroy_process_group()
         pipes[index].send(reply)
-
-
-_LAST_LINES = 40
-_GRACE_SECONDS = 2
 
 
 class RankPool:

@@ -1,4 +1,4 @@
-"""The reference engine on any number of ranks."""
+"""The reference engine on any number of ranks: deals requests to the replicas, and joins the ranks' runs into one."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -20,6 +20,8 @@ from specparity.harness.core.protocol import Run
 from specparity.harness.core.verdicts import Crash, EngineError, Failure, Finding, Unsupported
 from specparity.harness.drivers.reference.driver import ReferenceDriver, fitted, most_steps
 from specparity.harness.drivers.reference.rank_processes import Order, RankPool, RankStatus, Reply
+
+_AFFINITY_TOKENS = 4
 
 
 def _replicas(settings: Settings) -> list[tuple[int, ...]]:
@@ -95,11 +97,8 @@ class RanksDriver(ReferenceDriver):
         self.pool = None
 
 
-_AFFINITY_TOKENS = 4
-
-
 def dealt(scenario: Scenario, replicas: int) -> list[Scenario]:
-    """Requests go round in turn, but one that starts like an earlier one follows it, to find its prefix cached."""
+    """Each replica's part of a scenario. Requests are dealt in turn, but those with a common start stay together."""
     by_start: dict[Tokens, int] = {}
     homes = {
         request.id: by_start.setdefault(request.prompt[:_AFFINITY_TOKENS], len(by_start) % replicas)

@@ -17,7 +17,7 @@ OTHER = "other"
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([a-z_]+)\}")
 _SETTINGS = frozenset(setting.name for setting in fields(Settings))
 _FIXED = frozenset({"target", "device", "dtype"})
-"""These change what is right, so one baseline cannot serve two values."""
+"""Settings that cannot be axes: they change what is right, so one baseline cannot serve two values."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Command:
         return frozenset(self._names()) & _SETTINGS - _FIXED
 
     def render(self, settings: Settings) -> Words:
-        """Settings that give the same words share one start of the server. `{port}` is left for that start."""
+        """The command for these settings, with `{port}` left in. Equal commands share one start of the server."""
         words = list(self.words)
         # Neither `other` nor `{drafter}` can say that the drafter's folder is the target's.
         listed = OWN_DRAFTER in self.flags.get("drafter", {})

@@ -20,7 +20,7 @@ from specparity.harness.drivers.served.command import PORT, Command, as_words
 SCHEMA = 1
 KEY_VARIABLE = "SPECPARITY_API_KEY"
 COMMON_ENGINE = "openai"
-"""For two URLs and no --engine: the interface that all servers have."""
+"""The client for two URLs and no --engine, since nearly every server has this interface."""
 START_TIMEOUT = 900.0
 DAY = 86400
 _AS_IN_THE_FILE = ("in_turn", "start_timeout", "new_tokens", "prompt_count", "bundled", "require", "only_required")
@@ -31,7 +31,7 @@ class EndpointConfig:
     connection: Connection
     command: Command | None = None
     own_model: bool = False
-    """The endpoint's table names a model."""
+    """Whether the endpoint's table names a model."""
 
     @property
     def given(self) -> bool:
@@ -45,17 +45,17 @@ class ServersConfig:
     candidate: EndpointConfig
     settings: Settings
     options: Options
-    """With what the file adds to them."""
+    """The command line's options, with what the file adds to them."""
     in_turn: bool = False
-    """There is room for one server only."""
+    """Only one server fits in memory, so the baseline and the candidate never run together."""
     start_timeout: float = START_TIMEOUT
     new_tokens: int | None = None
     prompt_count: int | None = None
     bundled: bool = False
-    """The candidate serves the bundled models, and the oracle is its baseline."""
+    """The candidate serves the bundled models, and the oracle scores it."""
     require: tuple[str, ...] = ()
     only_required: bool = False
-    """Where no selector is given."""
+    """Without selectors, run only the cases of `require`."""
     waivers: Path | None = None
 
     @property
@@ -69,7 +69,7 @@ class ServersConfig:
 
     @property
     def key_variables(self) -> tuple[str, ...]:
-        """A server inherits the whole environment, with the keys of both servers."""
+        """The variables whose values no log may hold. Each server inherits the API keys of both."""
         return KEY_VARIABLE, *(str(side.connection.key_variable) for side in (self.baseline, self.candidate))
 
 
@@ -187,7 +187,7 @@ def _merged(options: Options, file: _File, folder: Path) -> Options:
 
 
 def _endpoint(connection: Connection, table: _EndpointTable, values: dict[str, Any], folder: Path) -> EndpointConfig:
-    """`args` and `env` are taken from the TOML `values`, as they go to the engine exactly as typed."""
+    """One endpoint's configuration. `args` and `env` come from the raw TOML `values`, to stay exactly as typed."""
     role, url = connection.role, table.url
     own_key = f"SPECPARITY_{role.upper()}_API_KEY"
     key_variable = table.key_variable or (own_key if own_key in os.environ else KEY_VARIABLE)

@@ -1,4 +1,4 @@
-"""Plays a scenario on a server, after making sure that the server runs with the settings asked for."""
+"""Plays a scenario on a server: verifies its settings, sends the requests, and reads its counters as evidence."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -23,10 +23,18 @@ from specparity.harness.drivers.served.pool import ServerPool
 
 _SET_BY_FLAGS = {Feature.TREES: "topk", Feature.GRAPHS: "graphs", Feature.LORA: "max_loras"}
 _KNOWN_ONCE_UP = ("version", "device", "logprobs_after_penalties", "clips_last_step", "drafts_in_first_pass")
+_LEFT_TO_THE_ENGINE = ("max_total_tokens", "num_draft_tokens")
+"""Settings that the server may choose when a case gives them no value."""
+_NEVER_ASSUMED = (
+    *("target", "chunk_size", "commit_policy", "warmup", "max_model_len", "max_num_batched_tokens"),
+    *("max_total_tokens", "tp", "pp", "dp", "draft_config", "rank_noise"),
+)
+"""A case that changes one of these is `unsupported`, unless a flag sets it or the server reports it."""
+_COUNTERS = {"graphed": Evidence.GRAPHED_STEPS, "padded": Evidence.PADDED_STEPS, "preempted": Evidence.PREEMPTIONS}
 
 
 class ServedDriver:
-    """`info` is what cases may count on. `plain` plays the runs without speculation, if the candidate is not to."""
+    """The driver for servers. `info` is what cases may count on. `plain`, if given, plays runs without a drafter."""
 
     def __init__(
         self, pool: ServerPool, info: EngineInfo, plain: Callable[[Settings, Scenario], Run] | None = None
@@ -62,7 +70,7 @@ class ServedDriver:
         self.pool.close()
 
     def _play_once(self, settings: Settings, scenario: Scenario) -> Run:
-        """A deferred case starts over when its server may be gone, so it gets its earlier runs back, in order."""
+        """Plays a run, or returns its earlier result to a deferred case that starts over, whose server may be gone."""
         kept, number = self._kept[self._case, settings, scenario], self._asked[settings, scenario]
         if number == len(kept):
             try:
@@ -111,7 +119,7 @@ def _for_bundled_models(settings: Settings, scenario: Scenario) -> Settings:
 
 
 def play(checked: CheckedClient, settings: Settings, scenario: Scenario) -> Run:
-    """A request that is aborted after n steps is given up after n tokens. Other counted waits wait for nothing."""
+    """Sends a scenario's requests. An abort after n steps happens after n tokens, and other `Wait(n)` are ignored."""
     _refuse_what_is_missing(checked, scenario)
     cache = fresh_cache() if settings.prefix_cache else None
     calls = {request.id: Call(request, adapter, cache) for request, adapter in scenario.submissions()}
@@ -165,17 +173,8 @@ def _refuse_what_is_missing(checked: CheckedClient, scenario: Scenario) -> None:
                 raise Unsupported(f"a request of {size} tokens needs more than the context of {info.context}")
 
 
-_LEFT_TO_THE_ENGINE = ("max_total_tokens", "num_draft_tokens")
-"""When a case gives them no value."""
-_NEVER_ASSUMED = (
-    *("target", "chunk_size", "commit_policy", "warmup", "max_model_len", "max_num_batched_tokens"),
-    *("max_total_tokens", "tp", "pp", "dp", "draft_config", "rank_noise"),
-)
-"""A case that sets one of these is about it, and cannot run on a server that may not have it."""
-
-
 def took_effect(client: Client, asked: Settings, usual: Settings, axes: frozenset[str]) -> Settings:
-    """The engine's own account of its settings. `axes` are those that its command sets, and `usual` the rest."""
+    """The server's settings, checked against those asked for. Its command sets `axes`, and the rest are `usual`."""
     at_issue = (*_NEVER_ASSUMED, "drafter") if asked.drafter == OWN_DRAFTER else _NEVER_ASSUMED
     for name in (name for name in at_issue if name not in axes and name not in client.stated()):
         if getattr(asked, name) not in (getattr(usual, name), getattr(Settings, name)):
@@ -193,9 +192,6 @@ def took_effect(client: Client, asked: Settings, usual: Settings, axes: frozense
     return replace(found, prefix_cache=asked.prefix_cache and found.prefix_cache)
 
 
-_COUNTERS = {"graphed": Evidence.GRAPHED_STEPS, "padded": Evidence.PADDED_STEPS, "preempted": Evidence.PREEMPTIONS}
-
-
 def _steps(output: Output, speculating: bool) -> int:
     if not speculating:
         return max(len(output.tokens) - 1, 0)
@@ -204,7 +200,7 @@ def _steps(output: Output, speculating: bool) -> int:
 
 
 def counters(run: Run, before: Passes | None, after: Passes | None) -> dict[str, int]:
-    """A kind of evidence that the server does not count has no entry."""
+    """The evidence in the server's counters before and after a run. A kind that it does not count has no entry."""
     found: dict[str, int] = {}
     if before and after:
         steps = sum(_steps(output, run.settings.drafter is not None) for output in run.outputs.values())

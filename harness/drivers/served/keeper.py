@@ -28,7 +28,7 @@ def copy_output(output: IO[bytes], keys: set[bytes]) -> None:
 
 
 def end_descendants(server: subprocess.Popen[bytes]) -> None:
-    """Workers may outlive their parent or leave its session, and hold the GPU's memory until they too are gone."""
+    """Ends the server and all its workers, which may outlive it or leave its session, and hold GPU memory."""
     known = send(signal.SIGTERM, psutil.Process().children(recursive=True))
     with contextlib.suppress(subprocess.TimeoutExpired):
         server.wait(GRACE_SECONDS)
@@ -40,7 +40,7 @@ def end_descendants(server: subprocess.Popen[bytes]) -> None:
 
 
 def send(number: int, processes: list[psutil.Process]) -> list[psutil.Process]:
-    """Returns those that got the signal."""
+    """Signals the processes, and returns those that were still there."""
     reached = []
     for process in processes:
         with contextlib.suppress(psutil.Error):

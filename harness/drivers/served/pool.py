@@ -26,6 +26,12 @@ from specparity.harness.drivers.served.command import PORT, Command, Words
 from specparity.harness.drivers.served.config import EndpointConfig, ServersConfig
 from specparity.harness.drivers.served.process import ForeignListener, Server
 
+MAX_STALLS = 3
+"""After this many timeouts in a row, further cases fail at once."""
+MAX_RESTARTS = 5
+MAX_PORTS = 4
+DYING_SECONDS = 1
+
 
 class ServerPool:
     def __init__(self, config: ServersConfig, *, baseline_optional: bool) -> None:
@@ -34,11 +40,11 @@ class ServerPool:
         self._candidate = Endpoint(config, config.candidate, self.kind, self.logs)
         self._baseline = Endpoint(config, config.baseline, self.kind, self.logs) if config.baseline.given else None
         self._twin: tuple[CheckedClient, CheckedClient] | None = None
-        """A candidate, and the baseline that it supplies."""
+        """A candidate, and the baseline client that its `without_speculation` gave."""
         self._turns: dict[Endpoint, Words] = {}
         """The command that each endpoint may run now."""
         self._waiting: dict[tuple[Endpoint, Words], tuple[bool, bool, int]] = {}
-        """The commands that deferred cases need, each with how many features it switches on."""
+        """The commands that deferred cases need, each ranked by the features that it switches on."""
         self.turn = 0
         _refuse_one_server_twice(config)
 
@@ -48,7 +54,7 @@ class ServerPool:
 
     @property
     def _gathers(self) -> bool:
-        """On the bundled models no server is needed to list the cases, so none starts until all have asked."""
+        """Whether no server starts until every case has said which it needs. That is possible on the bundled models."""
         return self.config.bundled and self._candidate.command is not None
 
     @property
@@ -56,7 +62,7 @@ class ServerPool:
         return self._baseline is None
 
     def candidate(self, settings: Settings | None = None) -> CheckedClient:
-        """Without settings, whichever candidate is up."""
+        """The candidate's client for these settings, or without settings for whichever candidate is up."""
         if settings is None and self._candidate in self._turns:
             return self._candidate.connect(self._turns[self._candidate])
         return self._connect(self._candidate, settings or self.config.settings)
@@ -72,11 +78,11 @@ class ServerPool:
         return self._twin[1]
 
     def either(self) -> CheckedClient:
-        """For the tokenizer, which both servers share."""
+        """A client that is up, for the tokenizer, which both servers share."""
         return self.candidate() if self.config.in_turn and self._candidate in self._turns else self.baseline()
 
     def next_turn(self) -> None:
-        """Makes room for the waiting server with the most features, as its cases go on to need plainer ones."""
+        """Switches to the awaited server with the most features, since its cases go on to need plainer ones."""
         if self._waiting:
             endpoint, words = max(self._waiting, key=self._waiting.__getitem__)
             self._stop(self._rivals(endpoint))
@@ -131,7 +137,7 @@ def _log_folder(config: ServersConfig) -> Path | None:
 
 
 def _refuse_one_server_twice(config: ServersConfig) -> None:
-    """Two URLs may be one when the sides differ in what they ask for, or never run together."""
+    """Refuses one URL for both endpoints, unless they ask for different things or never run together."""
     first, second = config.baseline.connection, config.candidate.connection
     if config.in_turn or not (first.url and second.url) or PORT in first.url + second.url:
         return
@@ -141,17 +147,10 @@ def _refuse_one_server_twice(config: ServersConfig) -> None:
 
 
 def _address(connection: Connection) -> httpx.URL:
-    """With one name for this machine. Other names are not resolved, as one address may serve many hosts."""
+    """The URL with one name for this machine. Other names are not resolved, as one address may serve many hosts."""
     url = httpx.URL(root_url(connection.url, connection.role))
     host = url.host.rstrip(".")
     return url.copy_with(host="localhost" if host in (*LOOPBACK, "0.0.0.0", socket.gethostname().lower()) else host)
-
-
-MAX_STALLS = 3
-"""After this many cases in a row have waited in vain, the rest do not wait."""
-MAX_RESTARTS = 5
-MAX_PORTS = 4
-DYING_SECONDS = 1
 
 
 class Endpoint:
@@ -222,7 +221,7 @@ class Endpoint:
             raise
 
     def _healthy(self, command: Command, words: Words, log: Path) -> Server:
-        """A start that loses its port to another process is made again on another."""
+        """Starts the server and waits for it. If another process takes its port, it is started again on another."""
         for _ in range(MAX_PORTS):
             server = self._server = Server(command, words, self._connection, log, self._config.key_variables)
             try:
@@ -247,6 +246,6 @@ class Endpoint:
             return self._kind(connection) if self._kind.concurrent else opened(lambda: self._kind(connection))
         except (InputError, EngineError):
             raise
-        except Exception as error:  # a user's adapter can raise anything
+        except Exception as error:  # a user's client can raise anything
             message = f"{self.role}: the adapter raised {type(error).__name__}: {error}"
             raise EngineError(without_key(message, connection)) from None

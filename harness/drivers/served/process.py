@@ -1,4 +1,4 @@
-"""A server process that the harness starts, waits for and stops."""
+"""A server process that the harness starts on a free port, waits for and stops."""
 
 import contextlib
 import os
@@ -24,10 +24,12 @@ from specparity.harness.drivers.served.command import PORT, Command, Words
 
 NOT_RUNNABLE = 127
 _CONTAINER_CLIENTS = ("docker", "podman", "nerdctl")
-"""A daemon runs their server, so it is no descendant of ours."""
+"""Commands whose server is run by a daemon, and so is no descendant of ours."""
 _EXCEPTION = re.compile(r"\b[\w.]*(?:Error|Exception)(?:: \S.*|$)|\bValue error, .*")
 """The last line of a traceback, or the one in which pydantic gives its reason."""
 _IN_USE = re.compile("address already in use|couldn't bind HTTP server socket", re.IGNORECASE)
+CHOICES = range(20000, 32000)
+"""Ports for servers. They lie below 32768, where those begin that Linux may hand to other programs meanwhile."""
 
 
 class ForeignListener(EngineError):
@@ -71,7 +73,7 @@ class Server:
         return self._keeper.returncode is None
 
     def wait_until_healthy(self, seconds: float, *, delegates: bool = False) -> None:
-        """With `delegates`, the command is known to have its server run by another process, as `srun` does."""
+        """Polls the health path. With `delegates`, another process may run the server, as under `srun`."""
         role, deadline = self._connection.role, time.monotonic() + seconds
         with httpx.Client(headers=authorization(self._connection), trust_env=False) as client:
             while symptom := self._symptom(client, delegates):
@@ -87,7 +89,7 @@ class Server:
                 time.sleep(0.1)
 
     def exceptions(self) -> list[str]:
-        """Those that this start has printed, apart from warnings."""
+        """The exception lines that this start has printed, apart from warnings."""
         return [found[0] for line in self._lines() if "WARNING" not in line and (found := _EXCEPTION.search(line))]
 
     def stop(self) -> None:
@@ -97,11 +99,11 @@ class Server:
         self._claim.close()
 
     def lost_its_port(self) -> bool:
-        """After `stop`, when whatever holds the port is not ours."""
+        """Whether another process took the port. Call it after `stop`, when any listener there is not ours."""
         return self._chosen and (listening(self.url) or any(map(_IN_USE.search, self._lines())))
 
     def _symptom(self, client: httpx.Client, delegates: bool) -> str | None:
-        """None once the server is healthy. A stranger on the port gets no request, and so no key."""
+        """Why the server is not healthy yet, or None. A foreign process on the port gets no request, and so no key."""
         url = f"{self.url}/{(self._health or 'health').lstrip('/')}"
         if not listening(self.url):
             return f"{url} gave no answer"
@@ -145,12 +147,8 @@ def _expand(word: str) -> str:
     return os.path.expanduser(os.path.expandvars(word))
 
 
-CHOICES = range(20000, 32000)
-"""Below the ports that the kernel hands out to other programs in the meantime, which start at 32768 on Linux."""
-
-
 def reserve() -> socket.socket:
-    """A UDP socket with the number of a free TCP port. While it is open, no other run picks that number."""
+    """Claims a free TCP port by holding the UDP port of that number, so that no other run picks it."""
     for port in random.SystemRandom().sample(CHOICES, 100):
         claim = socket.socket(type=socket.SOCK_DGRAM)
         try:
