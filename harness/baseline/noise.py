@@ -16,7 +16,7 @@ from specparity.harness.core.verdicts import NotExercised, Unsupported
 
 PIECE = 4
 """Tokens fed at once by the control that imitates a verify pass."""
-RIVALS = 4
+TOP_COMPARED = 4
 """How many of the likeliest tokens are compared."""
 HEADROOM = 3
 """Limits are this many times the controls' worst error, as a run judges far more tokens, up to this many floors."""
@@ -74,7 +74,7 @@ def noise_between(*controls: Iterable[tuple[Row, Row]]) -> Noise:
     for pairs in controls:
         margins, logprobs = [], [0.0]
         for first, second in pairs:
-            changes = score_changes(first, second, RIVALS)
+            changes = score_changes(first, second, TOP_COMPARED)
             margins.append(abs(changes[0] - changes[1]) if len(changes) > 1 else 0.0)
             logprobs += map(abs, changes)
         noise = Noise(

@@ -18,7 +18,7 @@ from specparity.harness.clients.threads import OneThread, started, thread_of
 from specparity.harness.clients.web import without_key
 from specparity.harness.core.features import EngineInfo
 from specparity.harness.core.keys import without_keys
-from specparity.harness.core.tolerance import ASSUMED, precision_named
+from specparity.harness.core.tolerance import USUAL_PRECISION, precision_named
 from specparity.harness.core.verdicts import EngineError, NotExercised, Unsupported
 from specparity.harness.prompts import Chat
 
@@ -68,7 +68,7 @@ class CheckedClient:
         found = info or self.while_loading(client.describe)
         self._expect(isinstance(found, EngineInfo), "describe() returned no EngineInfo")
         self.precision_known = bool(precision or found.precision)
-        self.info = replace(found, precision=precision_named(precision or found.precision or ASSUMED))
+        self.info = replace(found, precision=precision_named(precision or found.precision or USUAL_PRECISION))
         self._tokenizer = self.while_loading(client.tokenizer)
 
     def generate(self, call: Call) -> Output:

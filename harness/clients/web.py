@@ -210,7 +210,7 @@ def _lines(chunks: Iterator[bytes]) -> Iterator[bytes]:
     yield rest
 
 
-def counted(page: str, name: str, label: str = "") -> int:
+def counter_total(page: str, name: str, label: str = "") -> int:
     """The sum of the Prometheus series of this name whose labels hold `label`.
 
     SGLang counts one event on every rank of a replica, so series that differ only in their rank count once.

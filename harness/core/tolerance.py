@@ -23,7 +23,7 @@ _BUNDLED_ERRORS = {"float64": (1e-9, 1e-9), "float32": (3e-4, 1e-4), "float16": 
 _REAL_ERRORS = {"float64": (1e-8, 1e-8), "float32": (5e-3, 5e-3), "float16": (0.5, 0.5), "bfloat16": (4.0, 4.0)}
 _DRAFT_ERRORS = {"float64": 1e-9, "float32": 2e-4, "float16": 0.125, "bfloat16": 1.0}
 """The error allowed in a draft's score, for three steps of the noisiest bundled drafter."""
-ASSUMED = "bfloat16"
+USUAL_PRECISION = "bfloat16"
 """The precision of a server that does not state one."""
 _SPELLINGS = {
     "float64": r"float64|fp?64|double",

@@ -141,7 +141,7 @@ class Catalogue:
         if not ids:
             nearest = self._nearest(selector[:SHOWN_CHARACTERS])
             advice = f"nearest: {nearest}" if nearest else "see `specparity list`"
-            raise InputError(f"{shown} selects no case; {advice}" + _DEFAULTS_ARE_UNNAMED * ("=" in selector))
+            raise InputError(f"{shown} selects no case; {advice}" + (_DEFAULTS_ARE_UNNAMED if "=" in selector else ""))
         files = list(dict.fromkeys(CaseId.parse(id).file for id in ids))
         names_many = re.search(r"[*?]|^\w+=", selector) or self._files_under(selector)
         test = "" if self._files_named(CaseId.parse(selector).file) else f"::{selector}"

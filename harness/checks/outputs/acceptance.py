@@ -156,6 +156,10 @@ def own_drafts_are_accepted(run: JudgedRun) -> Iterator[Finding]:
 
 def assert_acceptance_is_the_oracles(run: JudgedRun) -> None:
     """The reported accepted drafts equal the oracle's, last steps included. Call `needs(Feature.ORACLE)` first."""
+    if run.drafter is None:
+        raise Unsupported(
+            "the oracle does not know this engine's drafter; it needs bundled = true, or --oracle --draft"
+        )
     if names := ", ".join(run.played.acceptance_settings):
         raise Unsupported(f"the oracle cannot say what is accepted under the engine's {names}")
     if not (compared := _compared(run, past_the_end=not run.info.clips_last_step)):

@@ -69,9 +69,9 @@ def discover(web: Web, always: dict[str, Any], tokenizer: Tokenizer | None, hit_
             return None
 
     always = {name: value for name, value in _NEUTRAL.items() if attempt(**{name: value})} | always
-    counted = web.post(COMPLETIONS, base | {"prompt": _COUNTING, "max_tokens": 8})
+    counting = web.post(COMPLETIONS, base | {"prompt": _COUNTING, "max_tokens": 8})
     salted = bool(attempt(cache_salt=fresh_cache()))
-    dialect = Dialect(always=always, acceptance=replies.acceptance(counted) is not None, salted=salted)
+    dialect = Dialect(always=always, acceptance=replies.acceptance(counting) is not None, salted=salted)
     if tokenizer is not None:
         prompt = tokenizer.encode(_COUNTING)
         for way in _WAYS_TO_IDS:

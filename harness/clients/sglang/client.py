@@ -11,7 +11,7 @@ from specparity.harness.clients.calls import Call, fresh_cache
 from specparity.harness.clients.client import WHOLE_CACHES, Client, Connection, Passes, not_neutral
 from specparity.harness.clients.openai.client import comparable_text, tokenizer_folder
 from specparity.harness.clients.parameters import passed_on
-from specparity.harness.clients.web import Web, counted
+from specparity.harness.clients.web import Web, counter_total
 from specparity.harness.core.features import EngineInfo, Feature
 from specparity.harness.core.verdicts import EngineError, Unsupported
 from specparity.harness.prompts import FolderTokenizer
@@ -109,7 +109,7 @@ class SGLangClient(Client):
         reproduce, tokens = self._web.curl("/generate", body), list[int]()
         with self._web.events("/generate", body) as events:
             for event in events:
-                tokens = tokens * self._server["incremental_streaming_output"] + event["output_ids"]
+                tokens = [*(tokens if self._server["incremental_streaming_output"] else ()), *event["output_ids"]]
                 if event["meta_info"]["finish_reason"]:
                     return replace(self._output(call.request, event | {"output_ids": tokens}, body), text=None)
                 if len(tokens) >= after:
@@ -150,8 +150,10 @@ class SGLangClient(Client):
         if not self._server["enable_metrics"]:
             return None
         page = self._web.text("/metrics")
-        total, graphed = (counted(page, _PASSES, label) for label in ('mode="decode_', 'mode="decode_cuda_graph"'))
-        return Passes(total, graphed, preempted=counted(page, "sglang:num_retracted_requests_total"))
+        total, graphed = (
+            counter_total(page, _PASSES, label) for label in ('mode="decode_', 'mode="decode_cuda_graph"')
+        )
+        return Passes(total, graphed, preempted=counter_total(page, "sglang:num_retracted_requests_total"))
 
     def close(self) -> None:
         self._web.close()

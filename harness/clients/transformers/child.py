@@ -12,10 +12,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from specparity.harness.clients.calls import Refused, Stalled
+from specparity.harness.clients.checked import LOAD_SECONDS
 from specparity.harness.core.verdicts import EngineError
-
-LOAD_SECONDS = 3600
-"""The time to load a model, which may include a download."""
 
 
 class Child:

@@ -14,7 +14,7 @@ from specparity.engine.settings import OWN_DRAFTER
 from specparity.harness.clients.calls import Call, Refused
 from specparity.harness.clients.client import WHOLE_CACHES, Connection, Passes, not_neutral
 from specparity.harness.clients.openai.client import OpenAIClient, tokenizer_folder
-from specparity.harness.clients.web import counted
+from specparity.harness.clients.web import counter_total
 from specparity.harness.core.features import EngineInfo, Feature
 
 BUNDLED_DRAFTERS: dict[str, tuple[str, dict[str, Any] | None]] = {
@@ -123,8 +123,8 @@ class VllmClient(OpenAIClient):
             return None
         if _STEPS not in page:  # --disable-log-stats
             return None
-        graphed, padded = self._replays(counted(page, "vllm:request_success_total")) or (None, None)
-        return Passes(counted(page, _STEPS), graphed, padded, counted(page, "vllm:num_preemptions_total"))
+        graphed, padded = self._replays(counter_total(page, "vllm:request_success_total")) or (None, None)
+        return Passes(counter_total(page, _STEPS), graphed, padded, counter_total(page, "vllm:num_preemptions_total"))
 
     @contextmanager
     def _flying(self) -> Iterator[None]:

@@ -16,7 +16,7 @@ from specparity.harness.prompts.files import MAX_FILE_BYTES, json_entries
 def recorded(recording: Recording, path: Path) -> list[Continuation]:
     origin = f"{recording.info.name} {recording.info.version}, as recorded"
     return [
-        Continuation(scored.request.prompt, scored.tokens, (), scored.acceptance, f"{path}, take {number}", origin)
+        Continuation(scored.request.prompt, scored.tokens, (), scored.acceptance, f"{path}, output {number}", origin)
         for number, scored in enumerate(recording.scored_outputs)
     ]
 

@@ -48,7 +48,9 @@ class _Script:
             prompt = requests.related_prompt(relative)
             name = relative[0].adapter if relative[0].adapter in (*self.loaded, None) and choose.one_in(2) else name
             # Some steps let the relative publish its blocks while it still runs.
-            yield from [Wait(choose.between(1, 3))] * choose.one_in(2)
+            wait = Wait(choose.between(1, 3))
+            if choose.one_in(2):
+                yield wait
         else:
             prompt = requests.fresh_prompt()
         source = self.loaded[name] if name else None
