@@ -37,7 +37,7 @@ def test_extreme_draws_pick_possible_tokens(run, require, settings, workloads):
 
 @each(temperature=[1.0, 2.0], topk=[1, 4], drafter=["eagle", "draft_model"], overlap=[False, True])
 def test_samples_follow_the_target(run, require, settings, workloads, temperature):
-    """Greedy requests share the batch. docs/suites.md gives the false-alarm rate and the smallest bias seen."""
+    """Greedy requests share the batch. docs/methods.md gives the false-alarm rate and the smallest bias seen."""
     prompts = workloads.prompts.repetitive
     samplings = [Sampling(temperature, top_k=20, top_p=(1.0, 0.9)[n % 2], seed=n) for n in range(10 * len(prompts))]
     sampled = [

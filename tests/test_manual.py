@@ -1,0 +1,109 @@
+"""The manual's links resolve, and its examples run."""
+
+import json
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from toy_server import serving
+
+ROOT = Path(__file__).resolve().parents[1]
+EXAMPLES = ROOT / "docs" / "examples"
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+SUITE = ("--suites=my_suites", "--workers=0", "--report=out")
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)$", FENCE.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    """The file and the anchor of each relative link."""
+    prose = re.sub(r"`[^`\n]*`", "", FENCE.sub("", page.read_text()))
+    for target in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose):
+        name, _, anchor = target.partition("#")
+        yield (page.parent / name).resolve() if name else page, anchor
+
+
+def broken_links(page):
+    return [
+        f"{file.name}#{anchor}"
+        for file, anchor in links(page)
+        if not file.exists() or (anchor and anchor not in anchors(file))
+    ]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_resolves(page):
+    assert broken_links(page) == []
+
+
+def test_a_broken_link_is_seen(tmp_path):
+    page = tmp_path / "a.md"
+    page.write_text("# It's `here`\n[right](#its-here) [`wrong`](#gone) [missing](b.md)\n```sh\n# gone\n```\n")
+    assert broken_links(page) == ["a.md#gone", "b.md#"]
+
+
+def test_the_readme_links_to_every_page():
+    assert set(PAGES[1:]) - {file for file, _ in links(PAGES[0])} == set()
+
+
+@pytest.mark.parametrize("guide", ["write-an-adapter", "write-a-suite"])
+def test_a_guide_quotes_the_examples_as_they_are(guide):
+    files = "\n".join(path.read_text() for path in EXAMPLES.rglob("*") if path.suffix in (".py", ".toml"))
+    blocks = FENCE.findall((ROOT / "docs" / "guides" / f"{guide}.md").read_text())
+    quoted = [text for language, text in blocks if language in ("python", "toml")]
+    assert quoted and [text for text in quoted if text not in files] == []
+
+
+@pytest.fixture
+def examples(project, monkeypatch):
+    """A copy of the examples as the working folder, with the tiny models in it."""
+    shutil.copytree(EXAMPLES, project.root, dirs_exist_ok=True, ignore=shutil.ignore_patterns("tiny", "__pycache__"))
+    monkeypatch.syspath_prepend(project.root)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    assert project.cli("models", "tiny").status == 0
+    yield project
+    for name in [name for name in sys.modules if name.startswith(("my_", "test_limit"))]:
+        del sys.modules[name]
+
+
+def assert_passes(project, *args):
+    result = project.cli("run", *args)
+    assert result.status == 0, result.out + result.err
+    assert set(project.verdicts().values()) == {"passed"}, result.out
+
+
+@pytest.mark.parametrize("observe", ["trace", "outputs"])
+def test_the_example_suite_passes_on_the_reference_engine(examples, observe):
+    assert_passes(examples, *SUITE, f"--observe={observe}")
+
+
+@pytest.mark.parametrize(("flaw", "verdict"), [("", "passed"), ("overruns_limit", "failed")])
+def test_the_example_suite_judges_a_pair_of_servers(examples, flaw, verdict):
+    with serving() as baseline, serving(drafts=3, flaw=flaw) as candidate:
+        examples.cli("run", *SUITE, "--engine=llamacpp", f"--baseline={baseline.url}", f"--candidate={candidate.url}")
+    assert examples.verdicts() == {"test_limit_is_kept": verdict}
+
+
+@pytest.mark.parametrize("scorer", [(), ("--oracle", "--draft=tiny/draft_model")], ids=["baseline", "oracle"])
+def test_the_client_in_this_process_is_judged(examples, scorer):
+    args = json.dumps({"draft": "tiny/draft_model"})
+    engine = ("--engine=my_client:LocalClient", "--model=tiny/dense", f"--candidate-args={args}")
+    assert_passes(examples, *SUITE, *engine, *scorer)
+
+
+def test_the_http_client_is_held_to_the_oracle_on_the_bundled_models(examples):
+    assert_passes(examples, "--config=my_engine.toml", "--report=out", "test_alone")
+
+
+def test_the_example_client_passes_its_own_tests(examples, pytester, monkeypatch):
+    monkeypatch.chdir(examples.root)
+    result = pytester.runpytest_inprocess(examples.root / "test_my_client.py")
+    result.assert_outcomes(passed=9, skipped=6)
