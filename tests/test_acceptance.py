@@ -427,8 +427,8 @@ def test_bad_flags_are_refused(acceptance, prompts, capsys, flags, draft, messag
     ("line", "message"),
     [
         ('{"input_ids": [5],}', "not JSON"),
-        ('{"input_ids": [5]}', "must each hold a token"),
-        ('{"input_ids": [5], "output_ids": [6.5]}', "output_ids must be a list of whole numbers"),
+        ('{"input_ids": [5], "output_ids": []}', "must each hold a token"),
+        ('{"input_ids": [5], "output_ids": [6.5]}', "output_ids[0] must be a whole number"),
         ('{"input_ids": [5], "output_ids": [6, 999]}', "token 999 is outside"),
         ('{"input_ids": [5], "output_ids": [6, 7, 8], "accepted_per_step": [2, 1]}', "nor the bonus tokens"),
     ],

@@ -187,7 +187,7 @@ def test_vllms_replays_are_read_from_its_log_once_that_is_complete(replayed, mon
         interval(2, (4, 8, "FULL", 9), (12, 12, "NONE", 2)).partition("\n")[2],
         interval(0),
     ]
-    monkeypatch.setattr(client.time, "sleep", lambda _: log.write_bytes(log.read_bytes() + to_come.pop(0).encode()))
+    monkeypatch.setattr("time.sleep", lambda _: log.write_bytes(log.read_bytes() + to_come.pop(0).encode()))
     assert client.passes() == Passes(20, 15, 9, 4)
 
 
@@ -200,7 +200,7 @@ def test_a_log_without_statistics_gives_no_count(replayed, monkeypatch, tmp_path
 def test_vllms_steps_are_read_at_once_while_a_request_is_in_flight(replayed, monkeypatch, tmp_path):
     (log := tmp_path / "log").touch()
     client, seen = described(replayed("vllm", LOGGED, log=log), monkeypatch, VLLM_PAGE), []
-    monkeypatch.setattr(client.time, "sleep", lambda _: pytest.fail("it waited for the log"))
+    monkeypatch.setattr("time.sleep", lambda _: pytest.fail("it waited for the log"))
     monkeypatch.setattr(OpenAIClient, "generate", lambda *_: seen.append(client.passes()))
     client.generate(None)
     assert seen == [Passes(20, None, None, 4)]

@@ -156,7 +156,7 @@ def test_ranks_that_agree_on_a_wrong_length_are_seen(play):
     run = play(Request("r", PROMPT, 4), tp=2)
     run.trace.events[:] = [replace(e, length=0) if isinstance(e, Advanced) else e for e in run.trace.events]
     with pytest.raises(Failure, match="does not hold what its host settled"):
-        judge(run.subject, replace(run.run, replicas=()))
+        judge(run.subject, replace(run.played, replicas=()))
 
 
 def test_a_graph_larger_than_any_batch_leaves_no_gap_in_warm_up(play):

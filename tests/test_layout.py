@@ -4,6 +4,7 @@ import ast
 import json
 import subprocess
 import sys
+from collections import Counter
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -99,6 +100,12 @@ def test_the_packages_import_in_one_direction():
     assert all(order.index(other) < order.index(name) for name in order for other in PACKAGES[name].split())
     assert {path.stem for path in (ROOT / "harness").glob("*.py")} == set(LOOSE)
     assert {path.parent.name for path in (ROOT / "harness").glob("*/__init__.py")} == set(PACKAGES)
+
+
+def test_no_class_name_stands_for_two_things():
+    trees = (ast.parse(path.read_text()) for path in (ROOT / "harness").rglob("*.py"))
+    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert {name for name, count in names.items() if count > 1} == set()
 
 
 def reached_from(files):

@@ -99,6 +99,29 @@ def test_the_client_in_this_process_is_judged(examples, scorer):
     assert_passes(examples, *SUITE, *engine, *scorer)
 
 
+def test_the_oracle_sees_that_a_server_runs_another_drafter(examples):
+    engine = ("--engine=my_client:LocalClient", '--candidate-args={"draft": "tiny/draft_model"}', "--model=tiny/dense")
+    result = examples.cli("run", *engine, "--oracle", "--draft=tiny/dense", "test_alone")
+    assert result.status == 1 and "the accepted drafts are not the oracle's" in result.out
+
+
+def test_bundled_models_without_a_command_assume_no_graphs_and_need_no_flag_for_plain_runs(examples):
+    config = 'engine = "my_client:LocalClient"\nbundled = true\ncandidate.args = { draft = "tiny/draft_model" }'
+    (examples.root / "local.toml").write_text(config)
+    cases = "test_prompts_shaped_like_a_step", "test_speculation_matches_plain[workload=short]"
+    examples.cli("run", "--config=local.toml", "--report=out", *cases)
+    assert list(examples.verdicts().values()) == ["unsupported", "passed"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_users_suites_run_beside_the_bundled_ones(examples, workers):
+    both = ("--suites=my_suites", "--suites=bundled")
+    ours, theirs = (examples.cli("list", flag).out.split() for flag in reversed(both))
+    assert examples.cli("list", *both).out.split() == ours + theirs and ours == examples.cli("list").out.split()
+    assert_passes(examples, *both, f"--workers={workers}", "--report=out", "test_alone", "test_limit_is_kept[default]")
+    assert [case["id"].partition("/")[0] for case in examples.report()["cases"]] == ["my_suites", "suites"]
+
+
 def test_the_http_client_is_held_to_the_oracle_on_the_bundled_models(examples):
     assert_passes(examples, "--config=my_engine.toml", "--report=out", "test_alone")
 

@@ -294,7 +294,7 @@ def test_in_turn_one_server_is_up_and_a_deferred_case_keeps_its_runs(tmp_path):
     with closing(open_subject(configured(tmp_path, "in_turn = true\n" + commands()))) as subject:
 
         def case():
-            subject.begin_case("case")
+            subject.driver.begin_case("case")
             runs = [subject.driver.run(subject.settings, ONE) for _ in range(2)]
             assert runs[0] is not runs[1]
             return regrets(subject, LOOP, runs[0].outputs["r"].tokens)
@@ -302,7 +302,7 @@ def test_in_turn_one_server_is_up_and_a_deferred_case_keeps_its_runs(tmp_path):
         with pytest.raises(Deferred):
             case()
         assert not alive(*pids(tmp_path, "baseline"))
-        subject.next_turn()
+        subject.driver.next_turn()
         assert not case().any() and not alive(*pids(tmp_path, "candidate"))
 
 
@@ -319,7 +319,7 @@ def test_settings_become_flags_and_each_group_starts_once(tmp_path):
             output(subject, num_steps=1, graphs=True)
         with pytest.raises(Unsupported, match="no flags for drafter=mtp"):
             output(subject, drafter="mtp")
-        subject.next_turn()
+        subject.driver.next_turn()
         assert output(subject, num_steps=1, graphs=True).acceptance.drafted < deep.drafted
     assert len(pids(tmp_path, "candidate")) == 2 and len(pids(tmp_path, "baseline")) == 1
     assert "drafts=1 noise=0" in (tmp_path / "logs" / "candidate.log").read_text()
@@ -333,7 +333,7 @@ def test_settings_become_flags_and_each_group_starts_once(tmp_path):
         ("in_turn = true", "needs a command for both"),
         ("timeout = -1", "timeout must be above 0"),
         ("precision = 'fp7'", "precision 'fp7' is not one of"),
-        ("schema = 2", "schema 2 is not known"),
+        ("schema = 2", "it has schema 2"),
         ("[candidate]\ncommand = 'serve'", "needs {port} in it, or else candidate.url"),
         ("[candidate]\ncommand = 'serve {prot}'", "'prot' is neither port nor a setting"),
         ("[candidate]\ncommand = 'serve {port} > log'", "not run by a shell"),

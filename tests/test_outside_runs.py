@@ -339,8 +339,8 @@ class TestRecording:
         damages = {
             "did not write this file": [],
             "it has schema 2": whole | {"schema": 2},
-            "damaged: KeyError": {key: value for key, value in whole.items() if key != "noise"},
-            "is not a number": whole | {"noise": whole["noise"] | {"worst": float("inf")}},
+            "noise is missing": {key: value for key, value in whole.items() if key != "noise"},
+            "noise.worst must be a finite number": whole | {"noise": whole["noise"] | {"worst": float("inf")}},
             "rows of logprobs": whole | {"takes": [take | {"tokens": take["tokens"][1:]}]},
         }
         for message, damaged in damages.items():

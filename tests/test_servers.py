@@ -28,6 +28,7 @@ from specparity.harness.clients.llamacpp import LlamaCppClient
 from specparity.harness.clients.openai import OpenAIClient
 from specparity.harness.core.options import Options
 from specparity.harness.core.verdicts import EngineError, NotExercised, Unsupported
+from specparity.harness.drivers.served.config import load_config
 from specparity.harness.judging.open import open_subject
 
 
@@ -153,9 +154,9 @@ def test_a_key_in_the_arguments_stays_out_of_a_servers_log(tmp_path):
     assert "got ***" in log.read_text()
 
 
-def test_arguments_that_json_lacks_are_bad_input(tmp_path):
-    with pytest.raises(InputError, match="args holds a date"):
-        open_subject(configured(tmp_path, launcher(tmp_path, "") + "args = {when = 2020-01-01}"))
+def test_a_date_among_the_arguments_is_sent_as_text(tmp_path):
+    config = load_config(configured(tmp_path, launcher(tmp_path, "") + "args = {when = 2020-01-01, scale = 1.0}"))
+    assert repr(config.candidate.connection.args) == "{'when': '2020-01-01', 'scale': 1.0}"
 
 
 class Choosy(LlamaCppClient):

@@ -43,12 +43,12 @@ def test_a_case_that_was_not_exercised_cannot_be_waived(project):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (WAIVER.replace("link", "url"), "'url' is not one of"),
-        (WAIVER.replace('"known"', '" "'), "waiver 1 needs a reason"),
+        (WAIVER.replace("link", "url"), "unknown key 'url'"),
+        (WAIVER.replace('"known"', '" "'), "waiver 1: it needs a reason"),
         (WAIVER.replace('"test_stop"', "3"), "cases must be a string or a list"),
         (WAIVER.replace("[[waiver]]", "[waiver]"), "its own [[waiver]] line"),
         (WAIVER.replace("[[waiver]]", "[[waivers]]"), "its own [[waiver]] line"),
-        (WAIVER + 'expires = "01/02/2027"', "is not a date"),
+        (WAIVER + 'expires = "01/02/2027"', "must be a valid date"),
         (WAIVER + "expires =", "not valid TOML"),
         (WAIVER.replace("reason = ", "reason =\xa0"), "a no-break space stands there"),
         (WAIVER.replace('"known"', "\u201cknown\u201d"), "a left double quotation mark"),

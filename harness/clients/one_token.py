@@ -32,7 +32,7 @@ class OneTokenClient(Client):
     def generate(self, call: Call) -> Output:
         request = call.request
         if call.shaped or not request.sampling.greedy or request.prompt_logprobs:
-            raise Unsupported("the recording cannot stand in for this request; add --baseline URL")
+            raise Unsupported("this request cannot be made a token at a time; it needs --baseline URL")
         call = replace(call, cache=call.cache or fresh_cache())
         steps: list[Output] = []
         tokens: Tokens = ()

@@ -108,6 +108,8 @@ def check_offered(info: EngineInfo, features: Iterable[Feature]) -> None:
     for feature in features:
         if feature not in info.features:
             if feature is Feature.ORACLE:
-                raise Unsupported("the oracle needs the bundled models, which `specparity models DIR` writes")
+                raise Unsupported(
+                    "the oracle needs the bundled models, which `specparity models DIR` writes, or --oracle"
+                )
             hint = f"; it needs {info.hints[feature]}" if feature in info.hints else ""
             raise Unsupported(f"{info.name} does not offer {feature.replace('_', ' ')}{hint}")

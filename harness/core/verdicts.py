@@ -189,8 +189,8 @@ class Ledger:
                 missing |= dict.fromkeys(one for one in weaker if not self.evidence[one])
                 self.stand_ins[name] = " and ".join(weaker) or NOT_SEEN
         uncounted = self.uncounted or {}
-        if list(missing) == [Evidence.PREEMPTIONS] and Evidence.PREEMPTIONS in uncounted:
-            raise Unsupported(f"the case needs preemptions, and {uncounted[Evidence.PREEMPTIONS]}")
+        if missing and missing.keys() <= uncounted.keys() - {Evidence.GRAPHED_STEPS}:
+            raise Unsupported(f"the case needs {' and '.join(missing)}, and {uncounted[next(iter(missing))]}")
         if missing:
             names = (f"{name} ({uncounted[name]})" if name in uncounted else name for name in missing)
             raise NotExercised(f"never happened: {', '.join(names)}")

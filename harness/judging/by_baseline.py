@@ -115,7 +115,7 @@ class BaselineSubject:
         insist(
             candidate.client.real_tokens == self._real_tokens,
             f"only the {'baseline' if self._real_tokens else 'candidate'} shows token ids; "
-            "leave --model out to judge both sides by their text",
+            "leave --model out to judge both servers by their text",
         )
         self._precision_known = candidate.precision_known
         return common_ground(self._baseline_info, candidate.info)
@@ -175,7 +175,7 @@ def refuse_different_models(first: EngineInfo, second: EngineInfo, name: str, al
         if key == "model" and name == "baseline":
             if [ours, theirs] == [PurePath(alias).name.lower() for alias in aliases]:
                 continue
-            message += "; if these are names of one model, give them as each side's `model` in a --config file"
+            message += "; if these are names of one model, give them as each server's `model` in a --config file"
         insist(ours == theirs, message)
 
 

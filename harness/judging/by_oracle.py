@@ -19,7 +19,7 @@ from specparity.harness.drivers.reference.as_server import AsServerDriver
 from specparity.harness.drivers.reference.attention import claims_bit_identity
 from specparity.harness.drivers.reference.ranks import RanksDriver
 from specparity.harness.drivers.served.config import ServersConfig
-from specparity.harness.drivers.served.driver import ServedDriver, before_any_start, play
+from specparity.harness.drivers.served.driver import ServedDriver, before_any_start
 from specparity.harness.drivers.served.pool import ServerPool
 from specparity.harness.faults.planting import planted
 from specparity.harness.oracle import DraftOracle, Oracle, drafter_kind
@@ -160,7 +160,7 @@ def served_subject(config: ServersConfig) -> OracleSubject:
 
 
 def _on_own_checkpoints(pool: ServerPool, vocab_size: int) -> ServedDriver:
-    """The driver for `--oracle`. If no flag turns the drafter off, plain runs ask for one token at a time."""
+    """Asks the server for its precision and its drafter, which the oracle must know."""
     config, checked = pool.config, pool.candidate()
     info, stated = checked.info, checked.stated()
     insist(checked.client.real_tokens, f"--oracle needs token ids, and {info.name} does not show them")
@@ -173,6 +173,4 @@ def _on_own_checkpoints(pool: ServerPool, vocab_size: int) -> ServedDriver:
     # The oracle knows neither the server's own options nor where its LoRA adapters lie.
     features = info.features - {Feature.LORA} | {Feature.ORACLE}
     info = replace(info, features=features, adapters=(), options={}, vocab_size=vocab_size)
-    if "drafter" in config.axes:
-        return ServedDriver(pool, info)
-    return ServedDriver(pool, info, lambda settings, scenario: play(pool.baseline(), settings, scenario))
+    return ServedDriver(pool, info)

@@ -35,7 +35,9 @@ class Recorded:
         if not self._scored_outputs or not candidate.client.real_tokens:
             raise Unsupported(f"{candidate.info.name} shows no logprobs for given tokens")
         if self._subject.recording is None and self._subject.pool.one_model:
-            raise Unsupported("both sides are one loaded model, whose scores cannot differ; it needs --recording FILE")
+            raise Unsupported(
+                "one loaded model is its own baseline, so its scores cannot differ; it needs --recording FILE"
+            )
         scorer = CheckedClient(OneTokenClient(candidate.client), info=candidate.info)
         pairs: dict[tuple[int, int], tuple[Row, Row]] = {}
         for number, scored in enumerate(self._scored_outputs):

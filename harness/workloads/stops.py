@@ -55,7 +55,7 @@ def stopping(make: Builder, kind: str, outputs: Mapping[str, Output]) -> Scenari
     # Without the oracle the drafter is unknown, and only the repetitive prompts, which come first, are sure to suit it.
     known = Feature.ORACLE in make.info.features
     longest = sorted(groups, key=len if known else bool, reverse=True)[: max(1, wanted)]
-    if not any(longest) and not known:
+    if not any(longest) and not make.prompts.revealing:  # The bundled prompts are chosen to have such places.
         raise Unsupported(f"no output of the baseline has a place for a stop of the kind {kind!r}")
     requests = (request for group in longest for request in group)
     return make.scenario(

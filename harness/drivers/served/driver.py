@@ -22,7 +22,7 @@ from specparity.harness.core.verdicts import EngineError, NotExercised, Unsuppor
 from specparity.harness.drivers.served.pool import ServerPool
 
 _SET_BY_FLAGS = {Feature.TREES: "topk", Feature.GRAPHS: "graphs", Feature.LORA: "max_loras"}
-_KNOWN_ONCE_UP = ("version", "device", "logprobs_after_penalties", "clips_last_step", "drafts_in_first_pass")
+_KNOWN_ONCE_UP = ("name", "version", "device", "logprobs_after_penalties", "clips_last_step", "drafts_in_first_pass")
 _LEFT_TO_THE_ENGINE = ("max_total_tokens", "num_draft_tokens")
 """Settings that the server may choose when a case gives them no value."""
 _NEVER_ASSUMED = (
@@ -87,10 +87,17 @@ class ServedDriver:
         if config.bundled:
             learned = {name: getattr(checked.info, name) for name in _KNOWN_ONCE_UP}
             self._info = replace(self._info, hints={**checked.info.hints, **self._info.hints}, **learned)
+        fixed = (
+            config.by_oracle and "drafter" not in config.axes and checked.stated().get("drafter", not config.bundled)
+        )
+        if settings.drafter is None and fixed:  # No flag turns its drafter off, so it goes a token at a time.
+            return play(self.pool.baseline(), settings, scenario)
         effective = checked.run(lambda: took_effect(checked.client, settings, config.settings, config.axes))
         if config.bundled:
             check_offered(checked.info, set(features_needed(settings, scenario)) - {Feature.GRAPHS})
         before = checked.passes()
+        if settings.graphs and not (before or "graphs" in (*config.axes, *checked.stated(), *checked.info.features)):
+            raise Unsupported(f"{checked.info.name} shows no sign of having graphs")
         run = play(checked, settings, scenario)
         run = replace(run, settings=effective, asked=settings, acceptance_settings=checked.acceptance_settings())
         return replace(run, counters=counters(run, before, checked.passes()))
@@ -175,7 +182,7 @@ def _refuse_what_is_missing(checked: CheckedClient, scenario: Scenario) -> None:
 
 def took_effect(client: Client, asked: Settings, usual: Settings, axes: frozenset[str]) -> Settings:
     """The server's settings, checked against those asked for. Its command sets `axes`, and the rest are `usual`."""
-    at_issue = (*_NEVER_ASSUMED, "drafter") if asked.drafter == OWN_DRAFTER else _NEVER_ASSUMED
+    at_issue = [*_NEVER_ASSUMED, "drafter"] if asked.drafter == OWN_DRAFTER else [*_NEVER_ASSUMED]
     for name in (name for name in at_issue if name not in axes and name not in client.stated()):
         if getattr(asked, name) not in (getattr(usual, name), getattr(Settings, name)):
             raise Unsupported(f"the case needs a server that is started with flags for {name}")

@@ -115,7 +115,11 @@ class ServerPool:
         if not (self._gathers or self._turns.keys() & self._rivals(endpoint)):
             self._turns[endpoint] = words
         if self._turns.get(endpoint) == words:
-            return endpoint.connect(words)
+            try:
+                return endpoint.connect(words)
+            finally:
+                if endpoint.words is None and not self._gathers:  # It did not start, so another may.
+                    del self._turns[endpoint]
         settings = settings if endpoint is self._candidate else settings.as_plain()
         extras = sum(getattr(settings, axis) != getattr(settings.as_bare(), axis) for axis in self.config.axes)
         rank = (settings.drafter is not None, settings.topk > 1, extras)
