@@ -87,8 +87,8 @@ class Sampling:
 
     @property
     def penalized(self) -> bool:
-        """Whether any of the three penalties is set."""
-        return (self.repetition_penalty, self.frequency_penalty, self.presence_penalty) != (1, 0, 0)
+        """Whether any penalty is set."""
+        return any(getattr(self, name) != _FIELDS[name].default for name in _PENALTIES)
 
 
 @dataclass(frozen=True)
@@ -131,6 +131,7 @@ class Request:
 
 _FIELDS: dict[str, Any] = {one.name: one for record in (Sampling, Request) for one in fields(record) if one.metadata}
 PARAMETERS: dict[str, Parameter] = {name: one.metadata["parameter"] for name, one in _FIELDS.items()}
+_PENALTIES = tuple(name for name, parameter in PARAMETERS.items() if parameter.feature == "penalties")
 SHAPING = tuple(name for name, parameter in PARAMETERS.items() if parameter.shapes_logits)
 
 

@@ -14,7 +14,7 @@ from specparity.engine.requests import Acceptance, Request
 from specparity.engine.scenario import Scenario
 from specparity.engine.settings import DRAFTERS, TARGETS, Settings, TreeShape
 from specparity.harness.baseline.noise import Noise, ScoredOutput
-from specparity.harness.baseline.recording import Recording, write_recording
+from specparity.harness.baseline.recording import Recording, read_recording, write_recording
 from specparity.harness.cli import main
 from specparity.harness.clients.client import Client
 from specparity.harness.commands.acceptance import capacity, counting
@@ -331,6 +331,15 @@ def test_a_server_and_its_recording_are_judged(acceptance, prompts, tmp_path, mo
     write_recording(recording, tmp_path / "old.json")
     recorded = acceptance("--recording", tmp_path / "old.json", *TREE, status=status)
     assert (recorded["differences"], recorded["shapes"]) == (live["differences"], live["shapes"])
+
+
+def test_a_recording_opens_whatever_its_client_called_the_engine(tmp_path):
+    rows = (((0, 0.0),),)
+    takes = (ScoredOutput(Request("r", PROMPTS[0], 1), (5,), rows, None, rows),)
+    info = replace(Server(None).describe(), version=1.5, model=None, identity={"layers": 2, "name": "\ud800"})
+    write_recording(Recording(info, Prompts(*[PROMPTS] * 4, 12), Noise(), takes), tmp_path / "old.json")
+    found = read_recording(tmp_path / "old.json").info
+    assert (found.version, found.model, found.identity["layers"]) == ("1.5", "None", "2")
 
 
 def test_a_histogram_shows_what_the_total_hides(acceptance, tmp_path):

@@ -14,9 +14,9 @@ from toy_server import serving
 
 from specparity import golden
 from specparity.engine.errors import InputError
-from specparity.engine.requests import Output, Request, Sampling
+from specparity.engine.requests import PARAMETERS, Output, Request, Sampling
 from specparity.engine.scenario import Scenario
-from specparity.harness.clients import llamacpp
+from specparity.harness.clients import llamacpp, parameters
 from specparity.harness.clients.calls import Call
 from specparity.harness.clients.checked import CheckedClient
 from specparity.harness.clients.client import Client, Connection
@@ -267,3 +267,9 @@ class TestTransformers:
         with pytest.raises(EngineError, match=r"(?s)generate raised IndexError.*request:  python -c"):
             sides[1].generate(self.CALL.asking(prompt=(9999,)))
         assert sides[1].generate(self.CALL).tokens
+
+
+def test_every_request_parameter_has_a_way_to_the_engines():
+    """A new parameter is listed in clients/parameters.py, or every client translates it and it is added here."""
+    translated = {"temperature", "top_k", "top_p", "seed", "draws", "ignore_eos", "logprobs", "prompt_logprobs"}
+    assert PARAMETERS.keys() - parameters._NAMES.keys() == translated | {"constraint", "conversation", "options"}

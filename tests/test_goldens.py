@@ -114,6 +114,6 @@ def test_a_golden_is_not_rewritten_for_a_model_that_it_did_not_use(models, file)
 
 
 def test_only_the_last_digit_may_differ():
-    assert store.close({"kv": [0.5]}, {"kv": [0.501]})
-    assert not store.close({"kv": [0.5]}, {"kv": [0.502]})
-    assert not store.close({"tokens": [5]}, {"tokens": [6]})
+    assert store.nearly_equal({"kv": [0.5]}, {"kv": [0.501]})
+    assert not store.nearly_equal({"kv": [0.5]}, {"kv": [0.502]})
+    assert not store.nearly_equal({"tokens": [5]}, {"tokens": [6]})

@@ -130,3 +130,28 @@ def test_the_example_client_passes_its_own_tests(examples, pytester, monkeypatch
     monkeypatch.chdir(examples.root)
     result = pytester.runpytest_inprocess(examples.root / "test_my_client.py")
     result.assert_outcomes(passed=9, skipped=6)
+
+
+def test_the_oracle_is_not_given_a_guessed_precision(examples):
+    client = examples.root / "my_client.py"
+    (examples.root / "vague.py").write_text(client.read_text().replace('"float32"', "None"))
+    engine = ("--engine=vague:LocalClient", '--candidate-args={"draft": "tiny/draft_model"}', "--model=tiny/dense")
+    result = examples.cli("run", *engine, "--oracle", "test_alone")
+    assert result.status == 2 and "give --precision" in result.out + result.err
+
+
+def test_the_oracle_flag_needs_a_server(examples):
+    result = examples.cli("run", "--oracle", "test_alone")
+    assert result.status == 2 and "--oracle is for a server" in result.out + result.err
+
+
+def test_a_plain_run_on_a_fixed_server_does_not_assume_its_settings(examples):
+    (examples.root / "plain").mkdir()
+    (examples.root / "plain" / "test_plain.py").write_text(
+        "from dataclasses import replace\n"
+        "def test_chunks(run, settings, workloads):\n"
+        "    run(replace(settings, drafter=None, chunk_size=8), workloads['short'])\n"
+    )
+    engine = ("--engine=my_client:LocalClient", '--candidate-args={"draft": "tiny/draft_model"}', "--model=tiny/dense")
+    examples.cli("run", *engine, "--oracle", "--suites=plain", "--report=out")
+    assert examples.verdicts() == {"test_chunks": "unsupported"}

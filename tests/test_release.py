@@ -135,4 +135,4 @@ def test_a_golden(tmp_path, monkeypatch):
     shutil.copy(RELEASED / "golden.json", tmp_path / "mixed-dense.json")
     today = goldens.load("mixed-dense")
     monkeypatch.setattr(goldens, "SNAPSHOTS", tmp_path)
-    assert goldens.close(goldens.load("mixed-dense")["requests"], today["requests"])
+    assert goldens.nearly_equal(goldens.load("mixed-dense")["requests"], today["requests"])

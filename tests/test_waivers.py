@@ -25,6 +25,11 @@ def test_a_waived_failure_is_listed_and_a_passing_one_is_flagged(project):
     assert "passes again: 1 case under the waiver known" in result.out and "still needed for 1 other" in result.out
 
 
+@pytest.mark.parametrize("expires", ["29990101", '"2999-W01-2"', "2999-01-01T10:00:00"])
+def test_any_iso_date_is_an_expiry(project, expires):
+    assert "until 2999-01-01" in run(project, f"{WAIVER}expires = {expires}", "test_stop").out
+
+
 def test_an_expired_waiver_waives_nothing(project):
     result = run(project, WAIVER + "expires = 2020-01-01")
     assert result.status == 1
@@ -48,7 +53,8 @@ def test_a_case_that_was_not_exercised_cannot_be_waived(project):
         (WAIVER.replace('"test_stop"', "3"), "cases must be a string or a list"),
         (WAIVER.replace("[[waiver]]", "[waiver]"), "its own [[waiver]] line"),
         (WAIVER.replace("[[waiver]]", "[[waivers]]"), "its own [[waiver]] line"),
-        (WAIVER + 'expires = "01/02/2027"', "must be a valid date"),
+        (WAIVER + 'expires = "01/02/2027"', "is not a date"),
+        (WAIVER + "expires = 0", "is not a date"),
         (WAIVER + "expires =", "not valid TOML"),
         (WAIVER.replace("reason = ", "reason =\xa0"), "a no-break space stands there"),
         (WAIVER.replace('"known"', "\u201cknown\u201d"), "a left double quotation mark"),

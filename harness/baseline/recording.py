@@ -2,8 +2,9 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from specparity.engine.errors import InputError, insist
 from specparity.engine.requests import Acceptance, Request, Tokens
@@ -45,11 +46,19 @@ def write_recording(recording: Recording, path: Path) -> None:
 
 @dataclass(frozen=True)
 class _StoredEngine:
-    name: str
-    version: str
-    model: str
-    precision: str
-    identity: dict[str, str]
+    """A user's client may have given numbers or None for any of these."""
+
+    name: Any
+    version: Any
+    model: Any
+    precision: Any
+    identity: dict[str, Any]
+
+    @property
+    def info(self) -> EngineInfo:
+        name, version, model, precision = map(str, (self.name, self.version, self.model, self.precision))
+        identity = {key: str(value) for key, value in self.identity.items()}
+        return EngineInfo(name, version, model, frozenset(), precision, identity=identity)
 
 
 @dataclass(frozen=True)
@@ -68,7 +77,7 @@ class _StoredOutput:
             fits = self.tokens and len(rows) == len(self.tokens) and all(rows)
             insist(fits, f"it has {len(self.tokens)} tokens and {sum(map(bool, rows))} rows of logprobs")
         listed = (token for row in (*self.top_logprobs, *self.cold_top_logprobs) for token, _ in row)
-        counts = (self.accepted or 0, *(self.accepted_per_step or ()), *(self.histogram or ()))
+        counts = (self.max_new_tokens, self.accepted or 0, *(self.accepted_per_step or ()), *(self.histogram or ()))
         check_counts("its tokens and counts", (*self.prompt, *self.tokens, *listed, *counts))
 
     def scored(self, number: int) -> ScoredOutput:
@@ -82,6 +91,7 @@ class _StoredOutput:
 
 @dataclass(frozen=True)
 class _RecordingFile:
+    schema: int
     engine: _StoredEngine
     noise: Noise
     prompts: Prompts
@@ -98,12 +108,15 @@ def read_recording(path: Path) -> Recording:
         groups = [getattr(file.prompts, group) for group in GROUPS]
         insist(file.takes and all(group and all(group) for group in groups), "a list of prompts or outputs is empty")
         check_counts("its prompts", (token for group in groups for prompt in group for token in prompt))
+        check_counts("its lengths", (file.prompts.new_tokens, file.noise.positions))
+        insist(stored["noise"].keys() >= vars(file.noise).keys(), f"its noise needs {', '.join(vars(file.noise))}")
         outputs = tuple(one.scored(number) for number, one in enumerate(file.takes))
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: the recording is damaged: {error}") from error
-    return Recording(EngineInfo(**vars(file.engine), features=frozenset()), file.prompts, file.noise, outputs)
+    prompts = replace(file.prompts, new_tokens=max(file.prompts.new_tokens, 1))
+    return Recording(file.engine.info, prompts, file.noise, outputs)
 
 
 def _stored(scored: ScoredOutput) -> dict[str, object]:

@@ -29,7 +29,7 @@ LOAD_SECONDS = 3600
 """The time that a client gets to load its model."""
 
 
-def opened(make: Callable[[], Client]) -> Client:
+def open_client(make: Callable[[], Client]) -> Client:
     """Makes a client on a new thread, which stays its own for the calls that must share one."""
     thread = OneThread()
     try:
@@ -41,7 +41,7 @@ def opened(make: Callable[[], Client]) -> Client:
     return client
 
 
-def close(client: Client) -> None:
+def close_client(client: Client) -> None:
     """Closes a client. One whose only thread still hangs in an earlier call stays open."""
     thread = thread_of(client)
     try:

@@ -54,10 +54,11 @@ class Suites:
     @classmethod
     def named(cls, values: Sequence[Path]) -> "Suites":
         """From the values of `--suites`. A folder of the user's that is called `bundled` still stands for itself."""
-        own = [path for path in dict.fromkeys(values) if str(path) != "bundled" or path.is_dir()]
-        insist(len(own) <= 1, "--suites takes one folder of yours, and `bundled` beside it")
+        ours = [path for path in values if str(path) == "bundled" and not path.is_dir()]
+        own = [path for path in values if path not in ours][-1:]  # As with any flag, the last one counts.
         insist(all(map(Path.is_dir, own)), f"--suites {own[0] if own else ''} is not a folder")
-        both = len(own) == 1 < len(set(values))
+        both = bool(own and ours)
+        insist(not both or any(own[0].rglob("*test*.py")), f"--suites {own[0] if own else ''} holds no test file")
         for file in own[0].glob("test_*.py") if both and own[0].resolve().name == BUNDLED_SUITES.name else ():
             insist(not (BUNDLED_SUITES / file.name).exists(), f"{file} has the name of a bundled suite; rename it")
         return cls(own[0] if own else BUNDLED_SUITES, both)

@@ -27,8 +27,9 @@ def validated(kind: type[T], value: Any, place: str = "", *, extra_keys: bool = 
 
     # Editors and data tools write 4 as 4.0.
     whole = json.loads(json.dumps([value], default=str), parse_float=_whole_if_possible)
+    text = json.dumps(whole, ensure_ascii=False).encode(errors="replace")  # pydantic refuses a lone surrogate.
     try:
-        (result,) = _checker(cast(Any, kind), extra_keys).validate_json(json.dumps(whole))
+        (result,) = _checker(cast(Any, kind), extra_keys).validate_json(text)
     except ValidationError as errors:
         first = min(errors.errors(), key=lambda error: error["type"] != "unexpected_keyword_argument")
         raise InputError(_complaint(kind, first, place)) from None
@@ -55,7 +56,7 @@ def _checker(kind: Any, extra_keys: bool) -> Any:
 
 
 def _whole_if_possible(text: str) -> float:
-    return int(number) if (number := float(text)).is_integer() and abs(number) < 1 << 53 else number
+    return int(number) if (number := float(text)).is_integer() and abs(number) < 1 << 64 else number
 
 
 def _complaint(kind: Any, error: Any, place: str) -> str:
@@ -92,9 +93,9 @@ def unvalidated(kind: Any, value: Any) -> Any:
     return value
 
 
-def to_json(value: Any) -> Any:
+def without_defaults(value: Any) -> Any:
     """A dataclass as JSON data, without the fields that are at their default."""
     if is_dataclass(value):
         values = ((field, getattr(value, field.name)) for field in fields(value))
-        return {field.name: to_json(one) for field, one in values if one != field.default}
-    return list(map(to_json, value)) if isinstance(value, tuple) else value
+        return {field.name: without_defaults(one) for field, one in values if one != field.default}
+    return list(map(without_defaults, value)) if isinstance(value, tuple) else value

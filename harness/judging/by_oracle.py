@@ -19,7 +19,7 @@ from specparity.harness.drivers.reference.as_server import AsServerDriver
 from specparity.harness.drivers.reference.attention import claims_bit_identity
 from specparity.harness.drivers.reference.ranks import RanksDriver
 from specparity.harness.drivers.served.config import ServersConfig
-from specparity.harness.drivers.served.driver import ServedDriver, before_any_start
+from specparity.harness.drivers.served.driver import ServedDriver, before_any_start, same_drafter
 from specparity.harness.drivers.served.pool import ServerPool
 from specparity.harness.faults.planting import planted
 from specparity.harness.oracle import DraftOracle, Oracle, drafter_kind
@@ -164,10 +164,11 @@ def _on_own_checkpoints(pool: ServerPool, vocab_size: int) -> ServedDriver:
     config, checked = pool.config, pool.candidate()
     info, stated = checked.info, checked.stated()
     insist(checked.client.real_tokens, f"--oracle needs token ids, and {info.name} does not show them")
+    insist(checked.precision_known, f"{info.name} does not say its precision, which the oracle needs: give --precision")
     insist(info.precision in DTYPES, f"the oracle cannot judge {info.precision} weights; give --baseline URL instead")
     drafter = stated.get("drafter", config.settings.drafter)
     insist(drafter, f"{info.name} runs without speculation")
-    fits = drafter == config.settings.drafter or (drafter, config.settings.drafter) == (OWN_DRAFTER, "draft_model")
+    fits = same_drafter(drafter, config.settings.drafter)
     insist(fits or not config.options.draft, f"{info.name} drafts with {drafter}, and --draft is of another kind")
     pool.config = replace(config, settings=replace(config.settings, dtype=str(info.precision), drafter=drafter))
     # The oracle knows neither the server's own options nor where its LoRA adapters lie.

@@ -23,7 +23,7 @@ from specparity.harness.checks.judged_run import JudgedRun
 from specparity.harness.core.case_id import BUNDLED_SUITES
 from specparity.harness.core.files import read_text, write_whole
 from specparity.harness.core.options import OF_ITS_MODELS, OF_THE_ENGINE, Options, as_public_flags
-from specparity.harness.core.validation import check_schema, to_json, unvalidated, validated
+from specparity.harness.core.validation import check_schema, unvalidated, validated, without_defaults
 from specparity.harness.core.verdicts import NotExercised
 
 Play = Callable[[Settings, Scenario], JudgedRun]
@@ -86,7 +86,7 @@ class _ReplayFile:
 
 def _stored(event: ScenarioEvent) -> str:
     name = re.sub("(?<=.)([A-Z])", r"_\1", type(event).__name__).lower()
-    return json.dumps({name: to_json(event.request if isinstance(event, Submit) else event)})
+    return json.dumps({name: without_defaults(event.request if isinstance(event, Submit) else event)})
 
 
 def check_writable(folder: Path) -> None:
@@ -98,7 +98,7 @@ def check_writable(folder: Path) -> None:
 
 def save_trial(trial: Trial, note: str, folder: Path) -> Path:
     """Writes a replay file, named by a hash of the trial, so that one failure always gives the same file."""
-    settings = json.dumps(to_json(replace(trial.settings, attention=None)))
+    settings = json.dumps(without_defaults(replace(trial.settings, attention=None)))
     events = ",\n  ".join(map(_stored, trial.scenario.events))
     body = f' "settings": {settings},\n "events": [\n  {events}\n ]'
     path = folder / f"{hashlib.sha256(body.encode()).hexdigest()[:12]}.json"

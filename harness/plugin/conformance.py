@@ -42,7 +42,7 @@ class ClientTests:
     @classmethod
     def counts(cls) -> tuple[EngineInfo, list[Acceptance]]:
         """What the speculating engine reports for outputs of 1, 2, ... tokens."""
-        from specparity.harness.clients.checked import CheckedClient, close
+        from specparity.harness.clients.checked import CheckedClient, close_client
 
         if (client := cls().make_speculating_client()) is None:
             pytest.skip("make_speculating_client gives no client")
@@ -52,22 +52,22 @@ class ClientTests:
             requests = (Request("conformance", engine.encode(TEXT), n, ignore_eos=True) for n in range(1, 3 * LENGTH))
             return engine.info, [engine.generate(Call(request)).acceptance or Acceptance(0) for request in requests]
         finally:
-            close(client)
+            close_client(client)
 
     @pytest.fixture(scope="class")
     @classmethod
     def engine(cls) -> Iterator[CheckedClient]:
         from specparity.harness.clients.checked import (
             CheckedClient,  # Late: collection does without httpx.
-            close,
-            opened,
+            close_client,
+            open_client,
         )
 
-        client = opened(cls().make_client)
+        client = open_client(cls().make_client)
         try:
             yield CheckedClient(client)
         finally:
-            close(client)
+            close_client(client)
 
     @pytest.fixture
     def call(self, engine: CheckedClient) -> Call:

@@ -36,9 +36,13 @@ class Waiver:
 
 def _waiver(entry: dict[str, Any], place: str) -> Waiver:
     """Reads one `[[waiver]]`. A selector may stand alone, and a date may be text or have a time."""
+    typed: dict[str, Any]
     typed = {name: value.strip() for name, value in entry.items() if name in ("reason", "link") and type(value) is str}
     if "expires" in entry:
-        typed["expires"] = str(entry["expires"]).strip()[:10]
+        try:
+            typed["expires"] = date.fromisoformat(str(entry["expires"]).strip()[:10])
+        except ValueError:
+            raise InputError(f"{place}: expires = {entry['expires']!r} is not a date such as 2027-01-31") from None
     try:
         return validated(Waiver, entry | typed | {"cases": strings(entry.get("cases"), "cases")})
     except InputError as error:

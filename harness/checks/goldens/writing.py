@@ -135,7 +135,7 @@ class GoldenExtension(SingleFileSnapshotExtension):
 
     def matches(self, *, serialized_data: Any, snapshot_data: Any) -> bool:
         """Ignores `models`, which also covers models that this golden does not use."""
-        return store.close(*(json.loads(text) | {"models": None} for text in (serialized_data, snapshot_data)))
+        return store.nearly_equal(*(json.loads(text) | {"models": None} for text in (serialized_data, snapshot_data)))
 
 
 def stored(snapshot: SnapshotAssertion, name: str) -> SnapshotAssertion:

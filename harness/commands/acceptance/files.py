@@ -12,6 +12,9 @@ from specparity.harness.core.validation import check_counts, check_schema, valid
 from specparity.harness.oracle.acceptance import SCHEMA, Continuation
 from specparity.harness.prompts.files import MAX_FILE_BYTES, json_entries
 
+_FINEST_FIRST = ("accepted_per_step", "histogram", "accepted")
+"""Of these figures only the first that a line gives is read."""
+
 
 def recorded(recording: Recording, path: Path) -> list[Continuation]:
     origin = f"{recording.info.name} {recording.info.version}, as recorded"
@@ -45,7 +48,6 @@ class _Line:
 
     @property
     def reported(self) -> Acceptance | None:
-        """The finest of the figures that the line gives."""
         if self.accepted_per_step is not None:
             return Acceptance(sum(self.accepted_per_step), per_step=self.accepted_per_step)
         if self.histogram is not None:
@@ -56,7 +58,8 @@ class _Line:
 def _parse(entry: Any, place: str, origin: str) -> Continuation:
     try:
         check_schema(entry, SCHEMA)
-        line = validated(_Line, entry, extra_keys=True)
+        given = [name for name in _FINEST_FIRST if isinstance(entry, dict) and entry.get(name) is not None]
+        line = validated(_Line, entry | dict.fromkeys(given[1:]) if given else entry, extra_keys=True)
     except InputError as error:
         raise InputError(f"{place}: {error}") from error
     return Continuation(line.input_ids, line.output_ids, line.lookahead_ids or (), line.reported, place, origin)

@@ -8,13 +8,13 @@ from pathlib import Path
 from specparity.engine.errors import InputError, insist
 from specparity.engine.requests import Request
 from specparity.engine.scenario import Scenario
-from specparity.engine.settings import OWN_DRAFTER, TreeShape
+from specparity.engine.settings import TreeShape
 from specparity.harness.clients.checked import CheckedClient
 from specparity.harness.core.features import Feature
 from specparity.harness.core.options import Options
 from specparity.harness.core.verdicts import EngineError, Unsupported
 from specparity.harness.drivers.served.config import load_config
-from specparity.harness.drivers.served.driver import ServedDriver
+from specparity.harness.drivers.served.driver import ServedDriver, same_drafter
 from specparity.harness.drivers.served.pool import ServerPool
 from specparity.harness.oracle.acceptance import Continuation
 from specparity.harness.prompts.tokenizer import has_tokenizer
@@ -36,7 +36,7 @@ def ask_server(
     progress: Callable[[str], None],
 ) -> Served:
     """Sends one request at a time, from cold caches. Without a `shape`, the server keeps its own."""
-    config = load_config(options)
+    config = replace(load_config(options), bundled=False)  # One server with one shape, so nothing is deferred.
     if (connection := config.candidate.connection).model is None and has_tokenizer(target):
         # A client wants a tokenizer, and the server's own path to it may mean nothing here.
         config = replace(config, candidate=replace(config.candidate, connection=replace(connection, model=str(target))))
@@ -49,7 +49,7 @@ def ask_server(
             raise Unsupported(f"{info.name} runs without speculation")
         if others := ", ".join(f"{name}={value}" for name, value in checked.acceptance_settings().items()):
             raise Unsupported(f"{info.name} runs with {others}, which changes its acceptance; start it without that")
-        same_kind = runs.drafter == kind or (runs.drafter, kind) == (OWN_DRAFTER, "draft_model")
+        same_kind = same_drafter(runs.drafter, kind)
         insist(same_kind, f"{info.name} drafts with {runs.drafter}, and --draft is of the kind {kind}")
         insist(
             shape or options.config or "num_steps" in checked.stated(),

@@ -29,10 +29,10 @@ def has_device(device: str) -> bool:
     return device == "cpu" or torch.cuda.is_available()
 
 
-def case_id(path: Path) -> str:
+def replay_id(path: Path) -> str:
     return f"replay::{path.as_posix()}"
 
 
 def failed(path: Path, error: Exception, options: Options) -> Case:
-    case = outcomes.from_error(case_id(path), error, "".join(traceback.format_exception(error)))
+    case = outcomes.from_error(replay_id(path), error, "".join(traceback.format_exception(error)))
     return replace(case, command=replay_command(path, options))

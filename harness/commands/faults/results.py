@@ -97,7 +97,7 @@ def _result_json(result: FaultResult) -> dict[str, Any]:
     }
 
 
-def to_json(score: Score) -> dict[str, Any]:
+def _stored(score: Score) -> dict[str, Any]:
     return {
         "schema": SCHEMA,
         "observe": score.observe,
@@ -120,7 +120,7 @@ def to_json(score: Score) -> dict[str, Any]:
 def write(score: Score, folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        write_whole(folder / FILE_NAME, json.dumps(to_json(score), indent=1) + "\n")
+        write_whole(folder / FILE_NAME, json.dumps(_stored(score), indent=1) + "\n")
     except OSError as error:
         raise InputError(f"cannot write {folder / FILE_NAME}: {error.strerror}") from error
 

@@ -26,7 +26,7 @@ class Replayer:
     def case(self, path: Path, trial: Trial) -> Case:
         """Judges one file. No evidence is required, as a shrunk trial no longer exercises all that it switches on."""
         started, ledger = time.monotonic(), Ledger()
-        case = Case(session.case_id(path), Verdict.PASSED)
+        case = Case(session.replay_id(path), Verdict.PASSED)
         try:
             trial = self.fitted(trial)
             compare_with_bare(self.runner.candidate(ledger, trial.settings, trial.scenario), self.runner.judged)

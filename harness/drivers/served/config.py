@@ -23,7 +23,8 @@ COMMON_ENGINE = "openai"
 """The client for two URLs and no --engine, since nearly every server has this interface."""
 START_TIMEOUT = 900.0
 DAY = 86400
-_AS_IN_THE_FILE = ("in_turn", "start_timeout", "new_tokens", "prompt_count", "bundled", "require", "only_required")
+_AS_IN_THE_FILE = ("in_turn", "start_timeout", "new_tokens", "prompt_count", "bundled", "only_required")
+_AS_TYPED = {"command", "flags", "env"}
 
 
 @dataclass(frozen=True)
@@ -99,8 +100,8 @@ class _File:
     recording: str | None = None
     logs: str | None = None
     waivers: str | None = None
-    adapters: tuple[str, ...] = ()
-    require: tuple[str, ...] = ()
+    adapters: tuple[Any, ...] = ()
+    require: tuple[Any, ...] = ()
     only_required: bool = False
     bundled: bool = False
     oracle: bool = False
@@ -140,7 +141,7 @@ def _config(options: Options, file: _File, values: dict[str, Any], folder: Path)
         raise InputError("name the engine, as in --engine llamacpp or, in a file, engine = 'llamacpp'")
     shared = Connection(
         model=str(MODELS / SERVED_TARGET) if file.bundled else options.model,
-        adapters=tuple(_local(name, folder) for name in file.adapters),
+        adapters=tuple(_local(name, folder) for name in as_words(values.get("adapters", []), "adapters")),
         device=options.device,
         dtype=options.dtype,
         timeout=options.timeout,
@@ -161,6 +162,7 @@ def _config(options: Options, file: _File, values: dict[str, Any], folder: Path)
         validated(Settings, settings | file.settings, "settings") if file.settings else Settings(**settings),
         options,
         **{name: getattr(file, name) for name in _AS_IN_THE_FILE},
+        require=as_words(values.get("require", []), "require"),
         waivers=folder / os.path.expanduser(file.waivers) if file.waivers else None,
     )
     own = (baseline.given, options.model, options.prompts, options.recording, config.new_tokens)
@@ -168,6 +170,7 @@ def _config(options: Options, file: _File, values: dict[str, Any], folder: Path)
     insist(not (options.oracle and (baseline.given or options.recording)), "--oracle takes no baseline or recording")
     insist(options.model or config.bundled or not options.oracle, "--oracle needs --model, the server's checkpoint")
     insist(options.oracle or not options.draft, "--draft is for the oracle: add --oracle to hold a server to it")
+    insist(config.settings.attention is None, "settings.attention is for the reference engine only")
     commands = baseline.command and candidate.command
     insist(commands or not config.in_turn, "in_turn needs a command for both the baseline and the candidate")
     return config
@@ -187,7 +190,7 @@ def _merged(options: Options, file: _File, folder: Path) -> Options:
 
 
 def _endpoint(connection: Connection, table: _EndpointTable, values: dict[str, Any], folder: Path) -> EndpointConfig:
-    """One endpoint's configuration. `args` and `env` come from the raw TOML `values`, to stay exactly as typed."""
+    """One endpoint's configuration. Its arguments and command come from the raw TOML `values`, to stay as typed."""
     role, url = connection.role, table.url
     own_key = f"SPECPARITY_{role.upper()}_API_KEY"
     key_variable = table.key_variable or (own_key if own_key in os.environ else KEY_VARIABLE)
@@ -197,7 +200,7 @@ def _endpoint(connection: Connection, table: _EndpointTable, values: dict[str, A
     model = _local(table.model, folder) if table.model else connection.model
     args = json.loads(json.dumps(values.get("args", {}), default=str)) | dict(connection.args)
     connection = replace(connection, model=model, args=args, key_variable=key_variable)
-    command = _command(replace(table, env=values.get("env", {})), folder, role)
+    command = _command(replace(table, **{key: values[key] for key in values.keys() & _AS_TYPED}), folder, role)
     if command is None or connection.url is not None:
         return EndpointConfig(replace(connection, url=connection.url or url), own_model=bool(table.model))
     told = any(PORT in text for text in (*command.words, *command.env.values()))

@@ -91,6 +91,8 @@ class ServedDriver:
             config.by_oracle and "drafter" not in config.axes and checked.stated().get("drafter", not config.bundled)
         )
         if settings.drafter is None and fixed:  # No flag turns its drafter off, so it goes a token at a time.
+            drafting = replace(settings, drafter=config.settings.drafter)
+            checked.run(lambda: took_effect(checked.client, drafting, config.settings, config.axes))
             return play(self.pool.baseline(), settings, scenario)
         effective = checked.run(lambda: took_effect(checked.client, settings, config.settings, config.axes))
         if config.bundled:
@@ -178,6 +180,11 @@ def _refuse_what_is_missing(checked: CheckedClient, scenario: Scenario) -> None:
             size = len(event.request.prompt) + event.request.max_new_tokens
             if size >= info.context:
                 raise Unsupported(f"a request of {size} tokens needs more than the context of {info.context}")
+
+
+def same_drafter(stated: str | None, kind: str | None) -> bool:
+    """Whether a server's drafter is of this kind. A target that drafts for itself is a draft model."""
+    return stated == kind or (stated, kind) == (OWN_DRAFTER, "draft_model")
 
 
 def took_effect(client: Client, asked: Settings, usual: Settings, axes: frozenset[str]) -> Settings:

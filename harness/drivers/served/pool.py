@@ -15,7 +15,7 @@ import httpx
 
 from specparity.engine.errors import InputError, insist
 from specparity.engine.settings import Settings
-from specparity.harness.clients.checked import CheckedClient, close, opened
+from specparity.harness.clients.checked import CheckedClient, close_client, open_client
 from specparity.harness.clients.client import Client, Connection
 from specparity.harness.clients.one_token import OneTokenClient
 from specparity.harness.clients.registry import find_client
@@ -191,7 +191,7 @@ class Endpoint:
         self._checked = self._server = self.words = None
         try:
             if checked is not None:
-                close(checked.client)
+                close_client(checked.client)
         finally:
             if server is not None:
                 server.stop()
@@ -220,7 +220,7 @@ class Endpoint:
             if isinstance(error, EngineError):
                 self._failed[words] = str(error)
             if client is not None:
-                close(client)
+                close_client(client)
             self.stop()
             raise
 
@@ -247,7 +247,7 @@ class Endpoint:
 
     def _client(self, connection: Connection) -> Client:
         try:
-            return self._kind(connection) if self._kind.concurrent else opened(lambda: self._kind(connection))
+            return self._kind(connection) if self._kind.concurrent else open_client(lambda: self._kind(connection))
         except (InputError, EngineError):
             raise
         except Exception as error:  # a user's client can raise anything
