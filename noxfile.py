@@ -192,6 +192,23 @@ def engines(session: nox.Session) -> None:
     session.run(python(session), "-m", "rigs", *session.posargs)
 
 
+@nox.session
+def servers(session: nox.Session) -> None:
+    """The ready configurations, on the `sglang` and `vllm` that are on PATH. Arguments go to `specparity run`."""
+    found = [engine for engine in ("sglang", "vllm") if shutil.which(engine)]
+    if not found:
+        session.error("neither sglang nor vllm is on PATH")
+    on_gpu = runpy.run_path(str(ROOT / "harness" / "core" / "hardware.py"))["gpus"]()
+    names = [engine + suffix for engine in found for suffix in (("", "-float32") if on_gpu else ("-cpu",))]
+    specparity, (report, args) = (python(session), *SPECPARITY), split_report(session, "servers")
+    with tempfile.TemporaryDirectory(prefix="specparity-models-") as models:
+        session.run(*specparity, "models", models, silent=True)
+        flags = {name: (f"--config={models}/{name}.toml", f"--report={report / name}") for name in names}
+        red = [name for name in names if subprocess.call([*specparity, "run", *flags[name], *args])]
+    if red:
+        session.error(f"not green: {', '.join(red)}; the reports are in {report}")
+
+
 def build_wheel(session: nox.Session, pip: tuple[str, ...], scratch: Path) -> Path:
     """From a copy of the tracked files, so that nothing left by an earlier build gets in."""
     for name in subprocess.check_output(["git", "ls-files", "-z"], text=True).split("\0")[:-1]:

@@ -39,7 +39,8 @@ def test_extreme_draws_pick_possible_tokens(run, require, settings, workloads):
 def test_samples_follow_the_target(run, require, settings, workloads, temperature):
     """Greedy requests share the batch. docs/methods.md gives the false-alarm rate and the smallest bias seen."""
     prompts = workloads.prompts.repetitive
-    samplings = [Sampling(temperature, top_k=20, top_p=(1.0, 0.9)[n % 2], seed=n) for n in range(10 * len(prompts))]
+    seeds = [n if Feature.SEED in workloads.info.features else None for n in range(10 * len(prompts))]
+    samplings = [Sampling(temperature, top_k=20, top_p=(1.0, 0.9)[n % 2], seed=seed) for n, seed in enumerate(seeds)]
     sampled = [
         workloads.request(f"s{n}", prompts[n % len(prompts)], 0.6, sampling=one) for n, one in enumerate(samplings)
     ]

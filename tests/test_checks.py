@@ -11,6 +11,7 @@ from specparity.harness import (
     Acceptance,
     Automaton,
     LoadAdapter,
+    Output,
     Request,
     Sampling,
     Scenario,
@@ -21,6 +22,8 @@ from specparity.harness import (
     cli,
 )
 from specparity.harness.checks.judge import judge
+from specparity.harness.checks.judged_run import RequestStory
+from specparity.harness.checks.outputs.tokens import _place_in_its_step
 from specparity.harness.core.checkpoints import MODELS
 from specparity.harness.core.options import Options
 from specparity.harness.core.verdicts import EngineError, Failure, NotExercised
@@ -179,3 +182,15 @@ def test_a_wrong_cached_value_names_its_layer():
     next(run.trace.of(Released)).kv["target"][2:, 1, 5] += 1
     with pytest.raises(Failure, match=r"(?s)position 5.*in V of attention layer 2"):
         judge(subject, run)
+
+
+@pytest.mark.parametrize(
+    ("index", "words"),
+    [(0, ""), (2, ", draft 2 of the 2 accepted drafts of the request's step 1"), (4, "the bonus token after the 0")],
+)
+def test_a_wrong_token_is_placed_in_its_step(index, words):
+    output = Output((5,) * 5, "length", acceptance=Acceptance(2, per_step=(2, 0)))
+    story = RequestStory(Request("r", (3,), 5), None, output)
+    place = _place_in_its_step(story, index)
+    assert words in place and bool(place) == bool(words)
+    assert not _place_in_its_step(replace(story, output=replace(output, tokens=(5,) * 9)), index)

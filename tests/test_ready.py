@@ -8,6 +8,7 @@ import pytest
 from test_outside import TOY
 
 from rigs.cpu.plants import PLANTS
+from specparity.engine.trace import Decoded
 from specparity.harness import Acceptance, Client, Feature, Scenario, Settings
 from specparity.harness.clients.client import Passes
 from specparity.harness.clients.web import Web
@@ -58,12 +59,32 @@ class Hosted(Client):
         return replace(output, acceptance=Acceptance(sum(steps), histogram=tuple(map(steps.count, range(6)))))
 
 
+class Traced(Hosted):
+    """It supplies the least of a trace, its trees, without a probe or a file."""
+
+    records = ()
+
+    def generate(self, call):
+        with planted(self.connection.args.get("faults", ())):
+            trace = self.engine.run(Settings(**self.given), Scenario.together(call.request)).trace
+        about, known = {"request": call.id}, len(call.request.prompt)
+        self.records += ({"event": "prefilled", "step": 1, "start": 0, "end": known} | about,)
+        for one in trace.of(Decoded):
+            tree = {"tokens": one.tree.tokens, "parents": one.tree.parents, "path": one.path, "committed": one.tokens}
+            self.records += ({"event": "decoded", "step": one.step, "root": one.root} | tree | about,)
+        return super().generate(call)
+
+    def trace(self, ids):
+        records, self.records = self.records, ()
+        return records
+
+
 @pytest.fixture
 def hosted(project):
-    def run(*selectors, top="", **args):
+    def run(*selectors, top="", client="Hosted", **args):
         command = f"""{TOY} 'model="{{drafter}},{{num_steps}},{{topk}},{{num_draft_tokens}}"'"""
         (project.root / "hosted.toml").write_text(
-            f'engine = "test_ready:Hosted"\nbundled = true\n{top}\n[settings]\ndrafter = "eagle"\n'
+            f'engine = "test_ready:{client}"\nbundled = true\n{top}\n[settings]\ndrafter = "eagle"\n'
             f"[candidate]\ncommand = {json.dumps(command)}\n"
         )
         flags = ("--config=hosted.toml", "--report=out", f"--candidate-args={json.dumps(args)}")
@@ -87,11 +108,41 @@ def test_the_goldens_judge_a_server_and_each_command_starts_once(hosted, project
     assert project.report()["environment"]["server_starts"] == "3"
 
 
+def test_servers_start_side_by_side_each_with_its_own_log(hosted, project, monkeypatch):
+    monkeypatch.setattr("specparity.harness.core.hardware.default_workers", lambda device: 8)
+    assert (
+        hosted("test_alone", SHALLOW, "test_speculation_matches_plain[workload=short]", top="servers = 2").status == 0
+    )
+    logs = {log.name: log.read_text().splitlines() for log in (project.root / "out" / "logs").iterdir()}
+    starts = {name: [line.split('"')[1] for line in lines if line.startswith("$")] for name, lines in logs.items()}
+    assert starts == {"candidate.log": ["eagle,3,1,4"], "candidate-2.log": ["eagle,2,4,6", "none,3,1,1"]}
+    assert project.report()["environment"]["server_starts"] == "3"
+
+
+def test_a_shard_keeps_the_cases_of_one_server_together(project):
+    project.cli("models", "ready")
+    shards = [project.cli("list", "--config=ready/sglang.toml", f"--shard={n}/4").out for n in range(1, 5)]
+    assert sorted(shard.count("test_replay_equals_eager[topk=4") for shard in shards) == [0, 0, 0, 4] and all(shards)
+
+
 def test_a_bug_that_changes_no_token_fails_in_deep_trees_and_is_waived_there_alone(hosted, project):
     assert project.cli("models", "ready").status == 0
     top = f'waivers = "ready/sglang-waivers.toml"\nonly_required = true\nrequire = ["{DEEP}", "{SHALLOW}"]'
     assert hosted(top=top, faults=["lanes-keep-their-history"]).status == 0
     assert project.verdicts() == {DEEP: "waived", SHALLOW: "passed"}
+
+
+def test_a_client_supplies_its_trees_and_a_wrong_one_is_drawn(hosted):
+    assert hosted(DEEP, top="probe = true", client="Traced").status == 0
+    result = hosted(DEEP, top="probe = true", client="Traced", faults=["lanes-keep-their-history"])
+    assert (
+        result.status == 1 and "draft: the draft tree is not the oracle's" in result.out and "<- missing" in result.out
+    )
+
+
+def test_a_run_without_its_trace_goes_on_and_says_so(hosted):
+    result = hosted("test_alone", top="probe = true")
+    assert result.status == 0 and "this client has no probe" in result.out
 
 
 def test_a_setting_that_the_server_overrode_is_not_exercised(hosted):
@@ -133,7 +184,7 @@ def test_a_ready_configuration_requires_the_founding_suites(project, name):
     assert project.cli("models", "ready").status == 0
     listed = project.cli("list", f"--config=ready/{name}.toml")
     suites = {id.partition("::")[0].removeprefix("suites/test_").removesuffix(".py") for id in listed.out.split()}
-    on_gpu = set() if name.endswith("cpu") else {"graphs", "aftermath", "deep_runs", "own_drafter"}
+    on_gpu = set() if name.endswith("cpu") else {"graphs", "aftermath", "deep_runs", "own_drafter", "sampling"}
     assert listed.status == 0 and suites == {"tree_parity", "lora_toggle", "prefix_parity", "acceptance", *on_gpu}
     # A planted bug's case is green without it, because the run on the released engine includes it.
     for plant in (plant for plant in PLANTS if name == f"{plant.engine.name}-cpu"):
@@ -143,7 +194,7 @@ def test_a_ready_configuration_requires_the_founding_suites(project, name):
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
-        ("sglang", "--page-size 16|--speculative-eagle-topk 4|--speculative-num-draft-tokens 8|--tp-size 2"),
+        ("sglang", "--page-size 16|--speculative-eagle-topk 4|--speculative-num-draft-tokens 6|--tp-size 2"),
         ("sglang", '--disable-radix-cache|{"decode": {"bs": [1,4]}}|--lora-paths|--attention-backend flashinfer'),
         ("vllm", '"num_speculative_tokens": 3}|--async-scheduling|--tensor-parallel-size 2|--max-loras 2|FLASH_ATTN'),
         ("vllm", "--cudagraph-metrics|decode_cudagraph_capture_request_sizes [1,4]|--max-num-seqs 9"),

@@ -28,7 +28,7 @@ HEAD = """# Python reference
 
 Import every name from `specparity.harness`, unless its section says otherwise.
 A class with fields is a dataclass, which takes them in the order shown. Change one with `dataclasses.replace`."""
-STAND_INS = """A server has no trace, so some evidence cannot be seen on it. The last column gives the weaker evidence
+STAND_INS = """A server shows less, so some evidence cannot be seen on it. The last column gives the weaker evidence
 that is then required in its place, and the report names each such use."""
 OF_CLIENTS = "Client Connection EngineInfo Feature Call Row Passes Chat Refused Unsupported EngineError ClientTests"
 OF_REQUESTS = "Request Sampling Output Acceptance Automaton Grammar"

@@ -1,13 +1,14 @@
 """Holding a run to every check, and naming the first place where it went wrong."""
 
 import math
+from itertools import chain
 
 from specparity.harness.checks.judged_run import JudgedRun
 from specparity.harness.checks.model import caches, drafts, graphs, passes
 from specparity.harness.checks.numbers import first_difference
 from specparity.harness.checks.outputs import endings, logprobs, tokens
 from specparity.harness.checks.outputs.acceptance import acceptance_is_the_oracles, own_drafts_are_accepted
-from specparity.harness.checks.policy import batches, pages, ranks, reuse
+from specparity.harness.checks.policy import batches, pages, ranks, replays, reuse
 from specparity.harness.checks.policy.ranks import count_collectives, each_replica
 from specparity.harness.checks.subject import Subject
 from specparity.harness.core.evidence import Evidence
@@ -15,9 +16,12 @@ from specparity.harness.core.protocol import Observation, Run
 from specparity.harness.core.verdicts import EngineError, Failure, Finding, Phase, Unsupported
 
 _DEEP = 4
+_OF_THE_DRAFTER = ("the draft tree is", "the draft cache's KV is")
+"""Findings of a probe that, like wrong counts, cost only acceptance."""
 
 ON_THE_TRACE = {
     graphs.graphs_fit_their_batches: {Observation.GRAPHS},
+    replays.replays_are_as_dispatched: {Observation.SCHEDULE},
     batches.steps_keep_their_limits: {Observation.SCHEDULE},
     batches.every_pass_is_shown: {Observation.SCHEDULE},
     batches.warm_up_covers_every_batch: {Observation.SCHEDULE},
@@ -27,8 +31,8 @@ ON_THE_TRACE = {
     pages.pressure_evicts_no_more_than_it_needs: {Observation.SCHEDULE},
     reuse.reuse_is_exact: {Observation.SCHEDULE},
     drafts.trees_match: {Observation.TREES},
-    passes.passes_match: {Observation.TREES, Observation.LOGITS},
-    passes.acceptance_is_reported: {Observation.TREES},
+    passes.passes_match: {Observation.TREES},
+    passes.acceptance_is_reported: {Observation.SCHEDULE},
     endings.outputs_are_whole: {Observation.SCHEDULE},
     caches.caches_match: {Observation.KV},
 }
@@ -53,8 +57,10 @@ def _step(finding: Finding) -> float:
     return math.inf if finding.step is None else finding.step
 
 
-def _order(finding: Finding) -> tuple[float, int]:
-    return _step(finding), list(Phase).index(finding.phase)
+def _order(finding: Finding) -> tuple[float, int, bool]:
+    """A tree's first level comes from the draft-extend pass of the step before, so it precedes the deeper ones."""
+    first_level = finding.phase is Phase.DRAFT_EXTEND and finding.claim == drafts.WRONG_TREE
+    return _step(finding), list(Phase).index(Phase.DRAFT if first_level else finding.phase), not first_level
 
 
 def _refuse_nonsense(subject: Subject, played: Run) -> None:
@@ -66,23 +72,27 @@ def _refuse_nonsense(subject: Subject, played: Run) -> None:
             raise EngineError(f"request {request.id} got token {stray[0]}, which is outside the vocabulary")
 
 
-def _earliest(run: JudgedRun) -> Finding | None:
-    """The first finding by step. Within a step the trace's comes first, as a wrong output is only its symptom."""
-    for replica in each_replica(run) if run.trace and run.oracle else ():
-        count_collectives(replica)
-        for check in (check for check, needed in ON_THE_TRACE.items() if needed <= run.played.observed):
+def _findings(run: JudgedRun) -> list[Finding]:
+    """The earliest first. Within a step the trace's finding leads: a wrong output is only its symptom."""
+    observed = run.played.observed
+    for replica in each_replica(run) if observed and run.oracle else ():
+        if replica.trace:
+            count_collectives(replica)
+        for check in (check for check, needed in ON_THE_TRACE.items() if needed <= observed):
             replica.findings += list(check(replica))
     symptoms = [finding for check in ON_THE_OUTPUTS for finding in check(run)]
-    return min((*sorted(run.findings, key=_order), *sorted(symptoms, key=_order)), key=_step, default=None)
+    return sorted((*sorted(run.findings, key=_order), *sorted(symptoms, key=_order)), key=_step)
 
 
 def _refuse_to_guess_routing(run: JudgedRun, finding: Finding) -> None:
     """Makes a finding `unsupported` if a near-tie in a router came before it. Only a trace shows the choice."""
     if run.trace or run.oracle is None or run.tolerance.exact:
         return
+    # A token follows from the positions before it, while a probe's logits and KV include their own.
+    end = None if finding.position is None else finding.position + (finding in run.findings)
     for story in run.stories.values():
         if finding.request in (None, story.request.id):
-            margins = run.oracle.read(story.tokens, story.adapter).routing_margin[: finding.position]
+            margins = run.oracle.read(story.tokens, story.adapter).routing_margin[:end]
             if (margins < run.tolerance.logprob).any():
                 raise Unsupported("a near-tie in the model's routing can explain the difference; it takes a trace")
 
@@ -110,15 +120,16 @@ def _count_adapter_effects(run: JudgedRun) -> None:
 def judge(subject: Subject, played: Run, patient: bool = False) -> JudgedRun:
     """Raises `Failure` with the earliest finding: by step, then by phase within the step.
 
-    If `patient`, a finding about the counts alone is left in the run's `wrong_counts`.
+    If `patient`, a finding about drafting alone is left in the run's `wrong_counts`.
     """
     _refuse_nonsense(subject, played)
     run = JudgedRun(subject, played)
     of_counts = (finding for check in ON_THE_COUNTS for finding in check(run))
-    earliest = _earliest(run)
-    if finding := earliest or next(of_counts, None):
+    findings = _findings(run)
+    fatal = [one for one in findings if run.trace or not patient or not one.claim.startswith(_OF_THE_DRAFTER)]
+    if finding := next(chain(fatal, findings, of_counts), None):
         _refuse_to_guess_routing(run, finding)
-        if earliest or not patient:
+        if fatal or not patient:
             raise Failure(finding)
         run.wrong_counts = finding
     _count_outputs(run)

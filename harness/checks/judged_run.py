@@ -156,8 +156,8 @@ class JudgedRun:
             for request, adapter in played.scenario.submissions()
         }
         """Each request with its output and its trace events, by request id."""
-        if played.trace:
-            _tell(self.stories, played.trace)
+        if shown := played.trace or played.probed:
+            _tell(self.stories, shown)
         self.evidence: Counter[str] = Counter()
         """How often each `Evidence` was seen in this run, as in `run.evidence[Evidence.CACHE_HITS]`."""
         self.findings: list[Finding] = []

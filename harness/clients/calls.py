@@ -39,6 +39,8 @@ class Call:
     """The LoRA adapter to apply, one of `EngineInfo.adapters`. None is the base model."""
     cache: str | None = None
     """Like vLLM's `cache_salt`: reuse prefixes only from calls with the same key. None must reuse nothing."""
+    id: str | None = None
+    """Set when the run is traced. Send it as the request's id, so that the trace can name the request by it."""
 
     @property
     def shaped(self) -> bool:

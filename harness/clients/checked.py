@@ -1,6 +1,7 @@
 """`CheckedClient` wraps a client, so that each call ends in time with a well-formed answer or an `EngineError`."""
 
 import math
+import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
@@ -11,10 +12,12 @@ from typing import Any, TypeVar, get_args
 
 from specparity.engine.errors import InputError
 from specparity.engine.requests import FinishReason, Output, Tokens
+from specparity.engine.trace import Trace
 from specparity.harness.clients.calls import Call, Refused, Row, Stalled
 from specparity.harness.clients.client import Client, Passes
 from specparity.harness.clients.reads import Reads, is_listed
 from specparity.harness.clients.threads import OneThread, started, thread_of
+from specparity.harness.clients.trace_file import TraceReader
 from specparity.harness.clients.web import without_key
 from specparity.harness.core.features import EngineInfo
 from specparity.harness.core.keys import without_keys
@@ -59,6 +62,7 @@ class CheckedClient:
     def __init__(self, client: Client, precision: str | None = None, info: EngineInfo | None = None) -> None:
         self.client = client
         self.role = client.connection.role
+        self._traces = TraceReader()
         self.stalled = False
         """Set when a call runs out of time, for the owner to clear."""
         self.broke = False
@@ -96,6 +100,9 @@ class CheckedClient:
     def passes(self) -> Passes | None:
         return self.run(self.client.passes)
 
+    def trace(self, ids: Sequence[str]) -> Trace:
+        return self.run(lambda: self._traces.read(self.client.trace(ids)))
+
     def stated(self) -> Mapping[str, Any]:
         return self.run(self.client.stated)
 
@@ -131,7 +138,9 @@ class CheckedClient:
             self.broke |= not isinstance(error, Refused)
             raise type(error)(self._blame(str(error))) from None
         except Exception as error:  # a reply of another shape trips the client up in any way
-            frame = traceback.extract_tb(error.__traceback__)[-1]
+            frames = traceback.extract_tb(error.__traceback__)
+            own = getattr(sys.modules.get(type(self.client).__module__), "__file__", None)
+            frame = next((frame for frame in reversed(frames) if frame.filename == own), frames[-1])
             cause = f"{type(error).__name__}: {error} ({PurePath(frame.filename).name}, line {frame.lineno})"
             raise EngineError(self._blame(f"its answer makes no sense: {cause}")) from None
         finally:

@@ -1,9 +1,10 @@
 """`Client`, the class that speaks one engine's wire format, and the records that it takes and gives."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from specparity.harness.clients.calls import (
     score_by_continuing,
     score_by_replaying,
 )
+from specparity.harness.clients.trace_file import TraceFiles
 from specparity.harness.core.features import EngineInfo, Feature
 from specparity.harness.core.verdicts import Unsupported
 from specparity.harness.prompts import Tokenizer
@@ -59,6 +61,8 @@ class Connection:
     """One dictionary that the baseline's and the candidate's client both see."""
     log: Path | None = None
     """The file that gets the server's output, if specparity started it."""
+    trace: Path | None = None
+    """The folder into which a probe in the server writes, if one was asked for."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +101,8 @@ class Client(ABC):
     """False when the engine hides its token ids, and the client numbers pieces of text in their place."""
     refusals: tuple[str, ...] = ()
     """Texts of the exceptions with which a server declines settings at start-up. Such a start is `unsupported`."""
+    probe: tuple[str, Path] | None = None
+    """The engine's entry point group for plugins, and a file whose `register()` hooks it and writes a trace file."""
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
@@ -156,6 +162,20 @@ class Client(ABC):
     def passes(self) -> Passes | None:
         """The engine's counters, if it keeps any. They are the evidence for batching, graphs and preemptions."""
         return None
+
+    def trace(self, ids: Sequence[str]) -> Iterable[Mapping[str, Any]]:
+        """The records of what the engine did since the last call, as in docs/probes.md. Only `probe = true` asks.
+
+        `ids` are those of the calls that have just been answered in full. By default this reads `Connection.trace`.
+        Raise `Unsupported` to say why there are none, and the run goes on without them.
+        """
+        if self._trace_files is None:
+            raise Unsupported("this client has no probe, and no `trace` folder is named")
+        return self._trace_files.take(ids)
+
+    @cached_property
+    def _trace_files(self) -> TraceFiles | None:
+        return TraceFiles(self.connection.trace) if self.connection.trace else None
 
     def close(self) -> None:  # noqa: B027
         """Releases what the client holds, at the end of the run."""

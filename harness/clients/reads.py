@@ -9,8 +9,8 @@ from specparity.harness.clients.calls import Call
 from specparity.harness.core.features import EngineInfo, Feature
 
 _NESTED = (Request, Sampling)
-_OPTIONAL = {"cache", "request.adapter", "request.conversation"}
-"""Fields that may go unread. `cache` and `conversation` only allow reuse, and `Call.adapter` replaces the third."""
+_OPTIONAL = {"cache", "id", "request.adapter", "request.conversation"}
+"""Fields that may go unread: they change no output, or `Call.adapter` replaces them."""
 _OF_SAMPLES = {f"request.sampling.{name}" for name, one in PARAMETERS.items() if one.only_when_sampling}
 
 

@@ -11,9 +11,11 @@ from typing import Any
 
 from specparity.engine.errors import InputError, insist
 from specparity.engine.settings import OWN_DRAFTER
+from specparity.harness.clients.registry import find_client
 from specparity.harness.core.checkpoints import MODELS, SERVED_ADAPTERS, SERVED_TARGET
 from specparity.harness.core.text import one_line
 from specparity.harness.core.verdicts import Status
+from specparity.harness.drivers.served.probing import write_plugin
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +32,7 @@ def main(args: argparse.Namespace) -> int:
 
 _CLIENTS = Path(__file__).parents[1] / "clients"
 _ENGINES = ("sglang", "vllm")
+_VARIANTS = ("", "-float32", "-cpu")
 
 
 def write_ready(folder: Path) -> list[Path]:
@@ -41,7 +44,10 @@ def write_ready(folder: Path) -> list[Path]:
             draft = Path(name)
             _write_models(draft)
             shutil.copyfile(_CLIENTS / "sglang" / "waivers.toml", draft / "sglang-waivers.toml")
-            written = [_write_configuration(draft, engine, cpu) for engine in _ENGINES for cpu in (False, True)]
+            written = [_write_configuration(draft, engine, variant) for engine in _ENGINES for variant in _VARIANTS]
+            for engine in _ENGINES:
+                if probe := find_client(engine).probe:
+                    write_plugin(probe, draft / "probes" / engine)
             for path in sorted(draft.iterdir()):
                 path.rename(folder / path.name)
         return [folder / path.name for path in written]
@@ -74,11 +80,12 @@ def _copy(name: str, folder: Path) -> Path:
     return folder
 
 
-def _write_configuration(folder: Path, engine: str, cpu: bool) -> Path:
+def _write_configuration(folder: Path, engine: str, variant: str) -> Path:
     from jinja2 import Template
 
     source = (_CLIENTS / engine / "ready.toml.jinja").read_text(encoding="utf-8")
-    path = folder / (f"{engine}-cpu.toml" if cpu else f"{engine}.toml")
+    path = folder / f"{engine}{variant}.toml"
     template = Template(source, trim_blocks=True, keep_trailing_newline=True)
-    path.write_text(template.render(cpu=cpu, drafters=_drafters(engine)), encoding="utf-8")
+    text = template.render(cpu=variant == "-cpu", float32=bool(variant), drafters=_drafters(engine))
+    path.write_text(text, encoding="utf-8")
     return path

@@ -103,6 +103,8 @@ class Evidence(StrEnum):
     LONGER_THAN_A_CHUNK = "prompts longer than the server's chunk size"
     STOPS_AFTER_DRAFTS = "stops soon after an accepted draft"
     """Outputs whose last step accepted a draft, or any step if the server lists none."""
+    KV_POSITIONS = "cached positions that a probe showed"
+    """Positions of the target's or the drafter's KV cache that were held to the oracle's."""
 
 
 _PADDED = (Evidence.PADDED_DECODE, Evidence.PADDED_DRAFT, Evidence.PADDED_VERIFY, Evidence.PADDED_DRAFT_EXTEND)

@@ -11,7 +11,7 @@ from specparity.engine.errors import insist
 from specparity.engine.settings import BACKENDS, DEVICES, DTYPES
 from specparity.harness.core.keys import json_without_keys
 
-LEVELS = ("trace", "outputs")
+LEVELS = ("trace", "probe", "outputs")
 PYTEST_PREFIX = "specparity-"
 OF_THE_ENGINE = ("device", "dtype", "backend", "attention", "faults", "observe")
 OF_ITS_MODELS = ("model", "draft")
@@ -53,9 +53,7 @@ class Options:
     faults: tuple[str, ...] = field(default=(), metadata=_flag("plant a fault in the engine; repeats", "NAME"))
     narrow: bool = field(default=False, metadata=_flag("find the fewest features and requests that still fail"))
     narrow_to: Path | None = field(default=None, metadata=_flag("narrow, and save a replay file", "DIR", type=Path))
-    observe: str = field(
-        default="trace", metadata=_flag("outputs shows the reference engine only as a server is seen", choices=LEVELS)
-    )
+    observe: str = field(default="trace", metadata=_flag("how much of the engine the checks see", choices=LEVELS))
     oracle: bool = field(default=False, metadata=_flag("hold a server to the oracle on --model and --draft"))
 
     def __post_init__(self) -> None:
@@ -70,8 +68,8 @@ class Options:
 
     @property
     def from_outside(self) -> bool:
-        """Whether the checks see only what a server reports: another engine, or `--observe outputs`."""
-        return self.outside or self.observe == "outputs"
+        """The checks see only what a server reports, or a probe in one."""
+        return self.outside or self.observe != "trace"
 
     @property
     def outside(self) -> bool:

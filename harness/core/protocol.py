@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Protocol, runtime_checkable
 from specparity.engine.requests import Output, Request, Tokens
 from specparity.engine.scenario import Scenario
 from specparity.engine.settings import Settings
-from specparity.engine.trace import Trace
+from specparity.engine.trace import Captured, Decoded, Released, Trace
 from specparity.harness.core.features import EngineInfo
 
 if TYPE_CHECKING:
@@ -21,8 +21,7 @@ class Observation(StrEnum):
     """A part of what a trace can show. A check runs only where its parts were observed."""
 
     TREES = "trees"
-    """Each step's drafts and accepted path."""
-    LOGITS = "logits"
+    """Each step's drafts and accepted path, with its logits where the engine shows them."""
     KV = "kv"
     GRAPHS = "graphs"
     SCHEDULE = "schedule"
@@ -49,10 +48,21 @@ class Run:
     """The most requests that had been submitted and had not ended."""
     acceptance_settings: Mapping[str, object] = field(default_factory=dict)
     """The engine's own settings that make it accept other drafts than its drafter and shape imply."""
+    probed: Trace | None = None
+    """The part of a trace that a probe or a client supplied. The checks on outputs and counts still all apply."""
+    unprobed: str = ""
+    """Why there is no such part, although a probe was asked for."""
 
     @property
     def observed(self) -> frozenset[Observation]:
-        return frozenset(Observation if self.trace else ())
+        if self.trace or not self.probed:
+            return frozenset(Observation if self.trace else ())
+        seen = {
+            Observation.TREES: any(self.probed.of(Decoded)),
+            Observation.KV: any(event.kv for event in self.probed.of(Released)),
+            Observation.GRAPHS: any(self.probed.of(Captured)),
+        }
+        return frozenset(part for part, there in seen.items() if there)
 
 
 class Driver(Protocol):

@@ -176,7 +176,7 @@ class Ledger:
     """The first such finding. The case fails with it at its end."""
 
     def weigh(self) -> None:
-        """Raises `NotExercised` if required evidence is missing, or `Unsupported` if only a counter is."""
+        """Raises `NotExercised` if required evidence is missing, or `Unsupported` if only uncounted preemptions are."""
         missing: dict[str, None] = {}
         for name in (name for name in self.required if not self.evidence[name]):
             if name in self.trusted:
@@ -189,8 +189,8 @@ class Ledger:
                 missing |= dict.fromkeys(one for one in weaker if not self.evidence[one])
                 self.stand_ins[name] = " and ".join(weaker) or NOT_SEEN
         uncounted = self.uncounted or {}
-        if missing and missing.keys() <= uncounted.keys() - {Evidence.GRAPHED_STEPS}:
-            raise Unsupported(f"the case needs {' and '.join(missing)}, and {uncounted[next(iter(missing))]}")
+        if list(missing) == [Evidence.PREEMPTIONS] and Evidence.PREEMPTIONS in uncounted:
+            raise Unsupported(f"the case needs preemptions, and {uncounted[Evidence.PREEMPTIONS]}")
         if missing:
             names = (f"{name} ({uncounted[name]})" if name in uncounted else name for name in missing)
             raise NotExercised(f"never happened: {', '.join(names)}")

@@ -15,7 +15,7 @@ from specparity.harness.core.options import Options
 from specparity.harness.core.protocol import Driver
 from specparity.harness.core.tolerance import Tolerance, against_the_oracle
 from specparity.harness.drivers.folders import ModelFolders
-from specparity.harness.drivers.reference.as_server import AsServerDriver
+from specparity.harness.drivers.reference.as_server import AsProbedDriver, AsServerDriver
 from specparity.harness.drivers.reference.attention import claims_bit_identity
 from specparity.harness.drivers.reference.ranks import RanksDriver
 from specparity.harness.drivers.served.config import ServersConfig
@@ -123,7 +123,7 @@ def reference_subject(options: Options, *, already_planted: bool = False) -> Ora
         backend=options.backend or ("triton" if on_gpu and dtype != "float64" else "torch"),
         attention=options.attention,
     )
-    kind = RanksDriver if options.observe == "trace" else AsServerDriver
+    kind = {"trace": RanksDriver, "probe": AsProbedDriver, "outputs": AsServerDriver}[options.observe]
     driver = kind(folders.model, folders.draft, options.faults, options.timeout)
     driver.drafts_trees = DRAFTER_TRAITS[str(settings.drafter)].trees
     facts = {"engine": "reference", "dtype": dtype, "backend": settings.backend, "observe": options.observe}
@@ -153,7 +153,8 @@ def served_subject(config: ServersConfig) -> OracleSubject:
         info = driver.describe()
         found = {"engine": f"{info.name} {info.version}".strip(), "baseline": "the oracle"}
         found |= {"precision": pool.config.settings.dtype, "device": info.device or UNSTATED}
-        starts = {"server_starts": str(pool.turn + (not config.bundled)), "logs": str(pool.logs)}
+        found["observe"] = "probe" if config.probe else "outputs"
+        starts = {"server_starts": str(pool.starts + (not config.bundled)), "logs": str(pool.logs)}
         return found | starts if pool.logs else found
 
     return OracleSubject(options, driver, pool.config.settings, folders, facts)

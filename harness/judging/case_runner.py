@@ -96,6 +96,8 @@ class CaseRunner:
             ledger.required += evidence_implied(settings)
             return run
         _note_what_is_unseen(ledger, run, evidence_implied(settings))
+        if run.played.unprobed:
+            ledger.stand_ins["trees, KV and replays"] = f"{NOT_SEEN} ({run.played.unprobed})"
         ledger.choices |= run.choices
         if own := ", ".join(f"{name}={value}" for name, value in run.played.acceptance_settings.items()):
             ledger.stand_ins["acceptance"] = f"{NOT_JUDGED} {own}"

@@ -19,6 +19,8 @@ class Proposal:
     """Its nodes are stored best first."""
     margin: float
     """The smallest score gap at any top-k that shaped the tree, tolerance included. Near 0, rounding can change it."""
+    narrowly_expanded: frozenset[Tokens] = frozenset()
+    """Beam nodes that lead the best node left out by no more than the tolerance, and that were not preferred."""
 
 
 class TreeBuilder:
@@ -32,6 +34,7 @@ class TreeBuilder:
         self._expanded: list[Tokens] = []
         self._child_margins: dict[Tokens, float] = {}
         self._margin = math.inf
+        self._narrow: set[Tokens] = set()
 
     def preferred(self, parent: Tokens) -> list[int]:
         return [path[-1] for path in self._prefer_kept | self._prefer_expanded if path and path[:-1] == parent]
@@ -48,6 +51,9 @@ class TreeBuilder:
         """Chooses the `topk` nodes of a level that get children."""
         beam = self._best(level, topk, self._prefer_expanded)
         self._expanded += beam
+        rival = max((self._scores[path] for path in level if path not in beam), default=-math.inf)
+        close = {path for path in beam if self._scores[path] - rival <= self.tolerance}
+        self._narrow |= close - self._prefer_expanded if self.tolerance else set()
         return beam
 
     def chained(self, level: list[Tokens]) -> Tokens:
@@ -68,6 +74,7 @@ class TreeBuilder:
                 expanded=tuple(self._expanded),
             ),
             min((self._margin, *margins)),
+            frozenset(self._narrow),
         )
 
     def _best(self, paths: list[Tokens], count: int, preferred: Collection[Tokens]) -> list[Tokens]:

@@ -9,13 +9,12 @@ from rigs.kit import DEFAULT_FOLDER, Kit
 
 
 def main() -> None:
-    engines = {engine.name: engine for engine in ENGINES}
     parser = argparse.ArgumentParser(prog="python -m rigs.cpu", description=__doc__)
-    parser.add_argument("engine", choices=engines)
+    parser.add_argument("engine", choices=ENGINES)
     parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER, help="where engines are kept")
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 8), help="compilers at once")
     args = parser.parse_args()
-    print(launcher(Kit(args.folder, args.jobs), engines[args.engine]))
+    print(launcher(Kit(args.folder, args.jobs), ENGINES[args.engine]))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import hashlib
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rigs.cpu import installs
@@ -15,7 +15,7 @@ from rigs.kit import Kit
 class Engine:
     name: str
     version: str
-    install: Callable[[Path, int], None]
+    install: Callable[[str, Path, int], None]
     edits: tuple[Edit, ...]
     variables: str
     """Shell assignments."""
@@ -89,7 +89,7 @@ _COMMON = """
 
 SGLANG = Engine(
     "sglang",
-    installs.SGLANG,
+    "0.5.23",
     installs.install_sglang,
     edits=(
         *_TRITON,
@@ -127,17 +127,14 @@ SGLANG = Engine(
     """,
 )
 _BF16_NEXT = ":\n                if torch.cpu._is_avx512_bf16"
-_TOP_K_NEXT = ":\n        return apply_top_k_top_p_triton("
-VLLM = Engine(
+_VLLM = Engine(
     "vllm",
-    installs.VLLM,
+    "0.35.0",
     installs.install_vllm,
     edits=(
         *_TRITON,
         # Only the AVX2 kernels are built.
         Edit("vllm/platforms/cpu.py", f"torch.cpu._is_avx512_supported(){_BF16_NEXT}", f"False{_BF16_NEXT}"),
-        # The interpreter cannot run its kernel for top-k and top-p, and it has them in torch too.
-        Edit("vllm/v1/sample/ops/topk_topp_sampler.py", f"HAS_TRITON{_TOP_K_NEXT}", f"False{_TOP_K_NEXT}"),
         # Its child process would import everything again.
         Edit("vllm/platforms/cpu.py", '_METHOD"] = "spawn"', '_METHOD"] = "fork"'),
     ),
@@ -153,12 +150,27 @@ VLLM = Engine(
         --kernel-config '{"enable_jit_warmup":false}'
     """,
 )
-ENGINES = (SGLANG, VLLM)
+
+
+def _vllm(version: str, condition: str, kernel: str) -> Engine:
+    """The interpreter cannot run vLLM's kernel for top-k and top-p, and it has them in torch too."""
+    then = f":\n        return {kernel}("
+    in_torch = Edit("vllm/v1/sample/ops/topk_topp_sampler.py", condition + then, "False" + then)
+    return replace(_VLLM, version=version, edits=(*_VLLM.edits, in_torch))
+
+
+VLLM = _vllm(_VLLM.version, "HAS_TRITON", "apply_top_k_top_p_triton")
+NEWER = (
+    replace(SGLANG, version="1.0.1"),
+    _vllm("0.36.0", "topk_topp_triton.is_supported(logits.shape[-1])", "topk_topp_triton.apply_top_k_top_p_triton"),
+)
+ENGINES = {"sglang": SGLANG, "vllm": VLLM} | {f"{one.name}-{one.version}": one for one in NEWER}
+"""By the name of their rigs. The bugs are planted in the two without a version."""
 
 
 def launcher(kit: Kit, engine: Engine, planted: tuple[Edit, ...] = ()) -> Path:
     """A folder for the front of `PATH`, in which `sglang serve` or `vllm serve` starts the engine on a CPU."""
-    venv = kit.made(f"{engine.name}-{engine.version}", lambda path: engine.install(path, kit.threads))
+    venv = kit.made(f"{engine.name}-{engine.version}", lambda path: engine.install(engine.version, path, kit.threads))
     folder = _overlay(kit, engine, installs.site_packages(venv), engine.edits)
     if planted:
         folder = _overlay(kit, engine, folder, planted)
@@ -180,7 +192,7 @@ def _script(engine: Engine, venv: Path, folder: Path) -> str:
         "#!/bin/sh",
         f'[ "$1" = serve ] && shift || {{ echo "usage: {engine.name} serve FLAGS" >&2; exit 2; }}',
         f"here={shlex.quote(str(folder))} bin={shlex.quote(str(venv / 'bin'))}",
-        f'export PYTHONPATH="$here" PATH="$bin:$PATH" {_COMMON} {engine.variables}',
+        f'export PYTHONPATH="$here${{PYTHONPATH:+:$PYTHONPATH}}" PATH="$bin:$PATH" {_COMMON} {engine.variables}',
         # vLLM wants its model before any flag.
         "case $1 in -*) ;; *) model=$1; shift ;; esac",
         f'exec "$bin/python" -P -m {engine.module} ${{model:+"$model"}} {engine.flags} "$@"',

@@ -13,12 +13,11 @@ class Plant:
     edit: Edit
     case: str
     claim: str
-    """Words of the failure. Tokens are judged first, so a claim about anything else proves that none changed."""
+    """Words of the failure, with the phase that the probe names."""
 
 
-_TOKENS = "a greedy token is not the reference's"
 _CRASH = "/generate broke off"
-_ACCEPTANCE = "the accepted drafts are not the oracle's"
+_DRAFT_KV = "the draft cache's KV is not the oracle's"
 _PARITY = "test_tree_matches_chain_alone_and_together[topk=4]"
 _SHALLOW = "test_batched[topk=4,num_steps=2]"
 _VERIFY = "sglang/srt/speculative/eagle_worker_common.py"
@@ -45,14 +44,14 @@ PLANTS = (
         SGLANG,
         _before(_VERIFY, "    nd = num_draft_tokens\n", "    return x\n"),
         _PARITY,
-        _TOKENS,
+        "accept: a committed token is not the best of its own logits",
     ),
     Plant(
         "kv-not-moved",
         SGLANG,
         _before(_MOVE, "    size = bs * accept_index.shape[1]\n", "    return\n"),
         _SHALLOW,
-        _TOKENS,
+        "compact: the target cache's KV is not the oracle's",
     ),
     Plant(
         "kv-move-overreads",
@@ -73,28 +72,28 @@ PLANTS = (
         SGLANG,
         Edit(_VERIFY, "if logits_output.hidden_states is not None:", "if False:"),
         _SHALLOW,
-        _ACCEPTANCE,
+        f"draft-extend: {_DRAFT_KV}",
     ),
     Plant(
         "prefix-not-backed",
         SGLANG,
         _before(_DRAFT, "        # Construct input_ids\n", _EMPTY_PREFIX),
         "test_warm[default]",
-        _ACCEPTANCE,
+        f"cache reuse: {_DRAFT_KV}",
     ),
     Plant(
         "stale-draft-bounds",
         SGLANG,
         _before(_DRAFT, "        # Seed the first draft-decode loop from each request's last prefill\n", _OLD_BOUNDS),
         "test_chunked[page_size=4,overlap=True]",
-        _ACCEPTANCE,
+        f"draft-extend: {_DRAFT_KV}",
     ),
     Plant(
         "wrong-stream",
         VLLM,
         Edit(f"{_SPECULATORS}/eagle/config.py", "depends_on_lookahead = True", "depends_on_lookahead = False"),
         "test_warm[default]",
-        _ACCEPTANCE,
+        f"cache reuse: {_DRAFT_KV}",
     ),
     Plant(
         "never-committed",
@@ -124,6 +123,6 @@ PLANTS = (
         VLLM,
         Edit(f"{_SPECULATORS}/target_dependent_ar/speculator.py", "if num_sampled > 0:", "if num_sampled >= 0:"),
         "test_chunked[default]",
-        _ACCEPTANCE,
+        f"draft-extend: {_DRAFT_KV}",
     ),
 )

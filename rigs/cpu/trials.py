@@ -4,15 +4,12 @@ import shutil
 from collections.abc import Iterator
 from functools import partial
 
-from rigs.cpu.engines import SGLANG, VLLM, Engine, launcher
+from rigs.cpu.engines import ENGINES, Engine, launcher
 from rigs.cpu.overlays import Edit
 from rigs.cpu.plants import PLANTS, Plant
 from rigs.trial import BROKEN, Outcome, RigRun, Runner, expect, expect_pass
 
-DEEP_TREES = {
-    "suites/test_acceptance.py::test_batched[topk=4,num_steps=5,num_draft_tokens=16]",
-    "suites/test_tree_parity.py::test_tree_matches_chain_alone_and_together[topk=4]",
-}
+DEEP_TREES = {"suites/test_acceptance.py::test_batched[topk=4,num_steps=5,num_draft_tokens=16]"}
 
 
 def _run(runner: Runner, engine: Engine, planted: tuple[Edit, ...] = (), *selectors: str) -> Outcome:
@@ -40,7 +37,8 @@ def _planted(plant: Plant, runner: Runner) -> None:
 
 
 def trials() -> Iterator[RigRun]:
-    yield RigRun("sglang-ready", partial(_as_released, SGLANG, DEEP_TREES), default=True)
-    yield RigRun("vllm-ready", partial(_as_released, VLLM, set()), default=True)
+    for name, engine in ENGINES.items():
+        waived = DEEP_TREES if engine.name == "sglang" else set()
+        yield RigRun(f"{name}-ready", partial(_as_released, engine, waived), default=name == engine.name)
     for plant in PLANTS:
         yield RigRun(f"{plant.engine.name}-planted-{plant.name}", partial(_planted, plant))

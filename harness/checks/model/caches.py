@@ -46,7 +46,13 @@ def _read_rightly(run: JudgedRun, story: RequestStory, admission: Admission, cac
 def _kv(run: JudgedRun, story: RequestStory, admission: Admission, cache: str, expected: Array) -> Iterator[Finding]:
     assert admission.released is not None
     actual, length = admission.released.kv.get(cache), settled(story, admission)
-    if actual is None or actual.shape[2] != length:
+    if not run.trace and (actual is None or actual.shape[2] >= length - 1):
+        # A probe may leave a cache out or read past the end, and a drafter need not hold the last position.
+        if actual is None or (cache == "draft" and run.played.acceptance_settings):
+            return
+        length = min(length, actual.shape[2])
+        run.evidence[Evidence.KV_POSITIONS] += length
+    elif actual is None or actual.shape[2] != length:
         claim, held = f"the {cache} cache holds the wrong number of positions", 0 if actual is None else actual.shape[2]
         yield story.finding(Phase.ACCOUNTING, claim, admission.released.step, expected=str(length), actual=str(held))
         return
@@ -82,11 +88,12 @@ def caches_match(run: JudgedRun) -> Iterator[Finding]:
     for story in run.stories.values():
         for admission in story.admissions:
             if admission.released is None:
-                yield story.finding(Phase.ACCOUNTING, "a request never gave its pages back")
+                if run.trace:
+                    yield story.finding(Phase.ACCOUNTING, "a request never gave its pages back")
                 continue
             reading, routing = run.reading(story, admission), run.forced(admission)
             yield from _kv(run, story, admission, "target", reading.kv)
-            if reading.routing is not None:
+            if reading.routing is not None and run.trace:
                 yield from _routing(run, story, admission, reading.routing, reading.routing_regret)
             drafter = run.drafter if len(story.tokens) > 1 else None
             if drafter and (expected := drafter.kv(story.tokens, story.adapter, routing)) is not None:

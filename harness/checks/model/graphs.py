@@ -1,9 +1,8 @@
-"""Each graph is captured once, none is replayed before capture is sealed, and a batch gets the graph made for it."""
+"""No graph is replayed before capture is sealed, and a batch gets a graph that was made for it."""
 
-from collections import Counter
 from collections.abc import Iterator
 
-from specparity.engine.trace import Captured, Dispatched, DummyPass, GraphKey, Launched, Replayed, Sealed
+from specparity.engine.trace import Captured, Dispatched, GraphKey, Sealed, Trace
 from specparity.harness.checks.judged_run import JudgedRun
 from specparity.harness.core.evidence import Evidence
 from specparity.harness.core.verdicts import Finding, Phase
@@ -16,20 +15,16 @@ _PADDED = {
 }
 
 
-def _described(key: GraphKey | None) -> str:
+def described(key: GraphKey | None) -> str:
     return "no graph" if key is None else f"{key.kind} of size {key.size} {'with' if key.lora else 'without'} adapters"
 
 
-def _misdispatch(run: JudgedRun, event: Dispatched, batch: GraphKey, captured: set[GraphKey]) -> str | None:
-    key = event.key
-    if event.batch != batch:
-        return "a pass describes its batch wrongly"
-    if key is None:
-        fits = any(graph.size >= batch.size for graph in captured)
-        return "a batch ran eagerly although a graph fits it" if fits else None
+def _misfit(key: GraphKey, batch: GraphKey, captured: set[GraphKey]) -> str | None:
     if key not in captured or key.kind != batch.kind or key.size < batch.size:
         return "a batch replayed a graph that does not fit it"
-    if key.lora != batch.lora and (batch.lora or run.settings.lora_specialization):
+    # A drafter may take no adapters, and a target may run every batch under its graph with adapters.
+    has_its_own = any((graph.kind, graph.lora) == (batch.kind, batch.lora) for graph in captured)
+    if key.lora != batch.lora and (has_its_own or (batch.lora and batch.kind in ("decode", "verify"))):
         return "a batch replayed a graph that was captured under the other LoRA key"
     return None
 
@@ -43,43 +38,24 @@ def _count(run: JudgedRun, event: Dispatched) -> None:
 
 
 def graphs_fit_their_batches(run: JudgedRun) -> Iterator[Finding]:
-    assert run.trace is not None
     captured: set[GraphKey] = set()
-    counted: set[GraphKey] = set()
-    replayed: Counter[GraphKey | None] = Counter()
-    sealed, size, lora = False, 0, False
-    for event in run.trace.events:
+    used: set[tuple[str, bool]] = set()
+    sealed = False
+    for event in (run.trace or run.played.probed or Trace()).events:
         match event:
-            case Captured(step, key):
-                if sealed or key in captured:
-                    claim = "a graph was captured after sealing" if sealed else "a graph was captured twice"
-                    yield Finding(Phase.WARMUP, claim, step=step, actual=_described(key))
+            case Captured(key=key):
                 captured.add(key)
             case Sealed():
                 sealed = True
-            case Launched():
-                size = len(event.decodes)
-                lora = any(run.stories[request].adapter for request in event.decodes)
-            case DummyPass(kind="decode"):
-                size, lora = 1, False
-            case Dispatched() if not sealed:
-                if event.key:
+            case Dispatched(step, batch, GraphKey() as key):
+                if not sealed:
                     claim = "a graph was replayed before capture was sealed"
-                    yield Finding(Phase.WARMUP, claim, step=event.step, actual=_described(event.key))
-            case Dispatched():
-                batch = GraphKey(event.batch.kind, size, lora)
-                if wrong := _misdispatch(run, event, batch, captured):
-                    expected, actual = _described(batch), _described(event.key)
-                    yield Finding(Phase.GRAPH_DISPATCH, wrong, step=event.step, expected=expected, actual=actual)
-                replayed[event.key] += 1
+                    yield Finding(Phase.WARMUP, claim, step=step, actual=described(key))
+                    continue
+                if wrong := _misfit(key, batch, captured):
+                    expected, actual = described(batch), described(key)
+                    yield Finding(Phase.GRAPH_DISPATCH, wrong, step=step, expected=expected, actual=actual)
+                used.add((key.kind, key.lora))
                 _count(run, event)
-            case Replayed(step, key, count):
-                if count != replayed[key]:
-                    claim, said = "a graph was not replayed as often as the engine says", f"{replayed[key]} replays"
-                    yield Finding(Phase.GRAPH_DISPATCH, claim, step=step, expected=said, actual=str(count))
-                counted.add(key)
-    if uncounted := captured - counted:
-        yield Finding(Phase.GRAPH_DISPATCH, "a graph's replays were not counted", actual=_described(uncounted.pop()))
     # An engine may pad more than it must, so a larger graph can stand in for one that differs only in size.
-    used = {(key.kind, key.lora) for key in +replayed if key}
     run.evidence[Evidence.EVERY_GRAPH_REPLAYED] += bool(used) and {(key.kind, key.lora) for key in captured} <= used

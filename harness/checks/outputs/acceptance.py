@@ -89,6 +89,8 @@ def _findings(compared: Compared) -> Iterator[Finding]:
         if wrong := [difference for difference in comparison.differences if not difference.near_tie]:
             expected, actual = _in_its_terms(comparison, story.output.acceptance)
             step = None if wrong[0].step is None else wrong[0].step + 1  # In a finding, step 0 is start-up.
+            if step == len(story.output.acceptance.per_step or ()) and story.output.finish_reason == "length":
+                actual += "; if only last steps differ, the client may have to set clips_last_step"
             yield story.finding(Phase.DRAFT, CLAIM, step, expected=expected, actual=actual, margin=wrong[0].margin)
     least, most = (sum(comparison.accepted[end] for _, comparison in compared) for end in (0, -1))
     least, most = least - loss_limit(least), most + loss_limit(most)
@@ -165,7 +167,7 @@ def assert_acceptance_is_the_oracles(run: JudgedRun) -> None:
     if not (compared := _compared(run, past_the_end=not run.info.clips_last_step)):
         raise NotExercised("the engine reported no acceptance for any greedy request")
     if finding := next(_findings(compared), None):
-        raise Failure(finding)
+        raise Failure(run.wrong_counts or finding)  # A probe's finding, kept for a waiver, says more.
     run.ledger.within_noise |= any(comparison.differences for _, comparison in compared)
     if run.trace or not run.ledger.evidence[Evidence.COUNTED_STEPS]:  # The check on every run has not counted them.
         _count(compared, run.ledger.evidence)

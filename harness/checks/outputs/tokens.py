@@ -41,6 +41,20 @@ def _tree_behind(run: JudgedRun, story: RequestStory, index: int) -> str | None:
     return next((drawing(run, story, event, event.tree) for event in events), None)
 
 
+def _place_in_its_step(story: RequestStory, index: int) -> str:
+    """Whether a token was a draft or a bonus token, if the engine's counts by step account for the whole output."""
+    counts = story.output.acceptance.per_step if story.output.acceptance else None
+    offset = index - (not story.first_step_drafts)
+    if not counts or offset < 0 or sum(counts) + len(counts) + index - offset < len(story.output.tokens):
+        return ""
+    for step, accepted in enumerate(counts, 1):
+        if offset <= accepted:
+            what = "the bonus token after" if offset == accepted else f"draft {offset + 1} of"
+            return f", {what} the {accepted} accepted drafts of the request's step {step}"
+        offset -= accepted + 1
+    return ""
+
+
 def _wrong_token(run: JudgedRun, story: RequestStory, index: int, claim: str, margin: float) -> Finding:
     tokens, best = story.output.tokens, int(run.scores(story).ids[index, 0])
     return story.finding_at(
@@ -48,7 +62,7 @@ def _wrong_token(run: JudgedRun, story: RequestStory, index: int, claim: str, ma
         claim,
         index,
         expected=f"token {best}",
-        actual=f"token {tokens[index]}",
+        actual=f"token {tokens[index]}{'' if story.admissions else _place_in_its_step(story, index)}",
         margin=margin,
         expected_tokens=(*tokens[:index], best),
         actual_tokens=tokens[: index + 1],

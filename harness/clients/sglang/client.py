@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from specparity.engine.requests import Acceptance, Output, Request
@@ -56,6 +56,7 @@ class SGLangClient(Client):
         Feature(name)
         for name in ("acceptance", "prefix_cache", "abort", "stop_tokens", "stop_strings", "logprobs", "penalties")
     ) | {Feature.PROMPT_LOGPROBS, Feature.SAMPLING}
+    probe = ("sglang.srt.plugins", Path(__file__).with_name("probe.py"))
     refusals = (
         "chunked_prefill_size must be divisible by page_size",
         "LoRA is only compatible with",
@@ -180,6 +181,8 @@ class SGLangClient(Client):
             "sampling_params": parameters | passed_on(request, "sglang"),
             "cache_salt": call.cache or fresh_cache(),
         }
+        if call.id:
+            body["rid"] = call.id
         if call.adapter:
             body["lora_path"] = call.adapter
         if request.logprobs is not None or request.prompt_logprobs:

@@ -54,6 +54,7 @@ class VllmClient(OpenAIClient):
         Feature(name)
         for name in ("acceptance", "prefix_cache", "abort", "stop_tokens", "stop_strings", "logprobs", "penalties")
     ) | {Feature.SAMPLING, Feature.SEED}
+    probe = ("vllm.general_plugins", Path(__file__).with_name("probe.py"))
     refusals = ("Pipeline parallelism is not supported for this model", "does not support async scheduling")
 
     def __init__(self, connection: Connection) -> None:
@@ -126,6 +127,9 @@ class VllmClient(OpenAIClient):
         graphed, padded = self._replays(counter_total(page, "vllm:request_success_total")) or (None, None)
         return Passes(counter_total(page, _STEPS), graphed, padded, counter_total(page, "vllm:num_preemptions_total"))
 
+    def _body(self, call: Call) -> dict[str, Any]:
+        return super()._body(call) | ({"request_id": call.id} if call.id else {})
+
     @contextmanager
     def _flying(self) -> Iterator[None]:
         self._in_flight.append(None)
@@ -136,7 +140,8 @@ class VllmClient(OpenAIClient):
 
     def _replays(self, finished: int) -> tuple[int, int] | None:
         logged = self._config and self._config["observability_config"].get("cudagraph_metrics")
-        if self._in_flight or not (self._log and logged):
+        probed = self._trace_files and self._trace_files.showed_graphs
+        if self._in_flight or probed or not (self._log and logged):
             return None
         replays = self._log.replays(finished, self.connection.timeout)
         if replays is None:  # it logs no statistics, as with several API servers, so do not wait again

@@ -30,7 +30,7 @@ _SEVERAL_RANKS_ONCE_IN = 6
 """One trial in this many has several ranks, as those take several times as long."""
 _NEVER_GENERATED = (
     *(Evidence.GOLDEN_TOKENS, Evidence.OPTION_CHANGED_TOKEN, Evidence.REFUSALS, Evidence.COMPARED_DRAFTS),
-    *(Evidence.ATTENTION_ROWS, Evidence.IDENTICAL_ROWS, Evidence.PADDED_STEPS),
+    *(Evidence.ATTENTION_ROWS, Evidence.IDENTICAL_ROWS, Evidence.PADDED_STEPS, Evidence.KV_POSITIONS),
 )
 _OUTSIDE_ONLY = (
     *(Evidence.COUNTED_REQUESTS, Evidence.COUNTED_STEPS, Evidence.FIRM_STEPS, Evidence.GRAPHED_STEPS),

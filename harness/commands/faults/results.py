@@ -61,8 +61,8 @@ class Score:
     dtype: str | None = None
 
     def is_excused(self, result: FaultResult) -> bool:
-        """Whether the fault escaped under `--observe outputs` and is known to show only in a trace."""
-        return bool(self.observe == "outputs" and result.fault.inside_only and not result.caught_by)
+        """Whether the fault escaped, and is known to show only in the reference engine's whole trace."""
+        return bool(self.observe != "trace" and result.fault.inside_only and not result.caught_by)
 
     @property
     def caught(self) -> int:
@@ -132,7 +132,7 @@ def entry(change: Change) -> str:
 
 def result_lines(result: FaultResult, observe: str) -> Iterator[str]:
     fault, catches = result.fault, result.caught_by
-    if not catches and fault.inside_only and observe == "outputs":
+    if not catches and fault.inside_only and observe != "trace":
         yield f"unseen  {fault.name}\n    {fault.inside_only}"
         return
     if not catches:

@@ -26,7 +26,7 @@ _FEWEST_TOGETHER = 3
 
 def read_hints(observe: str = "trace") -> dict[str, str]:
     tables = tomllib.loads(files(faults).joinpath("hints.toml").read_text("utf-8"))
-    return dict(tables["hints"] | tables.get(observe, {}))
+    return dict(tables["hints"] | (tables["outputs"] if observe != "trace" else {}) | tables.get(observe, {}))
 
 
 def nearest_first(ids: Sequence[str], hint: str | None) -> tuple[str, ...]:

@@ -63,6 +63,7 @@ def configured(args: argparse.Namespace) -> argparse.Namespace:
         "selectors": args.selectors if chosen else list(config.require),
         "require": [*getattr(args, "require", ()), *config.require],
         "waivers": getattr(args, "waivers", None) or config.waivers,
+        "server_axes": config.axes,
     }
     return argparse.Namespace(**vars(args) | added)
 
@@ -84,7 +85,7 @@ def choose(args: argparse.Namespace, ids: Sequence[str], *, to_run: bool = False
     if args.shard is not None:
         shard = Shard(*parse_shard(args.shard), digest(chosen))
         seconds = {case.id: case.seconds for case in previous.cases} if previous else {}
-        chosen = take_shard(chosen, shard.index, shard.count, seconds)
+        chosen = take_shard(chosen, shard.index, shard.count, seconds, getattr(args, "server_axes", ()))
     if previous:
         left_out = set(ids) - set(chosen)
         previous = replace(previous, cases=tuple(case for case in previous.cases if case.id not in left_out))

@@ -23,7 +23,7 @@ COMMON_ENGINE = "openai"
 """The client for two URLs and no --engine, since nearly every server has this interface."""
 START_TIMEOUT = 900.0
 DAY = 86400
-_AS_IN_THE_FILE = ("in_turn", "start_timeout", "new_tokens", "prompt_count", "bundled", "only_required")
+_AS_IN_THE_FILE = ("in_turn", "start_timeout", "new_tokens", "prompt_count", "bundled", "only_required", "servers")
 _AS_TYPED = {"command", "flags", "env"}
 
 
@@ -58,6 +58,10 @@ class ServersConfig:
     only_required: bool = False
     """Without selectors, run only the cases of `require`."""
     waivers: Path | None = None
+    probe: bool = False
+    """The candidate's trace is asked for, and a server that we start gets its client's probe."""
+    servers: int = 1
+    """How many servers of the bundled models may be up at once."""
 
     @property
     def by_oracle(self) -> bool:
@@ -83,6 +87,7 @@ class _EndpointTable:
     key_variable: str | None = None
     command: Any = None
     health: str | None = None
+    trace: str | None = None
     args: dict[str, Any] = field(default_factory=dict)
     env: dict[str, Any] = field(default_factory=dict)
     flags: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -105,6 +110,8 @@ class _File:
     only_required: bool = False
     bundled: bool = False
     oracle: bool = False
+    probe: bool = False
+    servers: int = 1
     in_turn: bool = False
     timeout: float | None = None
     start_timeout: float = START_TIMEOUT
@@ -115,7 +122,8 @@ class _File:
     candidate: _EndpointTable = _EndpointTable()
 
     def __post_init__(self) -> None:
-        for name, most in {"timeout": DAY, "start_timeout": DAY, "new_tokens": 1 << 16, "prompt_count": 256}.items():
+        limits = {"timeout": DAY, "start_timeout": DAY, "new_tokens": 1 << 16, "prompt_count": 256, "servers": 64}
+        for name, most in limits.items():
             value = getattr(self, name)
             insist(value is None or 0 < value <= most, f"{name} must be above 0 and at most {most}")
         insist(self.require or not self.only_required, "only_required needs selectors in require")
@@ -164,12 +172,17 @@ def _config(options: Options, file: _File, values: dict[str, Any], folder: Path)
         **{name: getattr(file, name) for name in _AS_IN_THE_FILE},
         require=as_words(values.get("require", []), "require"),
         waivers=folder / os.path.expanduser(file.waivers) if file.waivers else None,
+        probe=options.observe == "probe" or (options.observe == "trace" and bool(file.probe or file.candidate.trace)),
     )
     own = (baseline.given, options.model, options.prompts, options.recording, config.new_tokens)
     insist(not (config.bundled and any(own)), "bundled = true takes no baseline, model, prompts or recording")
     insist(not (options.oracle and (baseline.given or options.recording)), "--oracle takes no baseline or recording")
     insist(options.model or config.bundled or not options.oracle, "--oracle needs --model, the server's checkpoint")
     insist(options.oracle or not options.draft, "--draft is for the oracle: add --oracle to hold a server to it")
+    insist(
+        config.by_oracle or not config.probe, "a probe's trace is held to the oracle: use bundled = true or --oracle"
+    )
+    insist(config.bundled or config.servers == 1, "servers above 1 needs bundled = true")
     insist(config.settings.attention is None, "settings.attention is for the reference engine only")
     commands = baseline.command and candidate.command
     insist(commands or not config.in_turn, "in_turn needs a command for both the baseline and the candidate")
@@ -198,8 +211,9 @@ def _endpoint(connection: Connection, table: _EndpointTable, values: dict[str, A
     is_name = key_variable.isidentifier() and (key_variable.isupper() or key_variable in os.environ)
     insist(is_name, f"{role}.key_variable must name an environment variable, not hold the key")
     model = _local(table.model, folder) if table.model else connection.model
+    trace = folder / os.path.expanduser(table.trace) if table.trace else None
     args = json.loads(json.dumps(values.get("args", {}), default=str)) | dict(connection.args)
-    connection = replace(connection, model=model, args=args, key_variable=key_variable)
+    connection = replace(connection, model=model, args=args, key_variable=key_variable, trace=trace)
     command = _command(replace(table, **{key: values[key] for key in values.keys() & _AS_TYPED}), folder, role)
     if command is None or connection.url is not None:
         return EndpointConfig(replace(connection, url=connection.url or url), own_model=bool(table.model))

@@ -1,7 +1,7 @@
 """Plays a scenario on a server: verifies its settings, sends the requests, and reads its counters as evidence."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import partial
@@ -10,6 +10,7 @@ from specparity.engine.errors import insist
 from specparity.engine.requests import Output
 from specparity.engine.scenario import Abort, Evict, LoadAdapter, Scenario, Submit, Wait
 from specparity.engine.settings import OWN_DRAFTER, Settings
+from specparity.engine.trace import Admitted, Captured, Dispatched, Trace
 from specparity.harness.clients.calls import Call, Refused, fresh_cache
 from specparity.harness.clients.checked import CheckedClient
 from specparity.harness.clients.client import Client, Passes
@@ -20,6 +21,7 @@ from specparity.harness.core.features import EngineInfo, Feature, check_offered,
 from specparity.harness.core.protocol import Run
 from specparity.harness.core.verdicts import EngineError, NotExercised, Unsupported
 from specparity.harness.drivers.served.pool import ServerPool
+from specparity.harness.drivers.served.probing import fitted
 
 _SET_BY_FLAGS = {Feature.TREES: "topk", Feature.GRAPHS: "graphs", Feature.LORA: "max_loras"}
 _KNOWN_ONCE_UP = ("name", "version", "device", "logprobs_after_penalties", "clips_last_step", "drafts_in_first_pass")
@@ -100,9 +102,34 @@ class ServedDriver:
         before = checked.passes()
         if settings.graphs and not (before or "graphs" in (*config.axes, *checked.stated(), *checked.info.features)):
             raise Unsupported(f"{checked.info.name} shows no sign of having graphs")
-        run = play(checked, settings, scenario)
+        names = {fresh_cache(): request.id for request in scenario.requests} if config.probe else {}
+        run = play(checked, settings, scenario, names)
         run = replace(run, settings=effective, asked=settings, acceptance_settings=checked.acceptance_settings())
-        return replace(run, counters=counters(run, before, checked.passes()))
+        run = replace(run, counters=counters(run, before, checked.passes()))
+        return _with_trace(checked, run, names) if config.probe else run
+
+
+def _with_trace(checked: CheckedClient, run: Run, names: Mapping[str, str]) -> Run:
+    answered = [sent for sent, id in names.items() if run.outputs[id].finish_reason != "abort"]
+    try:
+        trace = fitted(checked.trace(answered), run, names)
+    except Unsupported as reason:
+        return replace(run, unprobed=str(reason))
+    if answered and not any(trace.of(Admitted)):
+        return replace(with_probed(run, trace), unprobed="the trace names none of the requests by their `Call.id`")
+    return with_probed(run, trace)
+
+
+def with_probed(run: Run, trace: Trace) -> Run:
+    """Where a probe saw graphs, its counts of replays replace the server's own."""
+    found = dict(run.counters)
+    if any(trace.of(Captured)):
+        steps = [
+            (one.key, one.batch) for one in trace.of(Dispatched) if one.step and one.batch.kind in ("decode", "verify")
+        ]
+        found[Evidence.GRAPHED_STEPS] = sum(key is not None for key, _ in steps)
+        found[Evidence.PADDED_STEPS] = sum(key is not None and key.size > batch.size for key, batch in steps)
+    return replace(run, probed=trace, counters=found)
 
 
 def before_any_start(pool: ServerPool, models: EngineInfo) -> EngineInfo:
@@ -127,11 +154,15 @@ def _for_bundled_models(settings: Settings, scenario: Scenario) -> Settings:
     return settings
 
 
-def play(checked: CheckedClient, settings: Settings, scenario: Scenario) -> Run:
+def play(checked: CheckedClient, settings: Settings, scenario: Scenario, names: Mapping[str, str] | None = None) -> Run:
     """Sends a scenario's requests. An abort after n steps happens after n tokens, and other `Wait(n)` are ignored."""
     _refuse_what_is_missing(checked, scenario)
     cache = fresh_cache() if settings.prefix_cache else None
-    calls = {request.id: Call(request, adapter, cache) for request, adapter in scenario.submissions()}
+    sent_as = {id: sent for sent, id in (names or {}).items()}
+    calls = {
+        request.id: Call(request, adapter, cache, sent_as.get(request.id))
+        for request, adapter in scenario.submissions()
+    }
     patience = _steps_until_abort(scenario)
     running: dict[str, Future[Output]] = {}
     at_once = 1

@@ -7,8 +7,11 @@ from __future__ import annotations
 
 import socket
 import tempfile
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -19,11 +22,13 @@ from specparity.harness.clients.checked import CheckedClient, close_client, open
 from specparity.harness.clients.client import Client, Connection
 from specparity.harness.clients.one_token import OneTokenClient
 from specparity.harness.clients.registry import find_client
-from specparity.harness.clients.threads import thread_of
+from specparity.harness.clients.threads import results, started, thread_of
 from specparity.harness.clients.web import LOOPBACK, root_url, without_key
+from specparity.harness.core import hardware
 from specparity.harness.core.verdicts import Deferred, EngineError, Unsupported
 from specparity.harness.drivers.served.command import PORT, Command, Words
 from specparity.harness.drivers.served.config import EndpointConfig, ServersConfig
+from specparity.harness.drivers.served.probing import with_probe
 from specparity.harness.drivers.served.process import ForeignListener, Server
 
 MAX_STALLS = 3
@@ -37,7 +42,9 @@ class ServerPool:
     def __init__(self, config: ServersConfig, *, baseline_optional: bool) -> None:
         self.config, self._optional, self.logs = config, baseline_optional, _log_folder(config)
         self.kind = find_client(config.engine)
-        self._candidate = Endpoint(config, config.candidate, self.kind, self.logs)
+        slots = min(config.servers, hardware.default_workers("cpu")) if config.candidate.command else 1
+        self._slots = [Endpoint(config, config.candidate, self.kind, self.logs, number) for number in range(slots)]
+        self._candidate = self._slots[0]
         self._baseline = Endpoint(config, config.baseline, self.kind, self.logs) if config.baseline.given else None
         self._twin: tuple[CheckedClient, CheckedClient] | None = None
         """A candidate, and the baseline client that its `without_speculation` gave."""
@@ -45,7 +52,9 @@ class ServerPool:
         """The command that each endpoint may run now."""
         self._waiting: dict[tuple[Endpoint, Words], tuple[bool, bool, int]] = {}
         """The commands that deferred cases need, each ranked by the features that it switches on."""
-        self.turn = 0
+        self._demand: Counter[tuple[Endpoint, Words]] = Counter()
+        self._ranks: dict[Endpoint, tuple[bool, bool, int]] = {}
+        self.turn = self.starts = 0
         _refuse_one_server_twice(config)
 
     @property
@@ -82,20 +91,35 @@ class ServerPool:
         return self.candidate() if self.config.in_turn and self._candidate in self._turns else self.baseline()
 
     def next_turn(self) -> None:
-        """Switches to the awaited server with the most features, since its cases go on to need plainer ones."""
-        if self._waiting:
-            endpoint, words = max(self._waiting, key=self._waiting.__getitem__)
-            self._stop(self._rivals(endpoint))
-            self._turns[endpoint] = words
-            self._waiting.clear()
-            self.turn += 1
+        """Makes room for the waiting servers with the most features, as their cases go on to need plainer ones."""
+        wanted = sorted(self._waiting, key=self._waiting.__getitem__, reverse=True)
+        if len(self._slots) > 1:  # The more cases wait for a server, the more further needs it will bring to light.
+            wanted.sort(key=self._demand.__getitem__, reverse=True)
+        del wanted[len(self._slots) :]
+        # Free slots go first, and then those of the richest servers, which no later case compares with.
+        slots = sorted(self._slots, key=lambda slot: self._ranks.get(slot, (True, True, 1 << 30)), reverse=True)
+        places = [
+            (slot if one is self._candidate else one, words) for slot, (one, words) in zip(slots, wanted, strict=False)
+        ]
+        self._stop({rival for endpoint, _ in places for rival in self._rivals(endpoint)})
+        for (endpoint, words), key in zip(places, wanted, strict=True):
+            self._turns[endpoint], self._ranks[endpoint] = words, self._waiting[key]
+        if len(places) > 1:
+            with suppress(InputError, EngineError, Unsupported):  # The cases that need such a server will say why.
+                results([started(partial(endpoint.connect, words)) for endpoint, words in places])
+        self._waiting.clear()
+        self._demand.clear()
+        self.turn, self.starts = self.turn + bool(places), self.starts + len(places)
 
     def close(self) -> None:
-        self._stop(filter(None, (self._candidate, self._baseline)))
+        self._stop([*self._slots, *filter(None, [self._baseline])])
 
-    def _stop(self, endpoints: Iterable[Endpoint]) -> None:
+    def _stop(self, endpoints: Collection[Endpoint]) -> None:
         for endpoint in endpoints:
             self._turns.pop(endpoint, None)
+        if len(self._slots) > 1:
+            results([started(endpoint.stop) for endpoint in endpoints])
+        for endpoint in endpoints:
             endpoint.stop()
 
     def _baseline_from(self, candidate: CheckedClient) -> CheckedClient:
@@ -114,16 +138,18 @@ class ServerPool:
         words = () if endpoint.command is None else endpoint.command.render(settings)
         if not (self._gathers or self._turns.keys() & self._rivals(endpoint)):
             self._turns[endpoint] = words
-        if self._turns.get(endpoint) == words:
-            try:
-                return endpoint.connect(words)
-            finally:
-                if endpoint.words is None and not self._gathers:  # It did not start, so another may.
-                    del self._turns[endpoint]
+        for slot in self._slots if endpoint is self._candidate else [endpoint]:
+            if self._turns.get(slot) == words:
+                try:
+                    return slot.connect(words)
+                finally:
+                    if slot.words is None and not self._gathers:  # It did not start, so another may.
+                        del self._turns[slot]
         settings = settings if endpoint is self._candidate else settings.as_plain()
         extras = sum(getattr(settings, axis) != getattr(settings.as_bare(), axis) for axis in self.config.axes)
         rank = (settings.drafter is not None, settings.topk > 1, extras)
         self._waiting[endpoint, words] = min(rank, self._waiting.get((endpoint, words), rank))
+        self._demand[endpoint, words] += 1
         raise Deferred(f"the {endpoint.role} is not up with these settings in turn {self.turn}")
 
 
@@ -133,8 +159,8 @@ def _log_folder(config: ServersConfig) -> Path | None:
     folder = config.options.logs or Path(tempfile.mkdtemp(prefix="specparity-logs-"))
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for role in ("baseline", "candidate"):
-            (folder / f"{role}.log").unlink(missing_ok=True)
+        for log in (folder / "baseline.log", folder / "candidate.log", *folder.glob("candidate-[0-9]*.log")):
+            log.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"logs cannot be kept in {folder}: {error.strerror}") from error
     return folder
@@ -160,7 +186,9 @@ def _address(connection: Connection) -> httpx.URL:
 class Endpoint:
     """The baseline or the candidate: its client, and its server if that is ours to start."""
 
-    def __init__(self, config: ServersConfig, endpoint: EndpointConfig, kind: type[Client], logs: Path | None) -> None:
+    def __init__(
+        self, config: ServersConfig, endpoint: EndpointConfig, kind: type[Client], logs: Path | None, slot: int = 0
+    ) -> None:
         self.role, self.command = endpoint.connection.role, endpoint.command
         self.words: Words | None = None
         """The command that is up, and () for an engine that we only connect to."""
@@ -169,6 +197,8 @@ class Endpoint:
         self._checked: CheckedClient | None = None
         self._failed: dict[Words, str] = {}
         self._refused: dict[Words, str] = {}
+        self._log_name = f"{self.role}-{slot + 1}.log" if slot else f"{self.role}.log"
+        self._traces = ExitStack()
         self._delegates = False
         self._stalls = self._restarts = 0
 
@@ -195,6 +225,7 @@ class Endpoint:
         finally:
             if server is not None:
                 server.stop()
+            self._traces.close()
 
     def _recover(self, checked: CheckedClient, words: Words) -> None:
         stalled, broke = checked.stalled, checked.broke
@@ -212,8 +243,12 @@ class Endpoint:
         connection, client = self._connection, None
         try:
             if self.command is not None and self._logs is not None:
-                log = self._logs / f"{self.role}.log"
-                connection = replace(connection, url=self._healthy(self.command, words, log).url, log=log)
+                command, log = self.command, self._logs / self._log_name
+                if self._config.probe and self._kind.probe and connection.trace is None:
+                    folder = Path(self._traces.enter_context(tempfile.TemporaryDirectory(prefix="specparity-trace-")))
+                    command = replace(command, env=with_probe(command.env, self._kind.probe, folder))
+                    connection = replace(connection, trace=folder)
+                connection = replace(connection, url=self._healthy(command, words, log).url, log=log)
             client = self._client(connection)
             return CheckedClient(client, self._config.options.precision)
         except BaseException as error:
