@@ -15,7 +15,7 @@ from specparity.harness.core.options import Options
 from specparity.harness.judging.by_oracle import reference_subject
 from specparity.harness.workloads import Workloads
 
-DRAFTERS = tuple(name for name, traits in DRAFTER_TRAITS.items() if traits.checkpoint)
+DRAFTERS = tuple(name for name, traits in DRAFTER_TRAITS.items() if traits.bundled and traits.checkpoint)
 
 
 def errors(run: JudgedRun) -> Iterator[tuple[float, float, float]]:

@@ -22,6 +22,8 @@ class DrafterTraits:
     """It drafts all steps in one pass."""
     checkpoint: bool = True
     """It is a model, with weights and a KV cache."""
+    bundled: bool = True
+    """The reference engine runs it on the bundled models. Otherwise only the oracle knows it, to judge others."""
 
     def extra_rows(self, num_steps: int) -> int:
         """The most rows that it may add to a request's share of a batch."""
@@ -43,11 +45,12 @@ DRAFTER_TRAITS = {
     "draft_model": DrafterTraits(trees=True),
     "pard": DrafterTraits(parallel=True),
     "dflash": DrafterTraits(parallel=True),
+    "dspark": DrafterTraits(parallel=True, bundled=False),
     "ngram": DrafterTraits(checkpoint=False),
     OWN_DRAFTER: DrafterTraits(trees=True),
 }
 """A new drafter is a row here, and a file in the `drafters/` of `engine`, `harness/oracle` and `golden/recipe`."""
-PARALLEL_DRAFTERS = tuple(name for name, traits in DRAFTER_TRAITS.items() if traits.parallel)
+PARALLEL_DRAFTERS = tuple(name for name, traits in DRAFTER_TRAITS.items() if traits.parallel and traits.bundled)
 
 # Those of release 0.1.0. Suites combine them into cases, so a longer tuple would rename cases: add to the tables only.
 TARGETS = ("dense", "window", "moe", "hybrid")
@@ -129,7 +132,7 @@ class Settings:
     target: str = "dense"
     """The bundled target, one of `TARGETS`. `--model` takes its place."""
     drafter: str | None = "eagle"
-    """One of `DRAFTERS`, or `target` for the target as its own draft model. None turns speculation off."""
+    """One of `DRAFTERS`, `target` for the target as its own draft model, or on a server `dspark`. None is off."""
     num_steps: int = 3
     """The depth of the drafts: vLLM's `num_speculative_tokens`, and SGLang's `--speculative-num-steps`."""
     topk: int = 1

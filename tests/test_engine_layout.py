@@ -42,4 +42,4 @@ def test_a_row_makes_a_target_or_a_drafter_known(monkeypatch):
         Settings("later", "later", topk=2)
     drawn = [features(SeededRandom(seed), Settings(), ("torch",), False) for seed in range(100)]
     assert {one.target for one in drawn} == set(TARGET_TRAITS)
-    assert {one.drafter for one in drawn} == {*DRAFTER_TRAITS, None}
+    assert {one.drafter for one in drawn} == {*DRAFTER_TRAITS, None} - {"dspark"}

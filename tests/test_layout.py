@@ -37,6 +37,7 @@ LOOSE = {"__init__": "public", "public": "core prompts clients checks plugin", "
 MAY_IMPORT = {
     "kernels/*": ("kernels",),
     "engine/*": ("engine", "kernels"),
+    "golden/families/*": ("golden",),
     "golden/*": ("golden", "harness", *RECORDS),
 }
 READ_THE_ENGINE = ("harness/drivers/reference/*", "harness/faults/*")
@@ -49,7 +50,8 @@ def allowed_in(file):
         return next(names for pattern, names in MAY_IMPORT.items() if fnmatch(file, pattern))
     own = Path(file).parts[1].removesuffix(".py")
     engine = ("engine", "kernels") if any(fnmatch(file, pattern) for pattern in READ_THE_ENGINE) else RECORDS
-    return (*engine, *(f"harness.{name}" for name in (own, *(PACKAGES | LOOSE)[own].split())))
+    recipes = ("golden.families",) if file == "harness/commands/models.py" else ()
+    return (*engine, *recipes, *(f"harness.{name}" for name in (own, *(PACKAGES | LOOSE)[own].split())))
 
 
 def imports(source, file):

@@ -262,11 +262,10 @@ def test_the_memo_forgets_what_was_used_longest_ago():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, 'model_type="gpt2" is not supported'),
+        ({"model_type": "unheard_of"}, 'model_type="unheard_of" is not supported'),
         ({"model_type": "qwen2"}, "no tensor layers.0.self_attn.q_proj.bias"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, 'type="yarn" is not supported'),
+        ({"quantization_config": {"quant_method": "awq"}}, 'quant_method="awq" is not supported'),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
         ({"hidden_size": "128"}, 'hidden_size="128" must be a whole number'),
         ({"intermediate_size": 64}, r"has shape \(\d+, \d+\), and"),
         ({"num_hidden_layers": 3}, r"tensor model.layers.3\S+ is not supported"),

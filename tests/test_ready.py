@@ -235,7 +235,7 @@ def test_the_models_overwrite_nothing(project):
 
 
 def test_a_failed_write_leaves_no_half_of_the_models(project, monkeypatch):
-    def full(*args):
+    def full(*args, **values):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from specparity.engine.errors import InputError
+from specparity.engine.errors import InputError, insist
 from specparity.engine.limits import Limits
 from specparity.engine.model.checkpoint import Checkpoint
 from specparity.engine.model.layers import Loader
@@ -14,7 +14,7 @@ from specparity.engine.model.llama import Llama
 from specparity.engine.model.storage import KVCache
 from specparity.engine.rows import Batch, Span
 from specparity.engine.runtime import Runtime
-from specparity.engine.settings import OWN_DRAFTER, TreeShape
+from specparity.engine.settings import DRAFTER_TRAITS, OWN_DRAFTER, TreeShape
 from specparity.engine.tree import Tree
 
 
@@ -55,5 +55,6 @@ class DraftContext:
 
 def load_drafter(name: str, context: DraftContext) -> Drafter:
     module = "draft_model" if name == OWN_DRAFTER else name
+    insist(DRAFTER_TRAITS[name].bundled, f"the reference engine has no drafter={name}")
     drafter: Drafter = import_module(f"specparity.engine.drafters.{module}").load(context)
     return drafter

@@ -32,10 +32,12 @@ class Recording:
 def write_recording(recording: Recording, path: Path) -> None:
     """JSON with one output a line, so that a new recording diffs by request."""
     info = recording.info
+    conventions = {"head_conventions": sorted(info.head_conventions)} if info.head_conventions else {}
     head = {
         "kind": KIND,
         "schema": SCHEMA,
-        "engine": {name: getattr(info, name) for name in ("name", "version", "model", "precision", "identity")},
+        "engine": {name: getattr(info, name) for name in ("name", "version", "model", "precision", "identity")}
+        | conventions,
         "noise": asdict(recording.noise),
         "prompts": asdict(recording.prompts),
     }
@@ -53,12 +55,14 @@ class _StoredEngine:
     model: Any
     precision: Any
     identity: dict[str, Any]
+    head_conventions: tuple[str, ...] = ()
 
     @property
     def info(self) -> EngineInfo:
         name, version, model, precision = map(str, (self.name, self.version, self.model, self.precision))
         identity = {key: str(value) for key, value in self.identity.items()}
-        return EngineInfo(name, version, model, frozenset(), precision, identity=identity)
+        known = EngineInfo(name, version, model, frozenset(), precision, identity=identity)
+        return replace(known, head_conventions=frozenset(self.head_conventions))
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,15 @@ import json
 import shlex
 import shutil
 from importlib import import_module
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from specparity.engine.errors import InputError, insist
-from specparity.engine.settings import OWN_DRAFTER
+from specparity.engine.settings import DRAFTER_TRAITS, OWN_DRAFTER
 from specparity.harness.clients.registry import find_client
-from specparity.harness.core.checkpoints import MODELS, SERVED_ADAPTERS, SERVED_TARGET
+from specparity.harness.core.checkpoints import FAMILIES, MODELS, SERVED_ADAPTERS, SERVED_TARGET
 from specparity.harness.core.text import one_line
 from specparity.harness.core.verdicts import Status
 from specparity.harness.drivers.served.probing import write_plugin
@@ -20,10 +21,11 @@ from specparity.harness.drivers.served.probing import write_plugin
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--family", choices=FAMILIES, help="a tiny model of this family with its heads, not the Llama")
 
 
 def main(args: argparse.Namespace) -> int:
-    configurations = write_ready(args.folder)
+    configurations = write_ready(args.folder, args.family)
     print(one_line(f"Wrote the models to {args.folder}. With the engine on your PATH, run one of:"))
     for path in configurations:
         print(" ", one_line(f"specparity run --config {shlex.quote(str(path))}"))
@@ -32,19 +34,19 @@ def main(args: argparse.Namespace) -> int:
 
 _CLIENTS = Path(__file__).parents[1] / "clients"
 _ENGINES = ("sglang", "vllm")
+_SGLANG_NEEDS_A_GPU = ("qwen3", "gemma4")
 _VARIANTS = ("", "-float32", "-cpu")
 
 
-def write_ready(folder: Path) -> list[Path]:
+def write_ready(folder: Path, family: str | None = None) -> list[Path]:
     """Returns the configurations. A write that fails leaves the folder empty."""
     try:
         insist(not folder.exists() or not any(folder.iterdir()), f"{folder} is not empty; name a new folder")
         folder.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=folder) as name:
             draft = Path(name)
-            _write_models(draft)
+            written = _write_family(draft, family) if family else _write_bundled(draft)
             shutil.copyfile(_CLIENTS / "sglang" / "waivers.toml", draft / "sglang-waivers.toml")
-            written = [_write_configuration(draft, engine, variant) for engine in _ENGINES for variant in _VARIANTS]
             for engine in _ENGINES:
                 if probe := find_client(engine).probe:
                     write_plugin(probe, draft / "probes" / engine)
@@ -63,13 +65,48 @@ def _drafters(engine: str) -> list[tuple[str, str, str, dict[str, Any]]]:
     return [(name, method, folders[name], changes or {}) for name, (method, changes) in table.items()]
 
 
-def _write_models(folder: Path) -> None:
+def _write_bundled(folder: Path) -> list[Path]:
     for name in (SERVED_TARGET, *SERVED_ADAPTERS):
         _copy(name, folder / name)
     for name, _, path, changes in (row for engine in _ENGINES for row in _drafters(engine)):
         if not (folder / path).exists():
             file = _copy(name, folder / path) / "config.json"
             file.write_text(json.dumps(json.loads(file.read_bytes()) | changes, indent=2) + "\n", encoding="utf-8")
+    return [
+        _write_configuration(
+            folder / f"{engine}{variant}.toml",
+            f"{engine}/ready",
+            cpu=variant == "-cpu",
+            float32=bool(variant),
+            drafters=_drafters(engine),
+        )
+        for engine in _ENGINES
+        for variant in _VARIANTS
+    ]
+
+
+def _write_family(folder: Path, family: str) -> list[Path]:
+    """A family with two drafters gets configurations for each."""
+    from specparity.golden.families.checkpoints import make
+
+    drafters = FAMILIES[family]
+    for name, checkpoint in make(family, drafters).items():
+        checkpoint.save(folder / name)
+        for file in (MODELS / SERVED_TARGET).glob("tokenizer*"):
+            shutil.copyfile(file, folder / name / file.name)
+    return [
+        _write_configuration(
+            folder / f"{engine}{'' if drafter == drafters[0] else f'-{drafter}'}{variant}.toml",
+            f"{engine}/family",
+            cpu=bool(variant),
+            family=family,
+            drafter=drafter,
+            apart=(folder / drafter).is_dir(),
+            parallel=DRAFTER_TRAITS[drafter].parallel,
+        )
+        for engine, drafter, variant in product(_ENGINES, drafters, ("", "-cpu"))
+        if not (engine == "sglang" and variant and family in _SGLANG_NEEDS_A_GPU)
+    ]
 
 
 def _copy(name: str, folder: Path) -> Path:
@@ -80,12 +117,9 @@ def _copy(name: str, folder: Path) -> Path:
     return folder
 
 
-def _write_configuration(folder: Path, engine: str, variant: str) -> Path:
+def _write_configuration(path: Path, template: str, **values: Any) -> Path:
     from jinja2 import Template
 
-    source = (_CLIENTS / engine / "ready.toml.jinja").read_text(encoding="utf-8")
-    path = folder / f"{engine}{variant}.toml"
-    template = Template(source, trim_blocks=True, keep_trailing_newline=True)
-    text = template.render(cpu=variant == "-cpu", float32=bool(variant), drafters=_drafters(engine))
-    path.write_text(text, encoding="utf-8")
+    source = (_CLIENTS / f"{template}.toml.jinja").read_text(encoding="utf-8")
+    path.write_text(Template(source, trim_blocks=True, keep_trailing_newline=True).render(values), encoding="utf-8")
     return path

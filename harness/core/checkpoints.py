@@ -12,6 +12,18 @@ GOLDEN = Path(str(files("specparity.golden")))
 MODELS = GOLDEN / "models"
 SERVED_TARGET, SERVED_ADAPTERS = "dense", ("lora_a", "lora_b")
 """The bundled models that other engines are given."""
+FAMILIES = {
+    "qwen3_5": ("mtp",),
+    "deepseek_v3": ("mtp",),
+    "glm4_moe": ("mtp",),
+    "qwen3": ("dflash", "dspark"),
+    "qwen3_moe": ("eagle3",),
+    "gemma4": ("mtp",),
+    "gpt_oss": ("eagle3",),
+}
+"""The families that `specparity models --family` makes, each with its drafters."""
+FAMILY_TARGET = "target"
+"""The folder of a family's target. A drafter that is not inside it has a folder of its kind's name beside it."""
 
 
 def files_hash(root: Path, paths: Iterable[Path]) -> str:

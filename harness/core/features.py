@@ -89,6 +89,12 @@ class EngineInfo:
     """Set this if its last step drafts, or counts accepted drafts, only up to `max_new_tokens`."""
     drafts_in_first_pass: bool = False
     """Set this if it verifies drafts in the pass over the prompt, and counts that pass as a step."""
+    head_conventions: frozenset[str] = frozenset()
+    """Where it runs a head otherwise than the head's makers, by design. The oracle then does the same.
+
+    `blank_first_embedding`: the MTP head of DeepSeek and GLM reads zeros for the embedding at position 0.
+    `query_before_root`: Gemma's assistant asks from the last cached position, and not from the root's.
+    """
 
 
 _FOR_EVENT = {Abort: Feature.ABORT, Evict: Feature.EVICT, LoadAdapter: Feature.LORA}

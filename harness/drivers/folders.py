@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from specparity.engine.settings import DRAFT_CONFIG_KEYS, DRAFTER_TRAITS, OWN_DRAFTER, Settings
-from specparity.harness.core.checkpoints import MODELS, locate
+from specparity.harness.core.checkpoints import FAMILY_TARGET, MODELS, locate
 
 Tensors = dict[str, Tensor]
 
@@ -55,3 +55,15 @@ class ModelFolders:
                 Path(scratch.name), folder, **{name: DRAFT_CONFIG_KEYS[name](value) for name, value in entries}
             )
         )
+
+
+class FamilyFolders(ModelFolders):
+    """The models that `specparity models --family` wrote."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder / FAMILY_TARGET)
+        self._folder = folder
+
+    def of_drafter(self, settings: Settings) -> Path | None:
+        own = self._folder / str(settings.drafter)
+        return own if own.is_dir() else self.model if settings.drafter == "mtp" else None

@@ -14,7 +14,7 @@ from specparity.harness.core.features import EngineInfo, Feature
 from specparity.harness.core.options import Options
 from specparity.harness.core.protocol import Driver
 from specparity.harness.core.tolerance import Tolerance, against_the_oracle
-from specparity.harness.drivers.folders import ModelFolders
+from specparity.harness.drivers.folders import FamilyFolders, ModelFolders
 from specparity.harness.drivers.reference.as_server import AsProbedDriver, AsServerDriver
 from specparity.harness.drivers.reference.attention import claims_bit_identity
 from specparity.harness.drivers.reference.ranks import RanksDriver
@@ -24,6 +24,8 @@ from specparity.harness.drivers.served.pool import ServerPool
 from specparity.harness.faults.planting import planted
 from specparity.harness.oracle import DraftOracle, Oracle, drafter_kind
 from specparity.harness.oracle.architecture import refuse_unreadable
+from specparity.harness.oracle.drafters.inner_mtp import head_weights
+from specparity.harness.oracle.transformers_target import refuse_unknown
 from specparity.harness.prompts import FolderTokenizer, text_prompts
 from specparity.harness.prompts.groups import TextPrompts
 from specparity.harness.prompts.records import Prompts
@@ -47,9 +49,14 @@ class OracleSubject:
     def bundled(self) -> bool:
         return self.folders.model is None
 
+    @property
+    def _tiny(self) -> bool:
+        """The bundled models or a family's. They share their tokenizer and their tolerances, but no goldens."""
+        return self.bundled or isinstance(self.folders, FamilyFolders)
+
     @cached_property
     def prompts(self) -> Prompts:
-        if self.bundled:
+        if self._tiny:
             return tiny_prompts()
         info, scale = self.driver.describe(), 4 if self.options.full else 1
         return text_prompts(
@@ -65,22 +72,23 @@ class OracleSubject:
 
     def oracle(self, settings: Settings) -> Oracle:
         dtype = "float64" if self.bundled or settings.dtype == "float64" else "float32"
-        return self._oracle(self.folders.of_target(settings), dtype, MODELS, "cpu" if self.bundled else settings.device)
+        return self._oracle(self.folders.of_target(settings), dtype, MODELS, "cpu" if self._tiny else settings.device)
 
     scorer = oracle
 
     def draft_oracle(self, settings: Settings) -> DraftOracle | None:
         """The oracle's drafter. None for another engine's n-gram lookup, or a drafter without its checkpoint."""
         kind, own = settings.drafter, settings.drafter == OWN_DRAFTER
-        has_weights = (own or self.bundled or self.folders.draft) and self.folders.of_drafter(settings)
+        has_weights = (own or self._tiny or self.folders.draft) and self.folders.of_drafter(settings)
         if kind is None or (self.options.outside and not has_weights):
             return None
-        return self.oracle(settings).drafter("draft_model" if own else kind, self.folders.of_drafter(settings))
+        folder, conventions = self.folders.of_drafter(settings), self.driver.describe().head_conventions
+        return self.oracle(settings).drafter("draft_model" if own else kind, folder, conventions)
 
     def tolerance(self, settings: Settings) -> Tolerance:
         drafter = self.draft_oracle(settings) if self.bundled else None
         noise = drafter.noise if drafter else 1.0
-        tolerance = against_the_oracle(settings.dtype, settings.num_steps, noise, bundled=self.bundled)
+        tolerance = against_the_oracle(settings.dtype, settings.num_steps, noise, bundled=self._tiny)
         # Tensor parallelism changes the order of sums, and no server promises identical bits.
         ours = not self.options.from_outside and settings.backend == "triton" and settings.tp == 1
         return replace(tolerance, between_settings=0) if ours and claims_bit_identity(settings) else tolerance
@@ -93,7 +101,7 @@ class OracleSubject:
         return self._tokenizer.decode(tokens)
 
     def environment(self) -> dict[str, str]:
-        facts = self.facts() | {"model": self.options.model or "bundled"}
+        facts = self.facts() | {"model": self.options.model or ("bundled" if self.bundled else str(self.folders.model))}
         if self.options.prompts and isinstance(self.prompts, TextPrompts):
             facts["prompts_left_out"] = self.prompts.left_out
         return facts
@@ -106,9 +114,8 @@ class OracleSubject:
 def _folders(options: Options) -> ModelFolders:
     insist(options.model or not options.draft, "--draft needs --model")
     insist(options.model or not options.prompts, "--prompts needs --model: the bundled models have their own")
-    return ModelFolders(
-        *(locate_named(name, refuse_unreadable) if name else None for name in (options.model, options.draft))
-    )
+    vet = refuse_unknown if options.outside else refuse_unreadable
+    return ModelFolders(*(locate_named(name, vet) if name else None for name in (options.model, options.draft)))
 
 
 def reference_subject(options: Options, *, already_planted: bool = False) -> OracleSubject:
@@ -135,7 +142,7 @@ def reference_subject(options: Options, *, already_planted: bool = False) -> Ora
 
 def served_subject(config: ServersConfig) -> OracleSubject:
     """A server on the bundled models, or with `--oracle` on the checkpoints of `--model` and `--draft`."""
-    options, folders = config.options, _folders(config.options)
+    options, folders = config.options, FamilyFolders(config.family) if config.family else _folders(config.options)
     if folders.draft:
         config = replace(config, settings=replace(config.settings, drafter=drafter_kind(folders.draft)))
     target = Oracle(folders.of_target(config.settings))  # It refuses a model before a server is started for it.
@@ -147,6 +154,8 @@ def served_subject(config: ServersConfig) -> OracleSubject:
             driver = ServedDriver(pool, before_any_start(pool, replace(models, vocab_size=target.vocab_size)))
         else:
             driver = _on_own_checkpoints(pool, target.vocab_size)
+            if pool.config.settings.drafter == "mtp" and head_weights(target.target.decoder).stored:
+                folders.draft = folders.draft or folders.model
         undo.pop_all()
 
     def facts() -> dict[str, str]:

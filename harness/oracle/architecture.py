@@ -13,6 +13,7 @@ MLP = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
 PROJECTIONS = (*QKV, "self_attn.o_proj", *MLP)
 MAX_LAYERS, MAX_HEAD_DIM, MAX_EXPERTS = 1024, 4096, 1024
 DEEPEST_HEAD = 8
+_SCALINGS = ("default", "linear", "llama3")
 
 
 @dataclass(frozen=True)
@@ -178,7 +179,7 @@ def _layer_types(config: CheckpointConfig) -> tuple[str, ...]:
 def _frequencies(config: CheckpointConfig, head_dim: int) -> tuple[float, ...]:
     rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     key = "rope_type" if rope.get("rope_type") else "type"
-    rope.only(key, "default", "linear", "llama3")
+    rope.only(key, *_SCALINGS)
     rope.only("partial_rotary_factor", 1)
     theta = rope.number("rope_theta", config.number("rope_theta", 10000))
     plain = [theta ** (-channel / head_dim) for channel in range(0, head_dim, 2)]
@@ -195,12 +196,29 @@ def _frequencies(config: CheckpointConfig, head_dim: int) -> tuple[float, ...]:
     return tuple(frequency * (share + (1 - share) / factor) for frequency, share in zip(plain, spared, strict=True))
 
 
+def own_code_reads(config: CheckpointConfig) -> bool:
+    """Whether a model has only maths that `Decoder` does. Any other is left to transformers."""
+    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    return str(config.get("model_type")).startswith("specparity") or (
+        config.get("model_type") in (None, *MODEL_TYPES)
+        and not config.get("quantization_config")
+        and config.get("hidden_act", "silu") == "silu"
+        and rope.get("rope_type", rope.get("type", "default")) in _SCALINGS
+        and all(one.get("partial_rotary_factor", 1) == 1 for one in (config, rope))
+    )
+
+
+def is_head(config: CheckpointConfig) -> bool:
+    """Whether it may be a draft head, which can give any type."""
+    shallow = config.get("num_hidden_layers") in range(1, DEEPEST_HEAD + 1) and not config.get("quantization_config")
+    return shallow or bool(config.get("transformer_layer_config") or config.get("backbone_hidden_size"))
+
+
 def refuse_unreadable(path: Path) -> None:
-    """Refuses an unsupported model from its config.json, before any download. A draft head may give any type."""
+    """Refuses a model that the reference engine cannot run from its config.json, and so before any download."""
     if not path.is_file():
         return
     config = CheckpointConfig.read(path)
-    shallow = config.get("num_hidden_layers") in range(1, DEEPEST_HEAD + 1)
     config.only("quantization_config")
-    if not shallow and not config.get("transformer_layer_config"):
+    if not is_head(config):
         read_model(config)

@@ -38,6 +38,8 @@ def drafter_kind(folder: Path) -> str:
     """Which drafter a checkpoint holds, told from its tensors: heads often give their target's architecture."""
     config = CheckpointConfig.read(folder / "config.json")
     config.only("speculators_model_type", *SPECULATORS_TYPES)
+    if config.get("backbone_hidden_size"):  # Gemma's assistant, which vLLM and SGLang run as MTP
+        return "mtp"
     weights = Weights(folder, torch.float32, "cpu", usual_name)
     classes = _drafter_classes().values()
     matches = [one for one in classes if one.marker in weights or config.get(one.marker) is not None]
@@ -50,7 +52,9 @@ def drafter_kind(folder: Path) -> str:
 
 
 class DraftOracle:
-    def __init__(self, kind: str, folder: Path | None, target: Target) -> None:
+    def __init__(
+        self, kind: str, folder: Path | None, target: Target, conventions: frozenset[str] = frozenset()
+    ) -> None:
         classes = _drafter_classes()
         kinds = [name for name, traits in DRAFTER_TRAITS.items() if name in classes or not traits.checkpoint]
         insist(kind in kinds, f"drafter={kind!r} is not one of {', '.join(kinds)}")
@@ -60,7 +64,9 @@ class DraftOracle:
         if self._traits.checkpoint:
             if folder is None:
                 raise InputError(f"drafter={kind} needs a checkpoint")
-            self.drafter = classes[kind].load(CheckpointConfig.read(folder / "config.json"), target.decoder)
+            config = CheckpointConfig.read(folder / "config.json")
+            loaded = classes[kind].layout_of(config, target.decoder).load(config, target.decoder)
+            self.drafter = replace(loaded, conventions=conventions)
         self.shifted, self.noise = (self.drafter or Drafter).shifted, (self.drafter or Drafter).noise
         self._proposals: Memo[Proposal] = Memo(megabytes=32)
 
@@ -69,8 +75,8 @@ class DraftOracle:
         """[layers, 2, len(tokens) - 1, kv_heads, head_dim]"""
         if self.drafter is None:
             return None
-        context = self._prefill(self.drafter, tokens, adapter, routing).context
-        return frozen(self.drafter.net.kv(context)[:, :, : len(tokens) - 1])
+        kv = self.drafter.kv(self._prefill(self.drafter, tokens, adapter, routing).context)
+        return None if kv is None else frozen(kv[:, :, : len(tokens) - 1])
 
     @torch.inference_mode()
     def trees(

@@ -12,12 +12,14 @@ import torch
 from specparity.engine.errors import insist
 from specparity.engine.requests import SHAPING, Request, Tokens, parameters_set
 from specparity.harness.core.protocol import Scores
+from specparity.harness.oracle.architecture import own_code_reads
 from specparity.harness.oracle.checkpoint import MAX_SIZE, CheckpointConfig
 from specparity.harness.oracle.drafting import DraftOracle
 from specparity.harness.oracle.memo import Memo
 from specparity.harness.oracle.routing import top_k
 from specparity.harness.oracle.rules import Rules
-from specparity.harness.oracle.target import Routing, Target, frozen, open_model
+from specparity.harness.oracle.target import OwnTarget, Routing, Target, frozen, open_model
+from specparity.harness.oracle.transformers_target import TransformersTarget, text_section
 
 if TYPE_CHECKING:
     from specparity.engine.trace import Array
@@ -30,8 +32,8 @@ WHOLE_VOCABULARY, BEST = 1024, 256
 class Reading:
     logits: Array
     """[tokens, vocab]"""
-    kv: Array
-    """[attention layers, 2, tokens, kv_heads, head_dim]"""
+    kv: Array | None
+    """[attention layers, 2, tokens, kv_heads, head_dim]. None if the layers' caches have no common shape."""
     routing: Routing | None
     """A row for each token: in layer order, the experts and positions that it used."""
     routing_regret: Array
@@ -48,20 +50,25 @@ class Oracle:
 
     def __init__(self, target: Path, dtype: str = "float64", adapters: Path | None = None, device: str = "cpu") -> None:
         insist(dtype in ("float64", "float32"), f"the oracle runs in float64 or float32, not in {dtype}")
-        self.target = Target(open_model(target, getattr(torch, dtype), device), adapters)
+        config, number = CheckpointConfig.read(target / "config.json"), getattr(torch, dtype)
+        self.target: Target = (
+            OwnTarget(open_model(target, number, device), adapters)
+            if own_code_reads(config)
+            else TransformersTarget(config, number, device)
+        )
         self.vocab_size = self.target.decoder.arch.vocab_size
         self.eos_tokens = _eos_tokens(target)
         self._scores: Memo[Scores] = Memo(megabytes=64)
         self._outputs: Memo[Tokens] = Memo(megabytes=8)
-        self._drafters: dict[tuple[str, Path | None], DraftOracle] = {}
+        self._drafters: dict[Hashable, DraftOracle] = {}
 
     @torch.inference_mode()
     def read(self, tokens: Tokens, adapter: str | None = None, routing: Routing | None = None) -> Reading:
         decoder, done = self.target.decoder, self.target.read(tokens, adapter, routing)
-        router = done.context.router
+        router, kv = done.router, done.kv()
         return Reading(
             logits=frozen(decoder.logits(done.states[-1])),
-            kv=frozen(decoder.kv(done.context)),
+            kv=None if kv is None else frozen(kv),
             routing=tuple(map(tuple, router.choices.tolist())) if decoder.arch.routing_width else None,
             routing_regret=frozen(router.regret),
             routing_margin=frozen(router.margin),
@@ -97,24 +104,23 @@ class Oracle:
         key = (_question(request), request.max_new_tokens, request.ignore_eos, adapter)
         if known := self._outputs.get(key):
             return known
-        decoder, prefill = self.target.adapted(adapter), self.target.read(request.prompt, adapter, None)
-        hidden, context = prefill.states[-1], prefill.context
-        rules = Rules(request, self.vocab_size, hidden)
+        steps = self.target.decode(request.prompt, adapter)
+        logits = next(steps)
+        rules = Rules(request, self.vocab_size, logits)
         output: list[int] = []
         while True:
-            token = int(rules.apply(decoder.logits(hidden[-1])).argmax())
+            token = int(rules.apply(logits).argmax())
             rules.advance(token)
             output.append(token)
             if len(output) == request.max_new_tokens or (token in self.eos_tokens and not request.ignore_eos):
                 return self._outputs.put(key, tuple(output), 40 * (len(request.prompt) + len(output)))
-            position = len(context.positions)
-            context = decoder.extend(context, decoder.ids([position]), context.mask.new_ones(1, position + 1))
-            hidden = decoder.run(decoder.embed(decoder.ids([token])), context)
+            logits = steps.send(token)
 
-    def drafter(self, kind: str, folder: Path | None) -> DraftOracle:
-        if (kind, folder) not in self._drafters:
-            self._drafters[kind, folder] = DraftOracle(kind, folder, self.target)
-        return self._drafters[kind, folder]
+    def drafter(self, kind: str, folder: Path | None, conventions: frozenset[str] = frozenset()) -> DraftOracle:
+        """`conventions` are an engine's `EngineInfo.head_conventions`."""
+        if (key := (kind, folder, conventions)) not in self._drafters:
+            self._drafters[key] = DraftOracle(kind, folder, self.target, conventions)
+        return self._drafters[key]
 
 
 def _question(request: Request) -> Hashable:
@@ -124,6 +130,5 @@ def _question(request: Request) -> Hashable:
 
 def _eos_tokens(folder: Path) -> Tokens:
     paths = [path for path in (folder / "config.json", folder / "generation_config.json") if path.is_file()]
-    return tuple(
-        sorted({token for path in paths for token in CheckpointConfig.read(path).indices("eos_token_id", MAX_SIZE)})
-    )
+    configs = [one for config in map(CheckpointConfig.read, paths) for one in (config, text_section(config))]
+    return tuple(sorted({token for config in configs for token in config.indices("eos_token_id", MAX_SIZE)}))

@@ -114,8 +114,10 @@ def ledger(request: pytest.FixtureRequest) -> Ledger:
 def settings(specparity_runner: CaseRunner, specparity_cell: Cell) -> Settings:
     """The case's `Settings`: the engine's usual ones, with the values that `matrix` chose for this case."""
     axes = {name: value for name, value in specparity_cell.items() if name in DEFAULTS}
-    info = specparity_runner.subject.driver.describe()
-    if axes.get("topk", 1) > 1 and not specparity_runner.options.outside:
+    info, options = specparity_runner.subject.driver.describe(), specparity_runner.options
+    if axes.get("drafter") == DEFAULTS["drafter"] and options.config and load_config(options).family:
+        del axes["drafter"]  # The case's id names no drafter, and a family has no EAGLE head.
+    if axes.get("topk", 1) > 1 and not options.outside:
         check_offered(info, [Feature.TREES])
     return replace(specparity_runner.subject.settings, **axes)
 

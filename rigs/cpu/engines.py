@@ -70,10 +70,24 @@ def _tensor_init(self, handle, type):
 
 block_type.__init__, tensor.__init__ = _block_type_init, _tensor_init
 """
+_LATE_MATHS = """
+# The interpreter replaces these functions after this module has taken its aliases for them.
+exp, exp2, log, log2 = (lambda x, name=name: getattr(tl, name)(x) for name in ("exp", "exp2", "log", "log2"))
+"""
+_NO_DEVICE = """
+import contextlib, types, torch
+
+# Some families wait for the GPU after sharing their embedding with a head, or select a device for their kernels.
+torch.cuda.synchronize = lambda *_: None
+torch.cpu.device = contextlib.nullcontext
+torch.cuda.get_device_properties = lambda *_: types.SimpleNamespace(multi_processor_count=1)
+"""
 _BROADCAST = "        # make_shape_compatible(block, scalar)\n"
 _TRITON = (
     # A scalar bool becomes an integer when it is broadcast, which crashes vLLM's n-gram drafter.
     Edit(_INTERPRETER, "arg.data, dtype=_get_np_dtype(arg.dtype))", "arg.data, dtype=arg.data.dtype)"),
+    # Tuning needs a device, so a kernel keeps its first configuration.
+    Edit("triton/runtime/autotuner.py", "self.configs = configs\n", "self.configs = configs[:1]\n"),
     # The rest are for speed alone.
     Edit(_INTERPRETER, "sanitize_overflow: bool = True", "sanitize_overflow: bool = False"),
     Edit(_INTERPRETER, "", _PATCH_ONCE + _CACHE_TYPES),
@@ -108,6 +122,10 @@ SGLANG = Engine(
         ),
         # Its two child processes would each import everything again, which is most of a start.
         Edit("sglang/srt/entrypoints/engine.py", 'set_start_method("spawn"', 'set_start_method("fork"'),
+        Edit("sglang/srt/speculative/base_spec_worker.py", "", _NO_DEVICE),
+        Edit("sglang/kernels/ops/attention/fla/op.py", "", _LATE_MATHS),
+        # The kernels that move recurrent states refuse a CPU, although the interpreter runs them.
+        Edit("sglang/kernels/ops/mamba/mamba_state_scatter_triton.py", "not (dst.is_cuda or dst.is_xpu) or ", "", 2),
         # Memory cannot be pinned without a GPU.
         Edit("sglang/srt/lora/layers.py", "pin_memory=True", "pin_memory=False", 5),
         Edit("sglang/srt/lora/layers.py", ".pin_memory()", ""),
@@ -135,6 +153,36 @@ _VLLM = Engine(
         *_TRITON,
         # Only the AVX2 kernels are built.
         Edit("vllm/platforms/cpu.py", f"torch.cpu._is_avx512_supported(){_BF16_NEXT}", f"False{_BF16_NEXT}"),
+        # Qwen3.5's text model imports these for images, and they need torchvision.
+        *(
+            Edit(
+                f"vllm/model_executor/models/{model}.py",
+                f"from transformers.models.{module} import {rest}",
+                "_ = " + kept,
+            )
+            for model, module, rest, kept in (
+                ("qwen2_vl", "qwen2_vl.image_processing_qwen2_vl", "smart_resize", "None"),
+                ("qwen3_vl", "qwen2_vl.image_processing_qwen2_vl", "(\n    smart_resize as image_smart_resize,", "("),
+                ("qwen3_vl", "qwen3_vl.video_processing_qwen3_vl", "(\n    smart_resize as video_smart_resize,", "("),
+            )
+        ),
+        # The kernels that move recurrent states refuse a CPU, although the interpreter runs them.
+        *(
+            Edit(f"vllm/model_executor/layers/mamba/ops/{name}.py", "assert state.is_cuda or", "True or")
+            for name in ("gather_initial_states", "scatter_states")
+        ),
+        Edit("vllm/third_party/flash_linear_attention/ops/op.py", "", _LATE_MATHS),
+        # The interpreter's loop variable is a plain int.
+        Edit(
+            "vllm/third_party/flash_linear_attention/ops/chunk_delta_h.py",
+            "in range(NT):",
+            "in map(_as_tensor, range(NT)):",
+        ),
+        Edit(
+            "vllm/third_party/flash_linear_attention/ops/chunk_delta_h.py",
+            "",
+            "_as_tensor = lambda n: tl.full((), n, tl.int32)\n",
+        ),
         # Its child process would import everything again.
         Edit("vllm/platforms/cpu.py", '_METHOD"] = "spawn"', '_METHOD"] = "fork"'),
     ),

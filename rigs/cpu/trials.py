@@ -3,13 +3,18 @@
 import shutil
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 
-from rigs.cpu.engines import ENGINES, Engine, launcher
+from rigs.cpu.engines import ENGINES, SGLANG, VLLM, Engine, launcher
 from rigs.cpu.overlays import Edit
 from rigs.cpu.plants import PLANTS, Plant
-from rigs.trial import BROKEN, Outcome, RigRun, Runner, expect, expect_pass
+from rigs.trial import BROKEN, Outcome, RigRun, Runner, expect, expect_failure, expect_pass
+from specparity.harness.core.checkpoints import FAMILIES
 
 DEEP_TREES = {"suites/test_acceptance.py::test_batched[topk=4,num_steps=5,num_draft_tokens=16]"}
+KNOWN_BUGS = {("vllm", "qwen3_5")}
+NEED_A_GPU = {("sglang", "qwen3"), ("sglang", "gemma4")}
+"""docs/families.md gives the reasons for both."""
 
 
 def _run(runner: Runner, engine: Engine, planted: tuple[Edit, ...] = (), *selectors: str) -> Outcome:
@@ -36,9 +41,22 @@ def _planted(plant: Plant, runner: Runner) -> None:
     expect(plant.claim in reasons[0], f"the failure must say: {plant.claim}")
 
 
+def _family(engine: Engine, family: str, runner: Runner) -> None:
+    models = runner.reports / "models"
+    shutil.rmtree(models, ignore_errors=True)
+    expect(runner.call("models", models, "--family", family).status == 0, "the models were not written")
+    runner.programs = launcher(runner.kit, engine)
+    for config in sorted(models.glob(f"{engine.name}*-cpu.toml")):
+        outcome = runner.run(f"--config={config}")
+        (expect_failure if (engine.name, family) in KNOWN_BUGS else expect_pass)(outcome)
+
+
 def trials() -> Iterator[RigRun]:
     for name, engine in ENGINES.items():
         waived = DEEP_TREES if engine.name == "sglang" else set()
         yield RigRun(f"{name}-ready", partial(_as_released, engine, waived), default=name == engine.name)
+    for engine, family in product((SGLANG, VLLM), FAMILIES):
+        if (engine.name, family) not in NEED_A_GPU:
+            yield RigRun(f"{engine.name}-family-{family}", partial(_family, engine, family))
     for plant in PLANTS:
         yield RigRun(f"{plant.engine.name}-planted-{plant.name}", partial(_planted, plant))

@@ -9,7 +9,9 @@ from types import ModuleType
 
 from specparity.engine.settings import DRAFTER_TRAITS, OWN_DRAFTER
 
-DRAFTERS = tuple(name for name, traits in DRAFTER_TRAITS.items() if traits.checkpoint and name != OWN_DRAFTER)
+DRAFTERS = tuple(
+    name for name, traits in DRAFTER_TRAITS.items() if traits.bundled and traits.checkpoint and name != OWN_DRAFTER
+)
 
 
 def recipe(name: str) -> ModuleType:

@@ -54,6 +54,7 @@ def _answer(subject: HasOracle, target: str, workload: str, request: Request, ad
         drafter = subject.draft_oracle(settings)
         assert drafter is not None
         drafts[store.label(settings)] = _steps(drafter, settings, tokens, adapter, len(request.prompt))
+    assert reading.kv is not None
     return {
         "request": store.request_digest(request, adapter),
         "adapter": adapter,

@@ -92,7 +92,8 @@ def caches_match(run: JudgedRun) -> Iterator[Finding]:
                     yield story.finding(Phase.ACCOUNTING, "a request never gave its pages back")
                 continue
             reading, routing = run.reading(story, admission), run.forced(admission)
-            yield from _kv(run, story, admission, "target", reading.kv)
+            if reading.kv is not None:
+                yield from _kv(run, story, admission, "target", reading.kv)
             if reading.routing is not None and run.trace:
                 yield from _routing(run, story, admission, reading.routing, reading.routing_regret)
             drafter = run.drafter if len(story.tokens) > 1 else None

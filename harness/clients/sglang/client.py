@@ -27,7 +27,15 @@ BUNDLED_DRAFTERS: dict[str, tuple[str, dict[str, Any] | None]] = {
     OWN_DRAFTER: ("STANDALONE", None),
 }
 """For `specparity models`: each drafter's algorithm, and what its own copy's config.json must say, if it needs one."""
-_DRAFTERS = {None: None, "EAGLE": "eagle", "EAGLE3": "eagle3", "STANDALONE": "draft_model", "DFLASH": "dflash"}
+_DRAFTERS = {
+    None: None,
+    "EAGLE": "eagle",
+    "EAGLE3": "eagle3",
+    "STANDALONE": "draft_model",
+    "DFLASH": "dflash",
+    "DSPARK": "dspark",
+    "FROZEN_KV_MTP": "mtp",
+}
 """The algorithms whose shape is that of `Settings`."""
 _FROM_THE_TARGET = {"STANDALONE": OWN_DRAFTER, "EAGLE": "mtp"}
 """The drafter when its checkpoint is the target's. SGLang reports NEXTN as EAGLE."""
@@ -95,6 +103,7 @@ class SGLangClient(Client):
             identity={"model": PurePath(server["model_path"]).name.lower()},
             context=server["max_req_input_len"],
             device=server["device"],
+            head_conventions=frozenset({"query_before_root"}),
         )
 
     def tokenizer(self) -> FolderTokenizer:
@@ -134,7 +143,7 @@ class SGLangClient(Client):
             stated["drafter"] = _DRAFTERS[algorithm]
         if algorithm in _FROM_THE_TARGET and PurePath(server["speculative_draft_model_path"] or target) == target:
             stated["drafter"] = _FROM_THE_TARGET[algorithm]
-        if algorithm == "DFLASH":  # it calls a whole block one step
+        if algorithm in ("DFLASH", "DSPARK"):  # it calls a whole block one step
             nodes = server["speculative_num_draft_tokens"]
             stated |= {"topk": 1, "num_steps": nodes - 1, "num_draft_tokens": nodes}
         elif stated.get("drafter"):

@@ -24,7 +24,7 @@ BUNDLED_DRAFTERS: dict[str, tuple[str, dict[str, Any] | None]] = {
     OWN_DRAFTER: ("draft_model", None),
 }
 """For `specparity models`: each drafter's method, and what its own copy's config.json must say, if it needs one."""
-_DRAFTERS = ("eagle", "eagle3", "draft_model", "mtp", "ngram", "dflash")
+_DRAFTERS = ("eagle", "eagle3", "draft_model", "mtp", "ngram", "dflash", "dspark")
 _NEUTRAL = {
     "method": _DRAFTERS,
     "num_speculative_tokens_per_batch_size": (),
@@ -68,6 +68,7 @@ class VllmClient(OpenAIClient):
         version = self._web.get("/version")["version"]
         device = self._config["device_config"]["device"] if self._config else None
         hints = {**info.hints, **_HINTS}
+        info = replace(info, head_conventions=frozenset({"blank_first_embedding", "query_before_root"}))
         return replace(info, name="vllm", version=version, precision=precision, hints=hints, device=device)
 
     def generate(self, call: Call) -> Output:

@@ -29,7 +29,7 @@ Release = Callable[[str], Iterable[Record]]
 
 MAX_VOCAB = 4096
 MAX_KV_BYTES = 64 << 20
-METHODS = ("eagle", "eagle3", "draft_model")
+METHODS = ("eagle", "eagle3", "draft_model", "mtp")
 RUNNER = "vllm.v1.worker.gpu.model_runner"
 RUNNER_NEEDS = """
     execute_model sample sample_tokens capture_model _set_active_loras model_state.compute_sample_logits vocab_size

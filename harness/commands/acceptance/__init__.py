@@ -17,7 +17,7 @@ MAX_NEW_TOKENS = 128
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", required=True, help="the target: a folder, a hub name or a bundled model")
-    parser.add_argument("--draft", required=True, help="the drafter, named in the same way, or ngram")
+    parser.add_argument("--draft", help="the drafter, named in the same way, or ngram (default: the target's MTP head)")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompts", type=Path, metavar="FILE", help="texts, chats or token ids (default: built in)")
     source.add_argument(

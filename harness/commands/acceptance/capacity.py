@@ -10,11 +10,15 @@ from specparity.engine.settings import Settings
 from specparity.harness.commands.acceptance.counting import STREAMED_TOKENS
 from specparity.harness.oracle import DraftOracle, Oracle
 from specparity.harness.oracle.decoder import Decoder
+from specparity.harness.oracle.target import OwnTarget
+from specparity.harness.oracle.transformers_target import TransformersModel
 
 CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 MOST_SEATS = 128
 PREFILL_ROWS = 512
 """The reference engine's rows in one step."""
+_VALUES_A_LAYER = 5
+"""A token's state, keys and values in a layer of any family, at most, in units of the model's width."""
 
 
 def check_memory(oracle: Oracle, drafter: DraftOracle, lengths: list[int], streaming: bool) -> None:
@@ -31,6 +35,7 @@ def check_memory(oracle: Oracle, drafter: DraftOracle, lengths: list[int], strea
 
 def engine_settings(oracle: Oracle, drafter: DraftOracle, lengths: list[int]) -> Settings:
     """Settings for generating, with as many requests at once as fit a third of the spare memory."""
+    assert isinstance(oracle.target, OwnTarget)
     arch, weights = oracle.target.decoder.arch, oracle.target.decoder.weights
     spare = available(weights.device) - needed(oracle, drafter, lengths, streaming=False)
     # One running request's keys and values, with one layer's gathered again, and its logits.
@@ -50,9 +55,18 @@ def engine_settings(oracle: Oracle, drafter: DraftOracle, lengths: list[int]) ->
     )
 
 
+def batch_size(oracle: Oracle, drafter: DraftOracle, lengths: list[int]) -> int:
+    """How many requests transformers may generate at once: as many as fit a third of the spare memory."""
+    arch, weights = oracle.target.decoder.arch, oracle.target.decoder.weights
+    spare = available(weights.device) - needed(oracle, drafter, lengths, streaming=False)
+    seat = max(lengths) * (_VALUES_A_LAYER * arch.depth * arch.width) * weights.dtype.itemsize
+    return max(1, min(len(lengths), MOST_SEATS, spare // 3 // seat))
+
+
 def needed(oracle: Oracle, drafter: DraftOracle, lengths: list[int], streaming: bool) -> int:
     """An estimate of the bytes, for requests of these lengths."""
     target, longest = oracle.target.decoder, max(lengths)
+    assert isinstance(target, Decoder | TransformersModel)
     weights, arch = target.weights, target.arch
     taps = drafter.drafter.taps if drafter.drafter else ()
     draft = _resident(drafter.drafter.net, longest) if drafter.drafter else 0
@@ -60,6 +74,9 @@ def needed(oracle: Oracle, drafter: DraftOracle, lengths: list[int], streaming: 
     rows = longest if weights.device != "cpu" else 0 if streaming else min(longest, PREFILL_ROWS)
     # With those and a request's logits in three forms, and a pass's mask.
     work = longest * (longest + 3 * (arch.vocab_size + arch.heads * rows)) * weights.dtype.itemsize
+    if isinstance(target, TransformersModel):  # It is never streamed, and a quantized one grows when it is loaded.
+        values = target.outline.num_parameters() + longest * _VALUES_A_LAYER * arch.depth * arch.width
+        return draft + work + int(values) * weights.dtype.itemsize
     if not streaming:
         return draft + work + _resident(target, longest)
     layer = max(weights.size(f"layers.{index}.") for index in range(arch.depth))

@@ -49,8 +49,8 @@ def _own_lm_head(head: Drafter, config: CheckpointConfig) -> bool:
 def _differs_from_target(head: Drafter, name: str) -> bool:
     """Whether the head's table is more than a float16 copy of the target's. Compared in groups, to spare memory."""
     own, target = head.net.weights.get(name), head.target.weights
-    theirs = target[name if name in target else "embed_tokens.weight"]
-    if own is None or own.shape != theirs.shape:
+    theirs = target.get(name if name in target else "embed_tokens.weight")
+    if own is None or theirs is None or own.shape != theirs.shape:
         return False
     return not all(torch.allclose(a, b, atol=1e-6) for a, b in zip(own.split(1024), theirs.split(1024), strict=True))
 

@@ -16,8 +16,9 @@ from specparity.harness.oracle.acceptance import (
     Continuation,
     compare,
 )
+from specparity.harness.oracle.transformers_target import TransformersModel
 
-ENGINE = "the reference engine"
+ENGINE, BATCHED = "the reference engine", "transformers in batches"
 NEAR_TIE = 1e-3
 """How far below the oracle's best logprob the engine's token may lie. Both compute in float32 or better."""
 STREAMED_TOKENS = 1 << 14
@@ -78,12 +79,33 @@ def generated(
         yield one if verified else _by_oracle(oracle, request, lookahead, "chose tokens that the oracle rejects")
 
 
-def _by_oracle(oracle: Oracle, request: Request, lookahead: int, why: str) -> Continuation:
+def generated_in_batches(
+    oracle: Oracle,
+    model: TransformersModel,
+    requests: Sequence[Request],
+    lookahead: int,
+    size: int,
+    progress: Callable[[str], None],
+) -> Iterator[Continuation]:
+    """As `generated`, for a target that only transformers runs."""
+    for start in range(0, len(requests), size):
+        batch = requests[start : start + size]
+        progress(f"generating requests {start + 1} to {start + len(batch)} of {len(requests)}")
+        outputs = model.generate_together([one.prompt for one in batch], batch[0].max_new_tokens + lookahead)
+        for request, tokens in zip(batch, outputs, strict=True):
+            stops = (index + 1 for index, token in enumerate(tokens) if token in request.stop_tokens)
+            end = min(next(stops, request.max_new_tokens), request.max_new_tokens)
+            one = Continuation(request.prompt, tokens[:end], tokens[end:][:lookahead], origin=BATCHED)
+            verified = len(one.lookahead) == lookahead and max(regrets(oracle, one)) <= NEAR_TIE
+            yield one if verified else _by_oracle(oracle, request, lookahead, "chose other tokens", BATCHED)
+
+
+def _by_oracle(oracle: Oracle, request: Request, lookahead: int, why: str, who: str = ENGINE) -> Continuation:
     output = oracle.generate(
         Request("output", request.prompt, request.max_new_tokens, ignore_eos=not request.stop_tokens), None
     )
     ahead = oracle.generate(Request("lookahead", request.prompt + output, lookahead, ignore_eos=True), None)
-    return Continuation(request.prompt, output, ahead, origin=f"the oracle, as {ENGINE} {why}")
+    return Continuation(request.prompt, output, ahead, origin=f"the oracle, as {who} {why}")
 
 
 def streamed(oracle: Oracle, drafter: DraftOracle, given: Iterable[Continuation]) -> Iterator[Continuation]:

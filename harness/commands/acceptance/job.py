@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,9 +13,9 @@ from specparity.engine.requests import Request, Tokens
 from specparity.engine.settings import Settings, TreeShape
 from specparity.harness.baseline.noise import Noise
 from specparity.harness.baseline.recording import read_recording
-from specparity.harness.commands.acceptance.capacity import check_memory, engine_settings
+from specparity.harness.commands.acceptance.capacity import batch_size, check_memory, engine_settings
 from specparity.harness.commands.acceptance.causes import Explained, likely_causes
-from specparity.harness.commands.acceptance.counting import NEAR_TIE, count, generated, streamed
+from specparity.harness.commands.acceptance.counting import NEAR_TIE, count, generated, generated_in_batches, streamed
 from specparity.harness.commands.acceptance.files import read_continuations, recorded
 from specparity.harness.commands.acceptance.prompts import Encoded, encode_prompts
 from specparity.harness.commands.acceptance.result import AcceptanceResult, Setup
@@ -24,8 +25,15 @@ from specparity.harness.core.options import Options
 from specparity.harness.core.tolerance import precision_named
 from specparity.harness.oracle import DraftOracle, Oracle, drafter_kind
 from specparity.harness.oracle.acceptance import Continuation
-from specparity.harness.oracle.architecture import refuse_unreadable
 from specparity.harness.oracle.checkpoint import CheckpointConfig
+from specparity.harness.oracle.drafters.inner_mtp import HEAD_COUNTS
+from specparity.harness.oracle.target import OwnTarget
+from specparity.harness.oracle.transformers_target import (
+    TransformersModel,
+    refuse_as_target,
+    refuse_unknown,
+    text_section,
+)
 from specparity.harness.prompts import Prompt
 
 OnStatus = Callable[[str], None]
@@ -38,7 +46,8 @@ DEFAULT_CONTEXT = 1 << 17
 @dataclass(frozen=True)
 class AcceptanceJob:
     model: str
-    draft: str
+    draft: str | None
+    """None is the MTP head inside the target."""
     prompts: Path | None
     tokens: Path | None
     recording: Path | None
@@ -88,19 +97,18 @@ class Source:
     templated: int
     tokens: str
     noise: float = NEAR_TIE
+    conventions: frozenset[str] = frozenset()
 
 
 def run(job: AcceptanceJob, progress: OnStatus) -> AcceptanceResult:
     # Some GPU containers turn TF32 on, whose error is far above a near-tie.
     torch.set_float32_matmul_precision("highest")
-    target, draft = (
-        locate_named(job.model, refuse_unreadable),
-        None if job.draft == "ngram" else locate_named(job.draft, refuse_unreadable),
-    )
+    target = locate_named(job.model, partial(_vet_target, needs_head=job.draft is None))
+    draft = target if job.draft is None else None if job.draft == "ngram" else locate_named(job.draft, refuse_unknown)
     dtype, oracle = "float32", Oracle(target, "float32", device=job.device)
-    if oracle.target.decoder.weights.size() <= SMALL_MODEL_BYTES:
+    if isinstance(oracle.target, OwnTarget) and oracle.target.decoder.weights.size() <= SMALL_MODEL_BYTES:
         dtype, oracle = "float64", Oracle(target, "float64", device=job.device)
-    kind = drafter_kind(draft) if draft else "ngram"
+    kind = "mtp" if job.draft is None else drafter_kind(draft) if draft else "ngram"
     drafter, shapes = oracle.drafter(kind, draft), job.shapes(kind)
     if job.server:
         source = _served(job, job.server, kind, oracle, drafter, progress)
@@ -108,20 +116,41 @@ def run(job: AcceptanceJob, progress: OnStatus) -> AcceptanceResult:
         recording = read_recording(job.recording)
         noise = _noise(str(recording.info.precision), recording.noise)
         source = _given(job.recording, recorded(recording, job.recording), oracle, drafter, shapes, noise)
+        source = replace(source, conventions=recording.info.head_conventions)
     elif job.tokens:
         source = _given(job.tokens, read_continuations(job.tokens), oracle, drafter, shapes, NEAR_TIE)
     else:
         source = _generated(job, oracle, drafter, shapes, progress)
+    drafter = oracle.drafter(kind, draft, source.conventions)
     noise, requests = source.noise if job.noise is None else job.noise, []
     for counted in count(oracle, drafter, source.shapes, source.continuations, noise):
         requests.append(counted)
         progress(f"counted {len(requests)} of {source.size} requests")
-    setup = Setup(job.model, job.draft, kind, dtype, job.device, source.prompts, source.templated, source.tokens, noise)
+    setup = Setup(
+        job.model,
+        job.draft or job.model,
+        kind,
+        dtype,
+        job.device,
+        source.prompts,
+        source.templated,
+        source.tokens,
+        noise,
+    )
     result = Explained(setup, source.shapes, tuple(requests))
     if result.reached is False and drafter.drafter:
         origin = None if job.tokens else requests[0].continuation.origin
         return replace(result, causes=likely_causes(drafter.drafter, origin))
     return result
+
+
+def _vet_target(path: Path, needs_head: bool) -> None:
+    """Sees a hub model's config.json before its weights are downloaded."""
+    if path.is_file():
+        refuse_as_target(config := CheckpointConfig.read(path))
+        # Qwen3-Next ships a head and does not say so.
+        stated = config.get("model_type") == "qwen3_next" or any(map(text_section(config).get, HEAD_COUNTS))
+        insist(stated or not needs_head, f"{path} states no MTP head, so name a drafter with --draft")
 
 
 def _generated(
@@ -135,7 +164,11 @@ def _generated(
         Request(str(number), prompt, job.max_new_tokens, ignore_eos=True, stop_tokens=stops)
         for number, prompt in enumerate(encoded.prompts)
     ]
-    continuations = generated(oracle, engine_settings(oracle, drafter, lengths), requests, lookahead, progress)
+    if isinstance(model := oracle.target.decoder, TransformersModel):
+        size = batch_size(oracle, drafter, lengths)
+        continuations = generated_in_batches(oracle, model, requests, lookahead, size, progress)
+    else:
+        continuations = generated(oracle, engine_settings(oracle, drafter, lengths), requests, lookahead, progress)
     return Source(continuations, len(requests), shapes, *_described(job, encoded))
 
 
@@ -153,7 +186,7 @@ def _served(
     served = ask_server(server, oracle.target.decoder.weights.folder, kind, asked, requests, progress)
     _check_requests(oracle, ((one.place, one.tokens) for one in served.continuations), 0)
     continuations, noise = streamed(oracle, drafter, served.continuations), _noise(served.precision, Noise())
-    return Source(continuations, len(requests), (served.shape,), *_described(job, encoded), noise)
+    return Source(continuations, len(requests), (served.shape,), *_described(job, encoded), noise, served.conventions)
 
 
 def _given(
@@ -171,7 +204,7 @@ def _given(
     )
     check_memory(oracle, drafter, [len(one.tokens) for one in given], streaming=True)
     prompts = f"{len(given)} from {path}; token ids, so no chat template was applied"
-    tokens = "as given, with the target's layers streamed"
+    tokens = "as given" + (", with the target's layers streamed" if isinstance(oracle.target, OwnTarget) else "")
     return Source(streamed(oracle, drafter, given), len(given), shapes, prompts, 0, tokens, noise)
 
 
@@ -196,7 +229,7 @@ def _noise(precision: str, measured: Noise) -> float:
 
 
 def _check_requests(oracle: Oracle, requests: Iterable[tuple[str, Tokens]], new_tokens: int) -> None:
-    config = CheckpointConfig.read(oracle.target.decoder.weights.folder / "config.json")
+    config = text_section(CheckpointConfig.read(oracle.target.decoder.weights.folder / "config.json"))
     context = config.size("max_position_embeddings", DEFAULT_CONTEXT)
     for place, tokens in requests:
         length = len(tokens) + new_tokens

@@ -10,6 +10,7 @@ from specparity.engine.errors import InputError, insist
 from specparity.engine.settings import TreeShape
 from specparity.harness.baseline.noise import Noise
 from specparity.harness.commands.acceptance.counting import Counted
+from specparity.harness.commands.acceptance.intervals import interval
 from specparity.harness.core.files import write_whole
 from specparity.harness.core.text import one_line
 from specparity.harness.core.tolerance import loss_limit
@@ -18,6 +19,8 @@ from specparity.harness.oracle.acceptance import Comparison, Difference
 SCHEMA = 1
 FILE_NAME, TOKENS_FILE_NAME = "acceptance.json", "tokens.jsonl"
 DIFFERENCES_SHOWN = 10
+FEWEST_STEPS = 50
+"""With fewer steps, a good drafter may look unrelated by chance."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,15 @@ class AcceptanceResult:
     def regrets(self) -> list[float]:
         return [regret for request in self.requests for regret in request.regrets]
 
+    @property
+    def unrelated(self) -> bool:
+        """Whether first drafts are right no more often than if the drafter always guessed the commonest tokens."""
+        shape = self.shapes[0]
+        counts = [count for request in self.requests for count in request.accepted[shape]]
+        tokens = Counter(token for request in self.requests for token in request.continuation.output[1:])
+        guessed = sum(count for _, count in tokens.most_common(shape.topk))
+        return len(counts) >= FEWEST_STEPS and sum(map(bool, counts)) / len(counts) <= guessed / tokens.total() < 0.5
+
     def as_json(self) -> dict[str, Any]:
         return {
             "schema": SCHEMA,
@@ -88,6 +100,7 @@ class AcceptanceResult:
             "output_tokens": sum(len(request.continuation.output) for request in self.requests),
             "tokens_not_greedy": len(self.regrets),
             "generated_by": Counter(request.continuation.origin for request in self.requests),
+            "drafter_unrelated": self.unrelated,
             "reached": self.reached,
             "accepted": self._totals() if self.comparisons else None,
             "steps_reported": self.steps_reported,
@@ -107,12 +120,18 @@ class AcceptanceResult:
     def _summary(self, shape: TreeShape) -> dict[str, Any]:
         counts = [count for request in self.requests for count in request.accepted[shape]]
         histogram = [counts.count(accepted) for accepted in range(shape.num_steps + 1)]
+        each = [request.accepted[shape] for request in self.requests]
+        steps, depths = list(map(len, each)), range(1, shape.num_steps + 1)
         return {
             **asdict(shape),
             "steps": len(counts),
             "accept_length": 1 + sum(counts) / len(counts) if counts else None,
             "histogram": histogram,
             "accepted_by_depth": [sum(histogram[depth:]) / len(counts) for depth in range(1, len(histogram)) if counts],
+            "accept_length_interval": interval([sum(one) + len(one) for one in each], steps),
+            "accepted_by_depth_intervals": [
+                interval([sum(count >= depth for count in one) for one in each], steps) for depth in depths
+            ],
             "requests": [{"accepted_per_step": request.accepted[shape]} for request in self.requests],
         }
 
@@ -133,7 +152,9 @@ class AcceptanceResult:
         if regrets := self.regrets:
             lines.append(f"         {len(regrets)} off the target's greedy choice, by up to {max(regrets):.3g}")
         lines += ["", "num_steps  topk  num_draft_tokens   steps  accept_length  accepted at depth 1, 2, ..."]
-        lines += map(_row, data["shapes"])
+        lines += [line for shape in data["shapes"] for line in (_row(shape), *_intervals(shape))]
+        if self.unrelated:
+            lines += ["", "This drafter is as good as unrelated: guessing the commonest tokens would do as well."]
         return "\n".join(map(one_line, lines + self._comparison()))
 
     def _comparison(self) -> list[str]:
@@ -177,3 +198,14 @@ def _row(shape: dict[str, Any]) -> str:
     depths = " ".join(f"{share:6.1%}" for share in shape["accepted_by_depth"])
     sizes = f"{shape['num_steps']:9}  {shape['topk']:4}  {shape['num_draft_tokens']:16}  {shape['steps']:6}"
     return f"{sizes}  {length:>13}  {depths}".rstrip()
+
+
+def _intervals(shape: dict[str, Any]) -> list[str]:
+    """Two more rows, with the lower and the upper end of each figure."""
+    if (length := shape["accept_length_interval"]) is None:
+        return []
+    return [
+        f"{label:>41}  {length[end]:13.3f}  "
+        + " ".join(f"{one[end]:6.1%}" for one in shape["accepted_by_depth_intervals"])
+        for end, label in enumerate(("95% interval, from", "to"))
+    ]

@@ -25,6 +25,7 @@ class Served:
     continuations: list[Continuation]
     shape: TreeShape
     precision: str
+    conventions: frozenset[str]
 
 
 def ask_server(
@@ -65,7 +66,7 @@ def ask_server(
                 continuations.append(Continuation(request.prompt, output.tokens, (), output.acceptance, place, origin))
             except InputError as error:
                 raise EngineError(f"{info.name} contradicts itself in {error}") from error
-    return Served(continuations, runs.shape, str(info.precision))
+    return Served(continuations, runs.shape, str(info.precision), info.head_conventions)
 
 
 def _check_offered(checked: CheckedClient) -> None:

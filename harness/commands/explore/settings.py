@@ -43,7 +43,7 @@ class SeededRandom:
 
 
 def _speculation(choose: SeededRandom, base: Settings) -> Settings:
-    drafter = choose.among((*DRAFTER_TRAITS, None))
+    drafter = choose.among((*(name for name, traits in DRAFTER_TRAITS.items() if traits.bundled), None))
     if drafter is None:
         return replace(base, drafter=None)
     traits, steps = DRAFTER_TRAITS[drafter], choose.among((3, 2, 1, 2, 3, 4, 5))

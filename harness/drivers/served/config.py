@@ -10,7 +10,7 @@ from typing import Any
 from specparity.engine.errors import InputError, insist
 from specparity.engine.settings import Settings
 from specparity.harness.clients.client import Connection
-from specparity.harness.core.checkpoints import MODELS, SERVED_TARGET
+from specparity.harness.core.checkpoints import FAMILIES, FAMILY_TARGET, MODELS, SERVED_TARGET
 from specparity.harness.core.files import read_toml
 from specparity.harness.core.options import Options
 from specparity.harness.core.tolerance import precision_named
@@ -58,6 +58,8 @@ class ServersConfig:
     only_required: bool = False
     """Without selectors, run only the cases of `require`."""
     waivers: Path | None = None
+    family: Path | None = None
+    """Under `bundled`: the folder of a family's models, which take the place of the bundled ones."""
     probe: bool = False
     """The candidate's trace is asked for, and a server that we start gets its client's probe."""
     servers: int = 1
@@ -109,6 +111,7 @@ class _File:
     require: tuple[Any, ...] = ()
     only_required: bool = False
     bundled: bool = False
+    family: str | None = None
     oracle: bool = False
     probe: bool = False
     servers: int = 1
@@ -127,6 +130,8 @@ class _File:
             value = getattr(self, name)
             insist(value is None or 0 < value <= most, f"{name} must be above 0 and at most {most}")
         insist(self.require or not self.only_required, "only_required needs selectors in require")
+        insist(self.family in (None, *FAMILIES), f"family must be one of {', '.join(FAMILIES)}")
+        insist(self.bundled or not self.family, "family needs bundled = true")
 
 
 def load_config(options: Options) -> ServersConfig:
@@ -148,7 +153,7 @@ def _config(options: Options, file: _File, values: dict[str, Any], folder: Path)
     if options.engine is None:
         raise InputError("name the engine, as in --engine llamacpp or, in a file, engine = 'llamacpp'")
     shared = Connection(
-        model=str(MODELS / SERVED_TARGET) if file.bundled else options.model,
+        model=str(folder / FAMILY_TARGET if file.family else MODELS / SERVED_TARGET) if file.bundled else options.model,
         adapters=tuple(_local(name, folder) for name in as_words(values.get("adapters", []), "adapters")),
         device=options.device,
         dtype=options.dtype,
@@ -172,6 +177,7 @@ def _config(options: Options, file: _File, values: dict[str, Any], folder: Path)
         **{name: getattr(file, name) for name in _AS_IN_THE_FILE},
         require=as_words(values.get("require", []), "require"),
         waivers=folder / os.path.expanduser(file.waivers) if file.waivers else None,
+        family=folder if file.family else None,
         probe=options.observe == "probe" or (options.observe == "trace" and bool(file.probe or file.candidate.trace)),
     )
     own = (baseline.given, options.model, options.prompts, options.recording, config.new_tokens)

@@ -24,7 +24,15 @@ from specparity.harness.drivers.served.pool import ServerPool
 from specparity.harness.drivers.served.probing import fitted
 
 _SET_BY_FLAGS = {Feature.TREES: "topk", Feature.GRAPHS: "graphs", Feature.LORA: "max_loras"}
-_KNOWN_ONCE_UP = ("name", "version", "device", "logprobs_after_penalties", "clips_last_step", "drafts_in_first_pass")
+_KNOWN_ONCE_UP = (
+    "name",
+    "version",
+    "device",
+    "logprobs_after_penalties",
+    "clips_last_step",
+    "drafts_in_first_pass",
+    "head_conventions",
+)
 _LEFT_TO_THE_ENGINE = ("max_total_tokens", "num_draft_tokens")
 """Settings that the server may choose when a case gives them no value."""
 _NEVER_ASSUMED = (

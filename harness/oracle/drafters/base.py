@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
 import torch
@@ -15,11 +15,12 @@ from specparity.harness.oracle.architecture import PROJECTIONS, read_decoder
 from specparity.harness.oracle.checkpoint import CheckpointConfig, Shapes, Weights
 from specparity.harness.oracle.decoder import Context, Decoder
 from specparity.harness.oracle.routing import top_k
+from specparity.harness.oracle.target import TargetModel
 from specparity.harness.oracle.tree import TreeBuilder
 
 States = Callable[[int], Tensor]
 """The target's hidden states at a tap: tap i is layer i's input, and tap -1 the output of the final norm."""
-SPECULATORS_TYPES = ("eagle", "eagle3", "dflash")
+SPECULATORS_TYPES = ("eagle", "eagle3", "dflash", "dspark")
 _ALIASES = (("midlayer.", "layers.0."), ("transformer.", "layers.0."), ("fusion_fc.", "fc."))
 
 
@@ -45,9 +46,11 @@ class DraftPass:
 @dataclass(frozen=True)
 class Drafter(ABC):
     net: Decoder
-    target: Decoder
+    target: TargetModel
     taps: tuple[int, ...]
     """The target's hidden states that it reads. A whole model reads none."""
+    conventions: frozenset[str] = field(default=frozenset(), kw_only=True)
+    """Where the judged engine runs it otherwise than its makers do, as in `EngineInfo.head_conventions`."""
 
     kind = ""
     """Its name in `Settings.drafter`."""
@@ -61,8 +64,13 @@ class Drafter(ABC):
     """Config entries that are supported with one value only."""
 
     @classmethod
+    def layout_of(cls, config: CheckpointConfig, target: TargetModel) -> "type[Drafter]":
+        """The class that reads this checkpoint, for a kind that has several layouts."""
+        return cls
+
+    @classmethod
     @abstractmethod
-    def load(cls, config: CheckpointConfig, target: Decoder) -> Self:
+    def load(cls, config: CheckpointConfig, target: TargetModel) -> Self:
         """Opens the checkpoint beside `config`, and refuses one that does not fit the target."""
 
     @abstractmethod
@@ -73,12 +81,20 @@ class Drafter(ABC):
         context = self.net.begin(len(tokens))
         return DraftPass(context, self.net.run(self.embed(tokens), context))
 
+    def kv(self, context: Context) -> Tensor | None:
+        """As `TargetPass.kv`. Also None for a drafter that keeps no cache of its own."""
+        return self.net.kv(context)
+
     def embed(self, tokens: Tensor) -> Tensor:
         return (self.net if "embed_tokens.weight" in self.net.weights else self.target).embed(tokens)
 
     def logits(self, states: Tensor) -> Tensor:
         """A head without an lm_head uses the target's. A whole model without one has tied embeddings."""
         return (self.net if "lm_head.weight" in self.net.weights or not self.taps else self.target).logits(states)
+
+    def logits_after(self, nodes: list[tuple[TreeBuilder, Tokens]], states: Tensor) -> Tensor:
+        """The logits of each node's children."""
+        return self.logits(states)
 
     def tokens(self, columns: int) -> Tensor:
         """The target's token for each column of the logits, in ascending order."""
@@ -87,7 +103,7 @@ class Drafter(ABC):
 
     def branch(self, nodes: list[tuple[TreeBuilder, Tokens]], states: Tensor, topk: int) -> list[list[Tokens]]:
         """Gives each node its `topk` children, counting its tree's tolerance in favour of the preferred tokens."""
-        logprobs = self.logits(states).log_softmax(1)
+        logprobs = self.logits_after(nodes, states).log_softmax(1)
         insist(topk <= logprobs.shape[1], f"topk={topk} is more than the drafter's {logprobs.shape[1]} tokens")
         tokens, ranked = self.tokens(logprobs.shape[1]), logprobs
         preferred = [(row, token) for row, (tree, path) in enumerate(nodes) for token in tree.preferred(path)]
@@ -112,7 +128,7 @@ class Drafter(ABC):
                 section.only(name, value)
 
     @classmethod
-    def open_head(cls, config: CheckpointConfig, target: Decoder, any_width: bool = False) -> Decoder:
+    def open_head(cls, config: CheckpointConfig, target: TargetModel, any_width: bool = False) -> Decoder:
         """A head's layers. With `any_width`, one that has its own embedding may be of another hidden size."""
         cls.check_layout(config)
         layer = config.section("transformer_layer_config")

@@ -10,10 +10,10 @@ from specparity.harness.oracle.architecture import LINEAR
 from specparity.harness.oracle.checkpoint import CheckpointConfig
 from specparity.harness.oracle.decoder import Context, Decoder
 from specparity.harness.oracle.drafters.base import Autoregressive, DraftPass, Parallel, must_fit
-from specparity.harness.oracle.target import open_model
+from specparity.harness.oracle.target import TargetModel, open_model
 
 
-def _open_whole(config: CheckpointConfig, target: Decoder) -> Decoder:
+def _open_whole(config: CheckpointConfig, target: TargetModel) -> Decoder:
     net = open_model(folder := config.path.parent, target.weights.dtype, target.weights.device)
     insist(LINEAR not in net.arch.layer_types, f"{folder}: a draft model with {LINEAR} layers is not supported")
     must_fit(config, "vocab_size", net.arch.vocab_size, target.arch.vocab_size)
@@ -24,7 +24,7 @@ class DraftModel(Autoregressive):
     kind = "draft_model"
 
     @classmethod
-    def load(cls, config: CheckpointConfig, target: Decoder) -> Self:
+    def load(cls, config: CheckpointConfig, target: TargetModel) -> Self:
         return cls(_open_whole(config, target), target, ())
 
     def feed(self, tokens: Tensor, features: Tensor, context: Context) -> Tensor:
@@ -35,7 +35,7 @@ class Pard(Parallel):
     kind, marker, noise, precedence = "pard", "pard_token", 0.35, 0
 
     @classmethod
-    def load(cls, config: CheckpointConfig, target: Decoder) -> Self:
+    def load(cls, config: CheckpointConfig, target: TargetModel) -> Self:
         mask_token = config.size("pard_token", least=0, most=target.arch.vocab_size - 1)
         return cls(_open_whole(config, target), target, (), mask_token)
 

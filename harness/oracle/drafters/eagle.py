@@ -1,16 +1,18 @@
 """EAGLE, EAGLE-3 and MTP: heads that draft from a token's embedding and the hidden state before it."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from specparity.engine.errors import insist
-from specparity.harness.oracle.architecture import Architecture
 from specparity.harness.oracle.checkpoint import CheckpointConfig, Shapes
-from specparity.harness.oracle.decoder import Context, Decoder
-from specparity.harness.oracle.drafters.base import Autoregressive, States
+from specparity.harness.oracle.decoder import Context
+from specparity.harness.oracle.drafters.assistant import GemmaAssistant
+from specparity.harness.oracle.drafters.base import Autoregressive, Drafter, States
+from specparity.harness.oracle.drafters.inner_mtp import InnerMtp
+from specparity.harness.oracle.target import Sizes, TargetModel
 
 EAGLE3_NORMS = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
 EAGLE3_LAYERS = "eagle_aux_hidden_state_layer_ids"
@@ -22,7 +24,7 @@ class Eagle(Autoregressive):
     fixed: ClassVar = dict.fromkeys((*EAGLE3_NORMS, "layernorms"), False)
 
     @classmethod
-    def load(cls, config: CheckpointConfig, target: Decoder) -> Self:
+    def load(cls, config: CheckpointConfig, target: TargetModel) -> Self:
         net, width = cls.open_head(config, target), target.arch.width
         required = net.arch.shapes() | {"fc.weight": (width, 2 * width)}
         del required["layers.0.input_layernorm.weight"]
@@ -41,7 +43,13 @@ class Mtp(Autoregressive):
     kind, marker, noise, shifted = "mtp", "eh_proj.weight", 0.7, True
 
     @classmethod
-    def load(cls, config: CheckpointConfig, target: Decoder) -> Self:
+    def layout_of(cls, config: CheckpointConfig, target: TargetModel) -> type[Drafter]:
+        if config.get("backbone_hidden_size"):
+            return GemmaAssistant
+        return InnerMtp if config.path.parent == target.weights.folder else cls
+
+    @classmethod
+    def load(cls, config: CheckpointConfig, target: TargetModel) -> Self:
         net, width = cls.open_head(config, target), target.arch.width
         required = net.arch.shapes() | {f"{name}.weight": (width,) for name in ("enorm", "hnorm", "norm")}
         return cls(net, target, (-1,)).expect("an MTP head", required | {"eh_proj.weight": (width, 2 * width)}, {})
@@ -67,11 +75,11 @@ class Eagle3(Autoregressive):
     }
 
     @classmethod
-    def load(cls, config: CheckpointConfig, target: Decoder) -> Self:
+    def load(cls, config: CheckpointConfig, target: TargetModel) -> Self:
         net, nested = cls.open_head(config, target, any_width=True), config.section("eagle_config")
         width, depth = net.arch.width, net.arch.depth
         insist(depth == 1, f"{config.path.parent}: EAGLE-3 heads with num_hidden_layers={depth} are not supported")
-        norms = {name: config.flag(name) or nested.flag(name) for name in EAGLE3_NORMS}
+        norms: dict[str, Any] = {name: config.flag(name) or nested.flag(name) for name in EAGLE3_NORMS}
         head = cls(net, target, _eagle3_layers(config, target.arch), **norms)
         joined = len(head.taps) * target.arch.width
         required = net.arch.shapes(attention_reads=2) | {"fc.weight": (width, joined)}
@@ -102,11 +110,11 @@ class Eagle3(Autoregressive):
         return super().logits(states if self.norm_output else self.net.norm("norm", states))
 
 
-def default_eagle3_layers(target: Architecture) -> tuple[int, ...]:
+def default_eagle3_layers(target: Sizes) -> tuple[int, ...]:
     return 2, target.depth // 2, target.depth - 3
 
 
-def _eagle3_layers(config: CheckpointConfig, target: Architecture) -> tuple[int, ...]:
+def _eagle3_layers(config: CheckpointConfig, target: Sizes) -> tuple[int, ...]:
     """The layers whose inputs it reads. Under `eagle_config` the ids name outputs, so they are one less."""
     name = EAGLE3_LAYERS
     inputs = config.indices(name, target.depth + 1)

@@ -1,0 +1,57 @@
+"""What a request leaves in the cache is the state after exactly its committed tokens, however it ended.
+
+A recurrent state cannot be cut back as KV can, and engines save one only at the end of a state page. A sliding window
+has dropped its older keys by then.
+"""
+
+from dataclasses import replace
+
+from specparity.harness import Abort, Evidence, Feature, Wait, assert_hits_are_whole, listed
+
+PAGE = 64
+"""The smallest state page of vLLM and of SGLang, and a multiple of the reference engine's."""
+CELLS = listed({"target": "hybrid"}, full=[{"target": "window", "overlap": True}, {"target": "hybrid", "num_steps": 5}])
+
+
+def document(workloads, number, length):
+    """No two begin alike."""
+    return (workloads.some(8)[number][:1] + workloads.prompts.long[-1][number:] * 4)[:length]
+
+
+@CELLS
+def test_prompts_on_both_sides_of_a_page_end(run, needs, require, settings, workloads):
+    needs(Feature.ORACLE, Feature.PREFIX_CACHE)
+    prompts = [document(workloads, n, length) for n, length in enumerate((PAGE - 1, PAGE, PAGE + 1, 2 * PAGE + 2))]
+    longer = [prompt + prompt[:3] for prompt in prompts]
+    waves = {"cold": prompts, "again": prompts, "longer": longer}
+    requests = (workloads.requests(name, wave, max_new_tokens=6, ignore_eos=True) for name, wave in waves.items())
+    run(settings, workloads.scenario(*(part for wave in requests for part in (wave, Wait()))))
+    require(Evidence.CACHE_HITS)
+
+
+@CELLS
+def test_answers_that_end_around_a_page_end(run, baseline, needs, require, settings, workloads):
+    """The last step passes the page's end with drafts that are rejected or cut off. The next turn goes on from it."""
+    needs(Feature.ORACLE, Feature.PREFIX_CACHE)
+    first = workloads.scenario(
+        workloads.request(f"r{n}", document(workloads, n, PAGE - 8), max_new_tokens=PAGE + 8 + past, ignore_eos=True)
+        for n, past in enumerate((-1, 0, 1, 4))
+    )
+    answers = baseline(settings.as_plain(), first).outputs
+    prompts = (one.prompt + answers[one.id].tokens + one.prompt[:3] for one in first.requests)
+    turns = workloads.requests("turn", prompts, max_new_tokens=6, ignore_eos=True)
+    scenario = workloads.scenario(*first.events, Wait(), turns)
+    assert_hits_are_whole(run(settings, scenario), baseline(replace(settings.as_chain(), drafter=None), scenario))
+    require(Evidence.CACHE_HITS)
+
+
+@CELLS
+def test_an_abort_leaves_no_wrong_state(run, needs, require, settings, workloads):
+    """A request is aborted as it crosses a page's end, beside one that goes on. Then its prompt comes again."""
+    needs(Feature.ORACLE, Feature.ABORT)
+    prompt = document(workloads, 0, 2 * PAGE - 3)
+    aborted = workloads.request("aborted", prompt, max_new_tokens=200, ignore_eos=True)
+    beside = workloads.request("beside", document(workloads, 1, 9), max_new_tokens=20, ignore_eos=True)
+    again = workloads.request("again", prompt, max_new_tokens=12, ignore_eos=True)
+    run(settings, workloads.scenario(aborted, beside, Wait(4), Abort("aborted"), Wait(), again))
+    require(Evidence.ABORTS)
