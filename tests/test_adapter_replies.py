@@ -213,7 +213,7 @@ def test_vllms_steps_are_read_at_once_while_a_request_is_in_flight(replayed, mon
         ("sglang", "speculative_token_map", None, "hot.pt"),
         ("sglang", "speculative_draft_window_size", None, 64),
         ("sglang", "speculative_draft_model_quantization", None, "fp8"),
-        ("sglang", "speculative_algorithm", "EAGLE", "DSPARK"),
+        ("sglang", "speculative_algorithm", "EAGLE", "NGRAM"),
         ("sglang", "kv_cache_dtype", "auto", "fp8_e4m3"),
         ("vllm", "num_speculative_tokens_per_batch_size", None, [[1, 4, 3], [5, 8, 1]]),
         ("vllm", "rejection_sample_method", "standard", "fly"),

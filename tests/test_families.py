@@ -270,6 +270,23 @@ def test_the_text_model_of_a_multimodal_checkpoint_is_read(made, tmp_path):
     assert chain(tmp_path, "mtp")[0] == chain(made("qwen3_5"), "mtp")[0] and Oracle(folder).eos_tokens == (2,)
 
 
+def test_a_target_that_is_named_as_its_drafter_drafts_with_its_head(project, made):
+    target = made("glm4_moe") / "target"
+    assert "(mtp)" in acceptance(project, target, f"--draft={target}").out
+
+
+def test_given_counts_are_judged_under_the_engines_convention(project, made):
+    models = ("--model", made("gemma4") / "target", "--draft", made("gemma4") / "mtp")
+    acceptance(project, *models[1:], "--head-convention=query_before_root", count=8)
+    steps = json.loads((project.root / "out/acceptance.json").read_text())["shapes"][0]["requests"]
+    lines = map(json.loads, (project.root / "out/tokens.jsonl").read_text().splitlines())
+    (project.root / "engine.jsonl").write_text(
+        "\n".join(json.dumps(one | own) for one, own in zip(lines, steps, strict=True))
+    )
+    given = ("acceptance", *models, "--tokens=engine.jsonl")
+    assert [project.cli(*given, *flags).status for flags in ((), ("--head-convention=query_before_root",))] == [1, 0]
+
+
 def test_a_drafter_of_another_target_is_called_unrelated(project, made):
     result = acceptance(project, made("qwen3_moe") / "target", "--draft=eagle3", count=6)
     assert result.status == 0 and "as good as unrelated" in result.out
@@ -281,6 +298,12 @@ def test_a_drafter_of_another_target_is_called_unrelated(project, made):
         ({"model_type": "unheard_of"}, ["--draft=ngram"], 'model_type="unheard_of" is not supported'),
         ({"model_type": "gemma2", "quantization_config": {"quant_method": "gptq"}}, ["--draft=ngram"], '"gptq" is not'),
         ({"model_type": "gemma2"}, [], "states no MTP head"),
+        (
+            {"model_type": "phi3", "rope_scaling": {"type": "longrope"}},
+            ["--draft=ngram"],
+            '"longrope" is not supported',
+        ),
+        ({"model_type": "deepseek_v3", "num_nextn_predict_layers": 1, "index_topk": 8}, [], "sparse attention"),
     ],
 )
 def test_what_cannot_be_read_is_refused_before_its_weights_are_downloaded(project, monkeypatch, config, flags, cause):

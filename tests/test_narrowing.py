@@ -9,7 +9,7 @@ import pytest
 from specparity.engine.errors import insist
 from specparity.harness import Abort, Evict, LoadAdapter, Request, Sampling, Scenario, Settings, Submit, Wait
 from specparity.harness.core.verdicts import EngineError
-from specparity.harness.judging.narrowing import narrow, needs
+from specparity.harness.judging.narrowing import narrow, what_it_needs
 from specparity.harness.judging.trial import Trial
 
 SETTINGS = Settings("moe", "mtp", 4, 8, 9, 4, True, (2, 4), overlap=True, chunk_size=5, max_total_tokens=99)
@@ -43,7 +43,7 @@ BUGS = {
 @pytest.mark.parametrize("words", BUGS)
 def test_it_ends_at_what_the_bug_needs(words):
     result = narrowed(BUGS[words])
-    assert needs(result.trial) == f"needs {words}"
+    assert what_it_needs(result.trial) == f"needs {words}"
     assert result.finished and str(result.error) == f"with {len(result.trial.scenario.requests)} requests"
 
 

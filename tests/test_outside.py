@@ -142,7 +142,7 @@ def test_names_that_the_user_gave_are_no_sign_of_different_models(tmp_path, monk
     monkeypatch.setattr("huggingface_hub.snapshot_download", Mock(side_effect=OSError))  # no tokenizer of those names
     with serving(dialect="text") as first, serving(dialect="text", model="toy-spec") as second:
         sides = {"engine": "openai", "baseline": first.url, "candidate": second.url}
-        with pytest.raises(InputError, match=r"model is toy and toy-spec; .* each side's `model`"):
+        with pytest.raises(InputError, match=r"model is toy and toy-spec; .* each server's `model`"):
             open_subject(Options(**sides))
         named = configured(tmp_path, "baseline.model = 'toy'\ncandidate.model = 'toy-spec'", **sides)
         with closing(open_subject(named)) as subject:

@@ -2,7 +2,6 @@
 
 import threading
 from dataclasses import replace
-from importlib.resources import files
 
 import pytest
 import torch
@@ -99,10 +98,14 @@ def test_chain(run, workloads):
     assert result.status == status and words in result.out
 
 
-def test_a_waiver_for_the_oracles_counts_does_not_cover_a_loss_under_graphs(project):
+def test_a_waiver_for_the_oracles_counts_does_not_cover_a_loss_under_graphs(project, tmp_path):
     case = "test_replay_equals_eager[topk=4,batch_size=4]"
-    waivers = files("specparity.harness.clients.sglang") / "waivers.toml"
-    run = ("run", *OUTSIDE, "--dtype=float16", f"--waivers={waivers}", "--fault=lanes-keep-their-history")
+    waiver = (
+        f'[[waiver]]\ncases = "{case}"\nclaim = "are not the oracle\'s"\nreason = "r"\nlink = "https://example.org/1"'
+    )
+    (tmp_path / "known.toml").write_text(f"schema = 1\n{waiver}\n")
+    run = ("run", *OUTSIDE, "--dtype=float16", f"--waivers={tmp_path / 'known.toml'}")
+    run += ("--fault=lanes-keep-their-history",)
     known = project.cli(*run, case)
     assert known.status == 0 and "passes again" not in known.out
     assert "acceptance changed with a setting" in project.cli(*run, "--fault=qo-indptr-stride", case).out

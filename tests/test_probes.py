@@ -22,9 +22,9 @@ from specparity.harness.clients.registry import find_client
 from specparity.harness.core.options import Options
 from specparity.harness.core.protocol import Observation, Run
 from specparity.harness.core.validation import validated
-from specparity.harness.core.verdicts import Failure, Unsupported
+from specparity.harness.core.verdicts import Failure, NotExercised, Unsupported
 from specparity.harness.drivers.served.driver import with_probed
-from specparity.harness.drivers.served.probing import fitted, with_probe
+from specparity.harness.drivers.served.probing import fitted, gap, with_probe
 from specparity.harness.judging.by_oracle import reference_subject
 
 FOLDER = Path(__file__).with_name("traces")
@@ -124,6 +124,24 @@ def test_a_spoiled_trace_fails(judged, name, spoil, words):
         judged(name, spoil)
 
 
+def test_a_trace_that_stops_early_says_so(judged):
+    def drop_the_last_step(records):
+        records.remove([one for one in records if one.get("event") == "decoded" and one["request"] == "r2"][-1])
+
+    whole, cut = (judged("vllm-0.35.0-cpu", spoil).played for spoil in (len, drop_the_last_step))
+    assert (gap(whole.probed, whole), gap(cut.probed, cut)) == ("", "the trace lacks the last steps of a request")
+
+
+def test_kv_of_another_shape_is_not_judged(judged):
+    with pytest.raises(NotExercised, match="layers, heads and head size"):
+        judged(RECORDED[0], lambda records: first(records, "released")["kv"]["draft"].update(shape=[1, 2, -1, 4, 32]))
+
+
+def test_graphs_of_other_kinds_and_other_keys_are_ignored(tmp_path):
+    graphs = (GRAPH | {"tokens": 16}, GRAPH | {"kind": "prefill"})
+    assert len(taken(tmp_path, [{"event": "captured", "graph": graph} for graph in graphs]).events) == 1
+
+
 def test_padding_is_observed(judged):
     assert judged(RECORDED[0], with_graphs).evidence[Evidence.PADDED_VERIFY] == 1
 
@@ -154,6 +172,8 @@ def test_a_trace_may_leave_parts_out(judged, left_out, part):
         ([HEADER, {"event": "problem", "reason": "no such hook"}], "no such hook"),
         ([HEADER, {"event": "decoded", "request": "r"}, ENDED], "is damaged: KeyError"),
         ([HEADER, ENDED | {"kv": {"draft": [1.0]}}], "kv must be"),
+        ([HEADER, ENDED | {"kv": {"other": []}}], "under target or draft"),
+        ([HEADER, {"event": "prefilled", "start": 0, "end": 1, "logits": [[0.0]]}, ENDED], "must be one row"),
         ([HEADER, "text"], "cannot be read"),
         ([HEADER, {"event": "of a later release"}], "wrote no end for a request"),
     ],

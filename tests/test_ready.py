@@ -110,9 +110,12 @@ def test_the_goldens_judge_a_server_and_each_command_starts_once(hosted, project
 
 def test_servers_start_side_by_side_each_with_its_own_log(hosted, project, monkeypatch):
     monkeypatch.setattr("specparity.harness.core.hardware.default_workers", lambda device: 8)
+    (mine := project.root / "out" / "logs" / "candidate-0.35.log").parent.mkdir(parents=True)
+    mine.touch()
     assert (
         hosted("test_alone", SHALLOW, "test_speculation_matches_plain[workload=short]", top="servers = 2").status == 0
     )
+    mine.unlink()
     logs = {log.name: log.read_text().splitlines() for log in (project.root / "out" / "logs").iterdir()}
     starts = {name: [line.split('"')[1] for line in lines if line.startswith("$")] for name, lines in logs.items()}
     assert starts == {"candidate.log": ["eagle,3,1,4"], "candidate-2.log": ["eagle,2,4,6", "none,3,1,1"]}

@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from specparity.engine.trace import (
     DraftTree,
     Event,
     GraphKey,
+    GraphKind,
     Prefilled,
     Released,
     Sealed,
@@ -118,26 +119,41 @@ def _event(record: Record) -> Event | None:
         case "admitted":
             return Admitted(step, request, int(record["known"]), int(record["hit"]))
         case "prefilled":
-            return Prefilled(step, request, int(record["start"]), int(record["end"]), _array(record.get("logits")))
+            logits = _array(record.get("logits"))
+            _must(logits.ndim == 1, "a prefill's logits must be one row")
+            return Prefilled(step, request, int(record["start"]), int(record["end"]), logits)
         case "decoded":
             tokens, parents, path, committed = (
                 tuple(map(int, record[name])) for name in ("tokens", "parents", "path", "committed")
             )
-            if len(parents) != len(tokens) or not (tokens and path and committed):
-                raise ValueError("each token needs a parent, and no list may be empty")
+            _must(tokens and path and committed, "a step's tokens, path and committed tokens may not be empty")
+            _must(len(parents) == len(tokens), "each token needs a parent")
             finite = {name: tuple(rows) for name, rows in record.get("finite", {}).items()}
             tree, logits = DraftTree(tokens, parents, ()), _array(record.get("logits"))
+            _must(not logits.size or logits.shape[:-1] == (len(path),), "logits need a row for each node of the path")
             return Decoded(step, request, int(record["root"]), tree, path, committed, logits, finite)
         case "released":
             kv = {cache: _array(stored) for cache, stored in record.get("kv", {}).items()}
-            if any(array.ndim != 5 or array.shape[1] != 2 for array in kv.values()):
-                raise ValueError("kv must be [layers, 2, positions, heads, head size]")
+            _must(kv.keys() <= {"target", "draft"}, "kv must stand under target or draft")
+            fits = all(array.ndim == 5 and array.shape[1] == 2 for array in kv.values())
+            _must(fits, "kv must be [layers, 2, positions, heads, head size]")
             return Released(step, request, record["reason"], kv, None)
-        case "captured":
-            return Captured(step, GraphKey(**record["graph"]))
+        case "captured" if key := _graph(record["graph"]):
+            return Captured(step, key)
         case "sealed":
             return Sealed(0)
-        case "replayed":
-            key = GraphKey(**record["graph"])
-            return Dispatched(step, GraphKey(key.kind, **record["batch"]) if record.get("batch") else key, key)
+        case "replayed" if key := _graph(record["graph"]):
+            batch = _graph({**record["graph"], **(record.get("batch") or {}), "kind": key.kind})
+            return Dispatched(step, batch or key, key)
     return None
+
+
+def _graph(stored: Record) -> GraphKey | None:
+    """None for a kind that no check knows, such as a prefill's."""
+    known = stored["kind"] in get_args(GraphKind)
+    return GraphKey(stored["kind"], int(stored["size"]), bool(stored["lora"])) if known else None
+
+
+def _must(condition: object, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)

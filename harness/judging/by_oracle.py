@@ -25,6 +25,7 @@ from specparity.harness.faults.planting import planted
 from specparity.harness.oracle import DraftOracle, Oracle, drafter_kind
 from specparity.harness.oracle.architecture import refuse_unreadable
 from specparity.harness.oracle.drafters.inner_mtp import head_weights
+from specparity.harness.oracle.drafting import kind_beside
 from specparity.harness.oracle.transformers_target import refuse_unknown
 from specparity.harness.prompts import FolderTokenizer, text_prompts
 from specparity.harness.prompts.groups import TextPrompts
@@ -143,9 +144,9 @@ def reference_subject(options: Options, *, already_planted: bool = False) -> Ora
 def served_subject(config: ServersConfig) -> OracleSubject:
     """A server on the bundled models, or with `--oracle` on the checkpoints of `--model` and `--draft`."""
     options, folders = config.options, FamilyFolders(config.family) if config.family else _folders(config.options)
-    if folders.draft:
-        config = replace(config, settings=replace(config.settings, drafter=drafter_kind(folders.draft)))
     target = Oracle(folders.of_target(config.settings))  # It refuses a model before a server is started for it.
+    if folders.draft:
+        config = replace(config, settings=replace(config.settings, drafter=kind_beside(target.target, folders.draft)))
     models = EngineInfo(config.engine, "", options.model or "bundled", frozenset(), None, target.eos_tokens)
     pool = ServerPool(config, baseline_optional=True)
     with ExitStack() as undo:

@@ -43,12 +43,12 @@ class Narrowed:
     @property
     def summary(self) -> str:
         caveat = "" if self.finished else "; time ran out, so it may need less"
-        return f"narrowed: {needs(self.trial)} ({counted(self.runs, 'run')}{caveat})"
+        return f"narrowed: {what_it_needs(self.trial)} ({counted(self.runs, 'run')}{caveat})"
 
     @property
     def note(self) -> str:
         """The line that goes into the replay file."""
-        return str(self.error).partition("\n")[0] + f"; {needs(self.trial)}"
+        return str(self.error).partition("\n")[0] + f"; {what_it_needs(self.trial)}"
 
 
 def _failure(trial: Trial, play: Play) -> Exception | None:
@@ -176,7 +176,7 @@ def _settings_left(settings: Settings) -> Iterator[str]:
             yield name if value is True else f"{name}={value}"
 
 
-def needs(trial: Trial) -> str:
+def what_it_needs(trial: Trial) -> str:
     """What the trial still holds, in words such as "needs graphs, topk > 1 and two requests"."""
     events, requests = trial.scenario.events, trial.scenario.requests
     parts = list(_settings_left(trial.settings))

@@ -17,6 +17,7 @@ from specparity.engine.trace import DraftTree
 from specparity.harness.oracle import drafters
 from specparity.harness.oracle.checkpoint import CheckpointConfig, Weights
 from specparity.harness.oracle.drafters.base import SPECULATORS_TYPES, Drafter, DraftPass, usual_name
+from specparity.harness.oracle.drafters.inner_mtp import head_weights
 from specparity.harness.oracle.memo import Memo
 from specparity.harness.oracle.target import Routing, Target, frozen
 from specparity.harness.oracle.tree import SPARE_NODES, NearTieBuilder, Proposal, TreeBuilder
@@ -49,6 +50,12 @@ def drafter_kind(folder: Path) -> str:
     if best.marker in weights:  # A head in an unsupported layout must not be taken for a damaged one later.
         best.check_layout(config)
     return best.kind
+
+
+def kind_beside(target: Target, folder: Path) -> str:
+    """As `drafter_kind`. A target that is named as its own drafter means its MTP head, if it has one."""
+    inside = folder == target.decoder.weights.folder and head_weights(target.decoder).stored
+    return "mtp" if inside else drafter_kind(folder)
 
 
 class DraftOracle:

@@ -80,6 +80,10 @@ def _refuse_for_transformers(config: CheckpointConfig) -> None:
     quantization = config.section("quantization_config")
     quantization.only("quant_method", *_DEQUANTIZED)
     config.check(not quantization.values or quantization.get("quant_method"), "quantization_config", "names no method")
+    for rope in map(text_section(config).section, ("rope_scaling", "rope_parameters")):
+        for key in ("rope_type", "type"):
+            fixed = rope.get(key) not in ("longrope", "su", "dynamic")
+            rope.check(fixed, key, "is not supported: transformers scales it by each pass's length, unlike the engines")
     text_section(config).size("num_hidden_layers", 1, most=MAX_LAYERS)
     transformers = library(f"{config.path}: model_type={kind!r:.80} with these settings")
     known = import_module("transformers.models.auto.modeling_auto").MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -209,11 +213,19 @@ class TransformersModel:
             return list(map(tuple, model.generate(padded, attention_mask=mask.long())[:, longest:].tolist()))
 
 
-def stacked(caches: LayerCaches) -> Tensor | None:
-    """As `TargetPass.kv`."""
-    if len({tensor.shape for pair in caches.values() for tensor in pair}) != 1:
+def stacked(caches: LayerCaches, config: Any) -> Tensor | None:
+    """As `TargetPass.kv`. Under latent attention, K and V are the halves of the one vector that engines cache."""
+    pairs: list[Sequence[Tensor]] = list(caches.values())
+    if getattr(config, "kv_lora_rank", None):
+        if any(keys.shape[1::2] != (1, config.kv_lora_rank) for keys, _ in pairs):
+            return None  # Older releases of transformers cache the expanded keys and values.
+        # transformers sorts the rotary channels into evens and odds, and the engines leave them interleaved.
+        sorts = getattr(config, "rope_interleave", False)
+        turned = (torch.stack(rotary.chunk(2, -1), -1).flatten(-2) if sorts else rotary for _, rotary in pairs)
+        pairs = [torch.cat((pair[0], rotary), -1).chunk(2, -1) for pair, rotary in zip(pairs, turned, strict=True)]
+    if len({tensor.shape for pair in pairs for tensor in pair}) != 1:
         return None
-    return torch.stack([torch.cat(pair) for pair in caches.values()]).transpose(2, 3)
+    return torch.stack([torch.cat(tuple(pair)) for pair in pairs]).transpose(2, 3)
 
 
 class TransformersTarget(Target):
@@ -227,7 +239,9 @@ class TransformersTarget(Target):
         self._refuse(adapter)
         states, caches = self.decoder.last_read(tokens)
         size = sum(tensor.nbytes for pair in caches.values() for tensor in pair)
-        return TargetPass(states, lambda: stacked(caches), Router(len(tokens), 0, (), states[0]), size)
+        return TargetPass(
+            states, lambda: stacked(caches, self.decoder.config), Router(len(tokens), 0, (), states[0]), size
+        )
 
     def decode(self, prompt: Tokens, adapter: str | None) -> Generator[Tensor, int, None]:
         self._refuse(adapter)

@@ -210,8 +210,8 @@ class SchedulerProbe:
                 self.hook(module, "release_kv_cache", self.release)
         self.writer.pause_during_captures()
         if scheduler.tp_size == 1 and not scheduler.enable_unified_memory:
-            pools = {name: runner.token_to_kv_pool for name, runner in runners.items()}
-            self.caches = {name: pool for name, pool in pools.items() if _is_plain(pool)}
+            found = {name: _buffers(runner.token_to_kv_pool) for name, runner in runners.items()}
+            self.caches = {name: halves for name, halves in found.items() if halves}
         logits = scheduler.model_config.vocab_size <= MAX_VOCAB
         parts = {"trees": True, "logits": logits, "kv": self.caches, "graphs": self.graphs}
         self.writer.start([part for part, there in parts.items() if there])
@@ -310,7 +310,7 @@ class SchedulerProbe:
         ending, stream = req.finished_reason or req.to_finish, self.step.stream
         reason = "preempted" if ending is None else "aborted" if type(ending).__name__ == "FINISH_ABORT" else "finished"
         length = min(req.kv.kv_committed_len, _known(req) - 1)
-        size = length * sum(2 * len(pool.k_buffer) * pool.k_buffer[0][0].nbytes for pool in self.caches.values())
+        size = length * sum(2 * len(keys) * keys[0][0].nbytes for keys, _ in self.caches.values())
         # The slots are noted here, as the release may rewrite them. They are read on the stream of the forward passes:
         # after the passes that wrote them, and before any that reuses them. Its next pass makes the same wait anyway.
         table = self.scheduler.req_to_token_pool.req_to_token
@@ -319,7 +319,7 @@ class SchedulerProbe:
             stream.wait_stream(torch.cuda.current_stream())
             slots.record_stream(stream)
         with torch.cuda.stream(stream):
-            copies = {name: _gather(pool, slots) for name, pool in self.caches.items() if size <= MAX_KV_BYTES}
+            copies = {name: _gather(halves, slots) for name, halves in self.caches.items() if size <= MAX_KV_BYTES}
         about = {"event": "released", "step": self.step.number, "request": req.rid, "reason": reason}
         self.writer.put(lambda kv: [about | {"kv": {name: _encoded(kv[name]) for name in kv}}], copies, stream)
 
@@ -332,16 +332,24 @@ def _known(req: Any) -> int:
     return len(req.origin_input_ids) + len(req.output_ids)
 
 
-def _is_plain(pool: Any) -> bool:
-    """Whether every layer keeps unquantized keys and values as [slots, kv_heads, head_dim]."""
-    if type(pool).__name__ != "MHATokenToKVPool" or pool.kv_cache_layout != "nhd":
-        return False
-    return pool.head_dim == pool.v_head_dim and pool.k_buffer[0].dtype in (torch.float32, torch.float16, torch.bfloat16)
+def _buffers(pool: Any) -> list[Any]:
+    """The keys and the values of each layer, as [slots, kv_heads, head_dim]. Empty unless the pool is that plain."""
+    if type(pool).__name__ == "HybridLinearKVPool":
+        pool = pool.full_kv_pool
+    if type(pool).__name__ == "MLATokenToKVPool":  # One vector a position, whose halves stand for K and V.
+        halves = list(zip(*(layer.chunk(2, -1) for layer in pool.kv_buffer), strict=True))
+    elif (
+        type(pool).__name__ == "MHATokenToKVPool" and pool.kv_cache_layout == "nhd" and pool.head_dim == pool.v_head_dim
+    ):
+        halves = [pool.k_buffer, pool.v_buffer]
+    else:
+        return []
+    return halves if halves[0][0].dtype in (torch.float32, torch.float16, torch.bfloat16) else []
 
 
-def _gather(pool: Any, slots: torch.Tensor) -> torch.Tensor:
-    halves = [torch.stack([layer.index_select(0, slots) for layer in half]) for half in (pool.k_buffer, pool.v_buffer)]
-    return _to_host(torch.stack(halves, dim=1))
+def _gather(halves: list[Any], slots: torch.Tensor) -> torch.Tensor:
+    stacks = [torch.stack([layer.index_select(0, slots) for layer in half]) for half in halves]
+    return _to_host(torch.stack(stacks, dim=1))
 
 
 def _to_host(tensor: torch.Tensor) -> torch.Tensor:

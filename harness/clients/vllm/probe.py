@@ -30,6 +30,8 @@ Release = Callable[[str], Iterable[Record]]
 MAX_VOCAB = 4096
 MAX_KV_BYTES = 64 << 20
 METHODS = ("eagle", "eagle3", "draft_model", "mtp")
+BLOCK_METHODS = ("dflash", "dspark")
+"""Of these the probe sees the drafts as the target verifies them, and nothing of the drafter's own passes."""
 RUNNER = "vllm.v1.worker.gpu.model_runner"
 RUNNER_NEEDS = """
     execute_model sample sample_tokens capture_model _set_active_loras model_state.compute_sample_logits vocab_size
@@ -138,9 +140,12 @@ class Layer:
     name: str
     group: int
     cpu_layout: bool
+    latent: bool
 
     def unpaged(self, blocks: torch.Tensor) -> torch.Tensor:
         """From [blocks, kv_heads, block_size, 2 * head_dim] to [2, positions, kv_heads, head_dim]."""
+        if self.latent:  # One vector a position, whose halves stand for K and V.
+            return blocks.reshape(-1, 1, 2, blocks.shape[-1] // 2).permute(2, 0, 1, 3)
         if self.cpu_layout:
             count, heads, size, width = blocks.shape
             keys, values = blocks.view(count, heads, 2, size, width // 2).unbind(2)
@@ -160,18 +165,21 @@ def readable_caches(runner: Any) -> dict[str, list[Layer]]:
     caches: dict[str, list[Layer]] = {}
     shapes: dict[str, set[tuple[int, int] | None]] = {}
     for name, module in runner.compilation_config.static_forward_context.items():  # In the order of the layers.
-        if name not in group_of:
+        if name not in group_of or not hasattr(module, "impl"):  # A recurrent layer has no KV.
             continue
         group, pool = groups[group_of[name]], runner.kv_caches_by_layer[name]
         cpu_layout = getattr(module, "isa", None) in CPU_KERNELS
+        latent = type(module).__name__ == "MLAAttention"
+        known = cpu_layout or type(module.impl).__name__ in PLAIN_BACKENDS
+        paged = (module.num_kv_heads, group.block_size, 2 * module.head_size)
         plain = (
-            (cpu_layout or type(getattr(module, "impl", None)).__name__ in PLAIN_BACKENDS)
+            (pool[0].numel() == group.block_size * module.head_size if latent else known and pool.shape[1:] == paged)
             and not group.sliding_window_reach
             and pool.dtype in (torch.float32, torch.float16, torch.bfloat16)
-            and pool.shape[1:] == (module.num_kv_heads, group.block_size, 2 * module.head_size)
+            and not (name in drafts and runner.speculative_config.method in BLOCK_METHODS)
         )
         cache = "draft" if name in drafts else "target"
-        caches.setdefault(cache, []).append(Layer(name, group_of[name], cpu_layout))
+        caches.setdefault(cache, []).append(Layer(name, group_of[name], cpu_layout, latent))
         shapes.setdefault(cache, set()).add((module.num_kv_heads, module.head_size) if plain else None)
     return {cache: layers for cache, layers in caches.items() if len(shapes[cache]) == 1 and None not in shapes[cache]}
 
@@ -222,8 +230,9 @@ class RunnerProbe:
     """Follows one model runner. It is made once the KV cache exists, and so misses the captures that size it."""
 
     def __init__(self, trace: TraceWriter, runner: Any) -> None:
-        self.trace, self.runner, self.drafter = trace, runner, runner.speculator
-        self.extra_rows = int(bool(self.drafter) and runner.speculative_config.method == "draft_model")
+        method = runner.speculative_config and runner.speculative_config.method
+        self.trace, self.runner, self.drafter = trace, runner, runner.speculator if method in METHODS else None
+        self.extra_rows = int(method == "draft_model")
         self.caches = readable_caches(runner)
         self.serving, self.step = False, 0
         self.batch: Record | None = None
@@ -353,7 +362,7 @@ class RunnerProbe:
         managers.capture = watched
 
     def on_shape(self, manager: Any, shape: Any) -> None:
-        kinds = {self.runner.cudagraph_manager: "verify" if self.drafter else "decode"}
+        kinds = {self.runner.cudagraph_manager: "verify" if self.runner.speculator else "decode"}
         if self.drafter:
             kinds[self.drafter.prefill_cudagraph_manager] = "draft_extend"
             kinds[self.drafter.decode_cudagraph_manager] = "draft"
@@ -397,11 +406,11 @@ def check_fit(runner: Any) -> None:
         raise Unfit("rank 0 does not sample the whole batch under pipeline, prefill-context or sampling parallelism")
     require(runner, RUNNER_NEEDS)
     if speculation := runner.speculative_config:
-        if speculation.method not in METHODS:
-            raise Unfit(f"the probe knows the methods {', '.join(METHODS)}, and not {speculation.method}")
+        if speculation.method not in (known := METHODS + BLOCK_METHODS):
+            raise Unfit(f"the probe knows the methods {', '.join(known)}, and not {speculation.method}")
         if speculation.enable_adaptive_verification:
             raise Unfit("the probe cannot follow adaptive verification, which divides the drafts on the device")
-        require(runner.speculator, DRAFTER_NEEDS)
+        require(runner.speculator, DRAFTER_NEEDS if speculation.method in METHODS else "draft_attn_layer_names")
 
 
 def watch_worker(trace: TraceWriter, worker: Any) -> None:

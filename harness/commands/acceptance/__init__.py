@@ -47,6 +47,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         help="an engine's count may differ where the tree's margin is this small (default: by its precision)",
     )
+    parser.add_argument(
+        "--head-convention",
+        action="append",
+        default=[],
+        choices=("blank_first_embedding", "query_before_root"),
+        help="with --tokens: how the engine runs the head, which a server says itself; repeats",
+    )
     parser.add_argument("--device", choices=DEVICES, default="cpu", help="where the engine and the oracle compute")
     parser.add_argument("--report", type=Path, metavar="DIR", help="write acceptance.json and tokens.jsonl there")
 
@@ -78,6 +85,7 @@ def main(args: argparse.Namespace) -> int:
         chat_template=not args.no_chat_template,
         noise=args.noise,
         device=args.device,
+        head_conventions=frozenset(args.head_convention),
     )
     if args.report:
         prepare_folder(args.report, args.tokens or args.recording or args.prompts)

@@ -23,10 +23,11 @@ from specparity.harness.commands.acceptance.serving import ask_server
 from specparity.harness.core.checkpoints import locate_named
 from specparity.harness.core.options import Options
 from specparity.harness.core.tolerance import precision_named
-from specparity.harness.oracle import DraftOracle, Oracle, drafter_kind
+from specparity.harness.oracle import DraftOracle, Oracle
 from specparity.harness.oracle.acceptance import Continuation
 from specparity.harness.oracle.checkpoint import CheckpointConfig
-from specparity.harness.oracle.drafters.inner_mtp import HEAD_COUNTS
+from specparity.harness.oracle.drafters.inner_mtp import HEAD_COUNTS, refuse_unreadable_head
+from specparity.harness.oracle.drafting import kind_beside
 from specparity.harness.oracle.target import OwnTarget
 from specparity.harness.oracle.transformers_target import (
     TransformersModel,
@@ -61,6 +62,7 @@ class AcceptanceJob:
     noise: float | None
     """None takes it from the engine's precision."""
     device: str
+    head_conventions: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         insist(self.max_new_tokens >= 2, "--max-new-tokens must be 2 or more: prefill gives the first and is no step")
@@ -108,7 +110,7 @@ def run(job: AcceptanceJob, progress: OnStatus) -> AcceptanceResult:
     dtype, oracle = "float32", Oracle(target, "float32", device=job.device)
     if isinstance(oracle.target, OwnTarget) and oracle.target.decoder.weights.size() <= SMALL_MODEL_BYTES:
         dtype, oracle = "float64", Oracle(target, "float64", device=job.device)
-    kind = "mtp" if job.draft is None else drafter_kind(draft) if draft else "ngram"
+    kind = "mtp" if job.draft is None else kind_beside(oracle.target, draft) if draft else "ngram"
     drafter, shapes = oracle.drafter(kind, draft), job.shapes(kind)
     if job.server:
         source = _served(job, job.server, kind, oracle, drafter, progress)
@@ -121,7 +123,7 @@ def run(job: AcceptanceJob, progress: OnStatus) -> AcceptanceResult:
         source = _given(job.tokens, read_continuations(job.tokens), oracle, drafter, shapes, NEAR_TIE)
     else:
         source = _generated(job, oracle, drafter, shapes, progress)
-    drafter = oracle.drafter(kind, draft, source.conventions)
+    drafter = oracle.drafter(kind, draft, source.conventions | job.head_conventions)
     noise, requests = source.noise if job.noise is None else job.noise, []
     for counted in count(oracle, drafter, source.shapes, source.continuations, noise):
         requests.append(counted)
@@ -151,6 +153,8 @@ def _vet_target(path: Path, needs_head: bool) -> None:
         # Qwen3-Next ships a head and does not say so.
         stated = config.get("model_type") == "qwen3_next" or any(map(text_section(config).get, HEAD_COUNTS))
         insist(stated or not needs_head, f"{path} states no MTP head, so name a drafter with --draft")
+        if needs_head:
+            refuse_unreadable_head(config)
 
 
 def _generated(

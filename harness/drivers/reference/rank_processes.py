@@ -132,7 +132,7 @@ def _play(driver: ReferenceDriver, order: Order, wait: timedelta) -> Reply:
         ranks.world.handles.clear()  # with the last reference go the sockets, which frees any rank that still waits
 
 
-def serve(index: int, first_rank: int, pipes: list[Connection], folder: Path) -> None:
+def _work_as_a_rank(index: int, first_rank: int, pipes: list[Connection], folder: Path) -> None:
     rank, driver = first_rank + index, cache(ReferenceDriver)
     _move_in(folder, rank)
     while True:
@@ -162,10 +162,10 @@ class RankPool:
         if (missing := count - len(self.processes)) <= 0:
             return
         # One server imports torch and forks every rank, also those that replace the dead.
-        multiprocessing.set_forkserver_preload([serve.__module__])
+        multiprocessing.set_forkserver_preload([_work_as_a_rank.__module__])
         ours, theirs = zip(*(multiprocessing.Pipe() for _ in range(missing)), strict=True)
         args = len(self.processes), theirs, self._folder
-        context = start_processes(serve, args, missing, join=False, daemon=True, start_method="forkserver")  # type: ignore[no-untyped-call]
+        context = start_processes(_work_as_a_rank, args, missing, join=False, daemon=True, start_method="forkserver")  # type: ignore[no-untyped-call]
         self.processes += context.processes
         self._pipes += ours
         for pipe in theirs:

@@ -10,7 +10,7 @@ from specparity.engine.errors import insist
 from specparity.engine.requests import Output
 from specparity.engine.scenario import Abort, Evict, LoadAdapter, Scenario, Submit, Wait
 from specparity.engine.settings import OWN_DRAFTER, Settings
-from specparity.engine.trace import Admitted, Captured, Dispatched, Trace
+from specparity.engine.trace import Captured, Dispatched, Trace
 from specparity.harness.clients.calls import Call, Refused, fresh_cache
 from specparity.harness.clients.checked import CheckedClient
 from specparity.harness.clients.client import Client, Passes
@@ -21,7 +21,7 @@ from specparity.harness.core.features import EngineInfo, Feature, check_offered,
 from specparity.harness.core.protocol import Run
 from specparity.harness.core.verdicts import EngineError, NotExercised, Unsupported
 from specparity.harness.drivers.served.pool import ServerPool
-from specparity.harness.drivers.served.probing import fitted
+from specparity.harness.drivers.served.probing import fitted, gap, within_vocabulary
 
 _SET_BY_FLAGS = {Feature.TREES: "topk", Feature.GRAPHS: "graphs", Feature.LORA: "max_loras"}
 _KNOWN_ONCE_UP = (
@@ -114,18 +114,16 @@ class ServedDriver:
         run = play(checked, settings, scenario, names)
         run = replace(run, settings=effective, asked=settings, acceptance_settings=checked.acceptance_settings())
         run = replace(run, counters=counters(run, before, checked.passes()))
-        return _with_trace(checked, run, names) if config.probe else run
+        return _with_trace(checked, run, names, self._info.vocab_size or 0) if config.probe else run
 
 
-def _with_trace(checked: CheckedClient, run: Run, names: Mapping[str, str]) -> Run:
+def _with_trace(checked: CheckedClient, run: Run, names: Mapping[str, str], vocab_size: int) -> Run:
     answered = [sent for sent, id in names.items() if run.outputs[id].finish_reason != "abort"]
     try:
-        trace = fitted(checked.trace(answered), run, names)
+        trace = within_vocabulary(fitted(checked.trace(answered), run, names), vocab_size)
     except Unsupported as reason:
         return replace(run, unprobed=str(reason))
-    if answered and not any(trace.of(Admitted)):
-        return replace(with_probed(run, trace), unprobed="the trace names none of the requests by their `Call.id`")
-    return with_probed(run, trace)
+    return replace(with_probed(run, trace), unprobed=gap(trace, run))
 
 
 def with_probed(run: Run, trace: Trace) -> Run:

@@ -159,8 +159,8 @@ def _log_folder(config: ServersConfig) -> Path | None:
     folder = config.options.logs or Path(tempfile.mkdtemp(prefix="specparity-logs-"))
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for log in (folder / "baseline.log", folder / "candidate.log", *folder.glob("candidate-[0-9]*.log")):
-            log.unlink(missing_ok=True)
+        for name in ("baseline", "candidate", *(f"candidate-{slot}" for slot in range(2, config.servers + 1))):
+            (folder / f"{name}.log").unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"logs cannot be kept in {folder}: {error.strerror}") from error
     return folder

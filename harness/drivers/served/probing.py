@@ -10,6 +10,7 @@ import numpy as np
 
 from specparity.engine.trace import Admitted, Captured, Decoded, Dispatched, Event, Prefilled, Released, Sealed, Trace
 from specparity.harness.core.protocol import Run
+from specparity.harness.core.verdicts import Unsupported
 
 _OF_A_REQUEST = (Admitted, Prefilled, Decoded, Released)
 
@@ -56,6 +57,31 @@ def fitted(trace: Trace, run: Run, names: Mapping[str, str]) -> Trace:
         events += _that_counted(history, len(request.prompt) + len(output.tokens))
     shifted = (replace(event, step=event.step - min(steps) + 1) for event in events)
     return Trace([*(replace(event, step=0) for event in start_up), *shifted])
+
+
+def within_vocabulary(trace: Trace, size: int) -> Trace:
+    """Without the columns with which an engine pads its logits."""
+    events: list[Event] = []
+    for event in trace.events:
+        if isinstance(event, Prefilled | Decoded) and event.logits.size:
+            if (width := event.logits.shape[-1]) < size:
+                raise Unsupported(f"the trace has {width} logits a row, and the vocabulary {size} tokens")
+            event = replace(event, logits=event.logits[..., :size])
+        events.append(event)
+    return Trace(events)
+
+
+def gap(trace: Trace, run: Run) -> str:
+    """Why the trace does not cover every token of the answered requests, if it does not."""
+    reached = {event.request: event.end for event in trace.of(Prefilled)}
+    for event in trace.of(Decoded):
+        reached[event.request] = max(reached.get(event.request, 0), event.root + len(event.tokens))
+    for request in (one for one in run.scenario.requests if run.outputs[one.id].finish_reason != "abort"):
+        if request.id not in reached:
+            return "the trace does not name every request by its `Call.id`"
+        if reached[request.id] < len(request.prompt) + len(run.outputs[request.id].tokens) - 1:
+            return "the trace lacks the last steps of a request"
+    return ""
 
 
 def _that_counted(history: list[Admitted | Prefilled | Decoded | Released], length: int) -> Iterator[Event]:

@@ -42,6 +42,15 @@ def head_weights(target: TargetModel) -> Weights:
     return weights
 
 
+def refuse_unreadable_head(config: CheckpointConfig) -> None:
+    """Refuses from the target's config.json alone."""
+    text = text_section(config)
+    for name in HEAD_COUNTS:
+        text.only(name, 1)
+    config.check(not config.get("quantization_config"), "quantization_config", "is not supported for an MTP head")
+    text.check(not text.get("index_topk"), "index_topk", "is not supported: no MTP head with sparse attention is read")
+
+
 def bookkeeper(target: TargetModel, weights: Weights) -> Decoder:
     """A `Decoder` without layers, which only keeps positions and masks for a head that runs on other code."""
     sizes = target.arch
@@ -81,8 +90,7 @@ class InnerMtp(Autoregressive):
             raise InputError(
                 f"{folder} holds no MTP head in a layout that the oracle reads; name a drafter with --draft"
             )
-        for name in HEAD_COUNTS:
-            text_section(config).only(name, 1)
+        refuse_unreadable_head(config)
         appended = not any(one.name.startswith("mtp.") for one in weights.stored.values())
         head = cls(bookkeeper(target, weights), target, (-1,), appended)
         weights.expect("an MTP head of this target", head._stored_shapes(), {})
@@ -143,4 +151,4 @@ class InnerMtp(Autoregressive):
         return normed
 
     def kv(self, context: Context) -> Tensor | None:
-        return stacked(context.cache)
+        return stacked(context.cache, self.target.config)
