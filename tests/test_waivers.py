@@ -41,6 +41,11 @@ def test_a_claim_keeps_other_failures_red(project, claim, status):
     assert run(project, f'{WAIVER}claim = "{claim}"', "test_stop").status == status
 
 
+def test_a_claim_that_only_looks_right_is_shown_as_typed(project):
+    result = run(project, f'{WAIVER}claim = "after the\xa0stop"', "test_stop")
+    assert result.status == 1 and r"its waiver is for another claim: 'after the\xa0stop'" in result.out
+
+
 def test_a_case_that_was_not_exercised_cannot_be_waived(project):
     assert run(project, WAIVER.replace("test_stop", "*")).status == 3
 

@@ -75,5 +75,7 @@ def waive(case: Case, waivers: Sequence[Waiver], today: date) -> Case:
     for waiver in fitting:
         if waiver.expires is None or today <= waiver.expires:
             return replace(case, verdict=Verdict.WAIVED, waiver=str(waiver))
-    expired = "".join(f"\nits waiver has expired: {waiver}" for waiver in fitting)
-    return replace(case, detail=(case.detail or "") + expired)
+    notes = [f"\nits waiver has expired: {waiver}" for waiver in fitting]
+    # Escaped, because a pasted curly quote or no-break space looks like the plain one.
+    notes = notes or [f"\nits waiver is for another claim: {waiver.claim!a}" for waiver in waivers]
+    return replace(case, detail=(case.detail or "") + "".join(notes))
