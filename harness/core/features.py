@@ -11,6 +11,9 @@ from specparity.engine.scenario import Abort, Evict, LoadAdapter, Scenario
 from specparity.engine.settings import Settings
 from specparity.harness.core.verdicts import Unsupported
 
+BLANK_FIRST_EMBEDDING, QUERY_BEFORE_ROOT = "blank_first_embedding", "query_before_root"
+"""The values of `EngineInfo.head_conventions`."""
+
 
 class Feature(StrEnum):
     """Something that an engine can do or show. A case that needs one which the engine lacks is `unsupported`."""

@@ -176,8 +176,12 @@ def _layer_types(config: CheckpointConfig) -> tuple[str, ...]:
     return tuple(types)
 
 
+def _rope(config: CheckpointConfig) -> CheckpointConfig:
+    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+
+
 def _frequencies(config: CheckpointConfig, head_dim: int) -> tuple[float, ...]:
-    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    rope = _rope(config)
     key = "rope_type" if rope.get("rope_type") else "type"
     rope.only(key, *_SCALINGS)
     rope.only("partial_rotary_factor", 1)
@@ -198,7 +202,7 @@ def _frequencies(config: CheckpointConfig, head_dim: int) -> tuple[float, ...]:
 
 def own_code_reads(config: CheckpointConfig) -> bool:
     """Whether a model has only maths that `Decoder` does. Any other is left to transformers."""
-    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    rope = _rope(config)
     return str(config.get("model_type")).startswith("specparity") or (
         config.get("model_type") in (None, *MODEL_TYPES)
         and not config.get("quantization_config")

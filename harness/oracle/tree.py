@@ -51,9 +51,10 @@ class TreeBuilder:
         """Chooses the `topk` nodes of a level that get children."""
         beam = self._best(level, topk, self._prefer_expanded)
         self._expanded += beam
-        rival = max((self._scores[path] for path in level if path not in beam), default=-math.inf)
-        close = {path for path in beam if self._scores[path] - rival <= self.tolerance}
-        self._narrow |= close - self._prefer_expanded if self.tolerance else set()
+        if self.tolerance:
+            rival = max((self._scores[path] for path in level if path not in beam), default=-math.inf)
+            close = {path for path in beam if self._scores[path] - rival <= self.tolerance}
+            self._narrow |= close - self._prefer_expanded
         return beam
 
     def chained(self, level: list[Tokens]) -> Tokens:

@@ -44,9 +44,11 @@ def _with_beam(tree: DraftTree) -> DraftTree:
 
 def _follows_another_beam(actual: DraftTree, proposal: Proposal) -> bool:
     """Whether a probe's tree lacks only children of nodes that narrowly made the oracle's beam."""
+    if actual.scores or len(actual.paths) != len(proposal.tree.paths):
+        return False
     missing = set(proposal.tree.paths) - set(actual.paths)
-    doubtful = [any(path[:depth] in proposal.narrowly_expanded for depth in range(len(path))) for path in missing]
-    return not actual.scores and len(actual.paths) == len(proposal.tree.paths) and bool(missing) and all(doubtful)
+    doubtful = (any(path[:depth] in proposal.narrowly_expanded for depth in range(len(path))) for path in missing)
+    return bool(missing) and all(doubtful)
 
 
 def expected_trees(run: JudgedRun, story: RequestStory, admission: Admission) -> list[tuple[Decoded, DraftTree]]:

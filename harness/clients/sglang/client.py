@@ -12,7 +12,7 @@ from specparity.harness.clients.client import WHOLE_CACHES, Client, Connection, 
 from specparity.harness.clients.openai.client import comparable_text, tokenizer_folder
 from specparity.harness.clients.parameters import passed_on
 from specparity.harness.clients.web import Web, counter_total
-from specparity.harness.core.features import EngineInfo, Feature
+from specparity.harness.core.features import QUERY_BEFORE_ROOT, EngineInfo, Feature
 from specparity.harness.core.verdicts import EngineError, Unsupported
 from specparity.harness.prompts import FolderTokenizer
 
@@ -103,7 +103,7 @@ class SGLangClient(Client):
             identity={"model": PurePath(server["model_path"]).name.lower()},
             context=server["max_req_input_len"],
             device=server["device"],
-            head_conventions=frozenset({"query_before_root"}),
+            head_conventions=frozenset({QUERY_BEFORE_ROOT}),
         )
 
     def tokenizer(self) -> FolderTokenizer:

@@ -15,7 +15,7 @@ from specparity.harness.clients.calls import Call, Refused
 from specparity.harness.clients.client import WHOLE_CACHES, Connection, Passes, not_neutral
 from specparity.harness.clients.openai.client import OpenAIClient, tokenizer_folder
 from specparity.harness.clients.web import counter_total
-from specparity.harness.core.features import EngineInfo, Feature
+from specparity.harness.core.features import BLANK_FIRST_EMBEDDING, QUERY_BEFORE_ROOT, EngineInfo, Feature
 
 BUNDLED_DRAFTERS: dict[str, tuple[str, dict[str, Any] | None]] = {
     "eagle": ("eagle", {"architectures": ["LlamaForCausalLM"]}),
@@ -68,7 +68,7 @@ class VllmClient(OpenAIClient):
         version = self._web.get("/version")["version"]
         device = self._config["device_config"]["device"] if self._config else None
         hints = {**info.hints, **_HINTS}
-        info = replace(info, head_conventions=frozenset({"blank_first_embedding", "query_before_root"}))
+        info = replace(info, head_conventions=frozenset({BLANK_FIRST_EMBEDDING, QUERY_BEFORE_ROOT}))
         return replace(info, name="vllm", version=version, precision=precision, hints=hints, device=device)
 
     def generate(self, call: Call) -> Output:

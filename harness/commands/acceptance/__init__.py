@@ -7,6 +7,7 @@ from pathlib import Path
 
 from specparity.engine.errors import insist
 from specparity.engine.settings import DEVICES
+from specparity.harness.core.features import BLANK_FIRST_EMBEDDING, QUERY_BEFORE_ROOT
 from specparity.harness.core.options import Options
 from specparity.harness.core.text import one_line
 from specparity.harness.core.verdicts import EngineError, NotExercised, Status, Unsupported
@@ -51,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--head-convention",
         action="append",
         default=[],
-        choices=("blank_first_embedding", "query_before_root"),
+        choices=(BLANK_FIRST_EMBEDDING, QUERY_BEFORE_ROOT),
         help="with --tokens: how the engine runs the head, which a server says itself; repeats",
     )
     parser.add_argument("--device", choices=DEVICES, default="cpu", help="where the engine and the oracle compute")

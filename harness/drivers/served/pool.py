@@ -119,8 +119,9 @@ class ServerPool:
             self._turns.pop(endpoint, None)
         if len(self._slots) > 1:
             results([started(endpoint.stop) for endpoint in endpoints])
-        for endpoint in endpoints:
-            endpoint.stop()
+        else:
+            for endpoint in endpoints:
+                endpoint.stop()
 
     def _baseline_from(self, candidate: CheckedClient) -> CheckedClient:
         client = candidate.while_loading(candidate.client.without_speculation)

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
+from specparity.engine.requests import Request
 from specparity.engine.trace import Admitted, Captured, Decoded, Dispatched, Event, Prefilled, Released, Sealed, Trace
 from specparity.harness.core.protocol import Run
 from specparity.harness.core.verdicts import Unsupported
@@ -44,18 +43,19 @@ def fitted(trace: Trace, run: Run, names: Mapping[str, str]) -> Trace:
         if isinstance(one, _OF_A_REQUEST) and one.request in names
     ]
     steps = [event.step for event in own] or [1]
+    first, last = min(steps), max(steps)
     start_up = [
         one
         for one in trace.events
         if isinstance(one, Captured | Sealed) or (isinstance(one, Dispatched) and not one.step)
     ]
-    events: list[Event] = [one for one in trace.of(Dispatched) if min(steps) <= one.step <= max(steps)]
-    for request in (one for one in run.scenario.requests if run.outputs[one.id].finish_reason != "abort"):
+    events: list[Event] = [one for one in trace.of(Dispatched) if first <= one.step <= last]
+    for request in _answered(run):
         output, history = run.outputs[request.id], [event for event in own if event.request == request.id]
         if history and not isinstance(history[0], Admitted):
             history.insert(0, Admitted(history[0].step, request.id, len(request.prompt), output.cached_tokens or 0))
         events += _that_counted(history, len(request.prompt) + len(output.tokens))
-    shifted = (replace(event, step=event.step - min(steps) + 1) for event in events)
+    shifted = (replace(event, step=event.step - first + 1) for event in events)
     return Trace([*(replace(event, step=0) for event in start_up), *shifted])
 
 
@@ -76,12 +76,16 @@ def gap(trace: Trace, run: Run) -> str:
     reached = {event.request: event.end for event in trace.of(Prefilled)}
     for event in trace.of(Decoded):
         reached[event.request] = max(reached.get(event.request, 0), event.root + len(event.tokens))
-    for request in (one for one in run.scenario.requests if run.outputs[one.id].finish_reason != "abort"):
+    for request in _answered(run):
         if request.id not in reached:
             return "the trace does not name every request by its `Call.id`"
         if reached[request.id] < len(request.prompt) + len(run.outputs[request.id].tokens) - 1:
             return "the trace lacks the last steps of a request"
     return ""
+
+
+def _answered(run: Run) -> list[Request]:
+    return [request for request in run.scenario.requests if run.outputs[request.id].finish_reason != "abort"]
 
 
 def _that_counted(history: list[Admitted | Prefilled | Decoded | Released], length: int) -> Iterator[Event]:
@@ -90,7 +94,5 @@ def _that_counted(history: list[Admitted | Prefilled | Decoded | Released], leng
         known = min([length, *(later.known for later in history[index + 1 :] if isinstance(later, Admitted))])
         if isinstance(event, Admitted) and event.known >= length:
             return
-        if isinstance(event, Prefilled | Decoded) and event.logits is None:
-            event = replace(event, logits=np.empty(0))
         if not isinstance(event, Decoded) or event.root + 1 < known:
             yield event

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from specparity.engine.errors import InputError
+from specparity.harness.core.features import QUERY_BEFORE_ROOT
 from specparity.harness.oracle.architecture import FULL, SLIDING
 from specparity.harness.oracle.checkpoint import CheckpointConfig, Weights
 from specparity.harness.oracle.decoder import Context
@@ -16,7 +17,6 @@ from specparity.harness.oracle.drafters.inner_mtp import additive, bookkeeper
 from specparity.harness.oracle.target import TargetModel
 from specparity.harness.oracle.transformers_target import TransformersModel, library, loaded, text_section
 
-QUERY_BEFORE_ROOT = "query_before_root"
 _KINDS = (FULL, SLIDING)
 
 

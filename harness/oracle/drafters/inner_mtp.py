@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from specparity.engine.errors import InputError, insist
+from specparity.harness.core.features import BLANK_FIRST_EMBEDDING
 from specparity.harness.oracle.architecture import FULL, Architecture
 from specparity.harness.oracle.checkpoint import CheckpointConfig, Shapes, Weights
 from specparity.harness.oracle.decoder import Context, Decoder
@@ -18,7 +19,6 @@ from specparity.harness.oracle.drafters.base import Autoregressive
 from specparity.harness.oracle.target import TargetModel
 from specparity.harness.oracle.transformers_target import TransformersModel, cache_keyword, stacked, text_section
 
-BLANK_FIRST_EMBEDDING = "blank_first_embedding"
 HEAD_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 _QWEN = {"pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "fc": "eh_proj", "norm": "shared_head.norm"}
 """The tensors under `mtp.`, and DeepSeek's name for each."""
