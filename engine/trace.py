@@ -111,6 +111,8 @@ class Decoded(Event):
     """[len(tokens), vocab]: the row that each token was chosen from."""
     finite: Mapping[str, tuple[bool, ...]]
     """For each pass, whether each row that it computed for this request is finite."""
+    state: Array | None = None
+    """From a probe: [recurrent layers, heads, value size, key size], the states after the accepted path."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Plant a bug in a throwaway copy of an engine that is installed for a GPU: one of its graphs, or one of rigs/cpu.
+"""Plant a bug in a throwaway copy of an engine that is installed for a GPU: in its graphs, a family, or rigs/cpu.
 
 `python -m rigs.gpu_plants NAME SITE_PACKAGES FOLDER` writes the copy. Put FOLDER first on the server's PYTHONPATH.
 """
@@ -9,6 +9,7 @@ from pathlib import Path
 from rigs.cpu.engines import SGLANG, VLLM
 from rigs.cpu.overlays import Edit, write_overlay
 from rigs.cpu.plants import PLANTS, Plant
+from rigs.family_plants import IN_FAMILIES
 
 _GRAPHS = "vllm/v1/worker/gpu/cudagraph_utils.py"
 _TOGGLING = "test_toggling_under_replay[default]"
@@ -68,7 +69,7 @@ IN_GRAPHS = (
 
 
 def main() -> None:
-    plants = {plant.name: plant for plant in (*PLANTS, *IN_GRAPHS)}
+    plants = {plant.name: plant for plant in (*PLANTS, *IN_GRAPHS, *IN_FAMILIES)}
     parser = argparse.ArgumentParser(prog="python -m rigs.gpu_plants", description=__doc__)
     parser.add_argument("name", choices=plants)
     parser.add_argument("site_packages", type=Path)
@@ -76,7 +77,7 @@ def main() -> None:
     args = parser.parse_args()
     plant = plants[args.name]
     write_overlay(args.site_packages, args.folder, [plant.engine.name], [plant.edit])
-    print(f"{plant.case} must fail with: {plant.claim}")
+    print(f"{plant.case} on {plant.family or 'the Llama'} must fail with: {plant.claim}")
 
 
 if __name__ == "__main__":

@@ -55,3 +55,25 @@ def test_an_abort_leaves_no_wrong_state(run, needs, require, settings, workloads
     again = workloads.request("again", prompt, max_new_tokens=12, ignore_eos=True)
     run(settings, workloads.scenario(aborted, beside, Wait(4), Abort("aborted"), Wait(), again))
     require(Evidence.ABORTS)
+
+
+@CELLS
+def test_a_preemption_leaves_no_wrong_state(run, needs, require, settings, workloads):
+    """The requests fit the pool at first, and outgrow it as they pass the ends of two pages."""
+    needs(Feature.ORACLE)
+    prompts = (document(workloads, n, 12 + n) for n in range(8))
+    requests = workloads.requests("r", prompts, max_new_tokens=2 * PAGE + 12, ignore_eos=True)
+    run(replace(settings, max_total_tokens=16 * PAGE), workloads.scenario(requests))
+    require(Evidence.PREEMPTIONS)
+
+
+@listed({"target": "hybrid", "drafter": "ngram"})
+def test_a_step_without_drafts_follows_one_with(run, baseline, needs, require, settings, workloads):
+    """A prompt ends as its answer began. A lookup drafts until the model strays, and then has no match."""
+    needs(Feature.ORACLE)
+    first = workloads.requests("first", workloads.some(6), max_new_tokens=24, ignore_eos=True)
+    answers = baseline(settings.as_plain(), workloads.scenario(first)).outputs
+    prompts = (one.prompt + answers[one.id].tokens + answers[one.id].tokens[:4] for one in first)
+    requests = workloads.requests("r", prompts, max_new_tokens=32, ignore_eos=True)
+    run(settings, workloads.scenario(requests[0], Wait(), requests[1:]))
+    require(Evidence.EMPTY_DRAFTS)

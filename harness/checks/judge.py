@@ -4,7 +4,7 @@ import math
 from itertools import chain
 
 from specparity.harness.checks.judged_run import JudgedRun
-from specparity.harness.checks.model import caches, drafts, graphs, passes
+from specparity.harness.checks.model import caches, drafts, graphs, passes, states
 from specparity.harness.checks.numbers import first_difference
 from specparity.harness.checks.outputs import endings, logprobs, tokens
 from specparity.harness.checks.outputs.acceptance import acceptance_is_the_oracles, own_drafts_are_accepted
@@ -32,6 +32,7 @@ ON_THE_TRACE = {
     reuse.reuse_is_exact: {Observation.SCHEDULE},
     drafts.trees_match: {Observation.TREES},
     passes.passes_match: {Observation.TREES},
+    states.states_match: {Observation.TREES},
     passes.acceptance_is_reported: {Observation.SCHEDULE},
     endings.outputs_are_whole: {Observation.SCHEDULE},
     caches.caches_match: {Observation.KV},

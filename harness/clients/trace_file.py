@@ -131,7 +131,9 @@ def _event(record: Record) -> Event | None:
             finite = {name: tuple(rows) for name, rows in record.get("finite", {}).items()}
             tree, logits = DraftTree(tokens, parents, ()), _array(record.get("logits"))
             _must(not logits.size or logits.shape[:-1] == (len(path),), "logits need a row for each node of the path")
-            return Decoded(step, request, int(record["root"]), tree, path, committed, logits, finite)
+            state = None if record.get("state") is None else _array(record["state"])
+            _must(state is None or state.ndim == 4, "a state must be [layers, heads, value size, key size]")
+            return Decoded(step, request, int(record["root"]), tree, path, committed, logits, finite, state)
         case "released":
             kv = {cache: _array(stored) for cache, stored in record.get("kv", {}).items()}
             _must(kv.keys() <= {"target", "draft"}, "kv must stand under target or draft")

@@ -105,6 +105,8 @@ class Evidence(StrEnum):
     """Outputs whose last step accepted a draft, or any step if the server lists none."""
     KV_POSITIONS = "cached positions that a probe showed"
     """Positions of the target's or the drafter's KV cache that were held to the oracle's."""
+    STATES = "recurrent states that a probe showed"
+    """Steps after which the target's recurrent states were held to the oracle's."""
 
 
 _PADDED = (Evidence.PADDED_DECODE, Evidence.PADDED_DRAFT, Evidence.PADDED_VERIFY, Evidence.PADDED_DRAFT_EXTEND)
@@ -115,7 +117,7 @@ _OF_GRAPHS = (
 _OF_BATCHES = (Evidence.BATCH_GREW, Evidence.BATCH_SHRANK, Evidence.MIXED_ADAPTERS)
 _UNSEEN = (
     *(Evidence.OVERLAPPED, Evidence.MIXED_STEPS, Evidence.FULL_BATCHES, Evidence.WARMED_UP, Evidence.EVICTIONS),
-    *(Evidence.COLLECTIVES, Evidence.IDLE_STEPS, Evidence.UNEQUAL_PHASES, Evidence.ROUTING),
+    *(Evidence.COLLECTIVES, Evidence.IDLE_STEPS, Evidence.UNEQUAL_PHASES, Evidence.ROUTING, Evidence.EMPTY_DRAFTS),
 )
 FROM_OUTSIDE: dict[str, tuple[Evidence, ...]] = {
     **dict.fromkeys(_PADDED, (Evidence.GRAPHED_STEPS, Evidence.PADDED_STEPS)),

@@ -75,6 +75,11 @@ class Oracle:
         )
 
     @torch.inference_mode()
+    def recurrent_states(self, tokens: Tokens) -> Array | None:
+        states = self.target.recurrent_states(tokens)
+        return None if states is None else frozen(states)
+
+    @torch.inference_mode()
     def score(self, request: Request, tokens: Tokens, adapter: str | None, routing: Routing | None = None) -> Scores:
         """The logprobs before each of the output `tokens`. One that the constraint forbids keeps its raw logprob."""
         key = (_question(request), tokens, adapter, routing)

@@ -97,6 +97,10 @@ class Target(ABC):
     def stream(self, sequences: Collection[Tokens], taps: Collection[int]) -> None:  # noqa: B027
         """Prepares the sequences' states at `taps`, where the target can do that in less memory than `read`."""
 
+    def recurrent_states(self, tokens: Tokens) -> Tensor | None:
+        """As `Decoded.state`, after these tokens. None if no engine's states can be compared with this target's."""
+        return None
+
     def check(self, tokens: Tokens) -> None:
         size = self.decoder.arch.vocab_size
         if tokens and not 0 <= min(tokens) <= max(tokens) < size:

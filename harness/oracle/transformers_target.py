@@ -188,6 +188,16 @@ class TransformersModel:
         *inputs, final = output.hidden_states
         return tuple(state[0] for state in (*inputs, last[-1] if last else final, final)), written
 
+    def delta_states(self, tokens: Tokens) -> Tensor | None:
+        """The states of the gated delta layers. transformers keeps keys before values, and the engines after."""
+        if not getattr(self.config, "linear_key_head_dim", None):
+            return None
+        cache = self._library.DynamicCache(config=self.config)
+        self._run(tokens, **self._with(cache))
+        kept = (getattr(layer, "recurrent_states", None) for layer in cache.layers)
+        # Later releases number a layer's states.
+        return torch.cat([one[0] if isinstance(one, dict) else one for one in kept if one is not None]).mT
+
     def _run(self, tokens: Tokens, **keywords: Any) -> Any:
         with refusing(self.weights.folder):
             return self.model(self.ids(tokens)[None], **keywords)
@@ -247,6 +257,10 @@ class TransformersTarget(Target):
         self._refuse(adapter)
         self.check(prompt)
         return self.decoder.decode(prompt)
+
+    def recurrent_states(self, tokens: Tokens) -> Tensor | None:
+        self.check(tokens)
+        return self.decoder.delta_states(tokens)
 
     def _refuse(self, adapter: str | None) -> None:
         insist(adapter is None, f"the oracle applies no LoRA adapter to a {self.decoder.config.model_type} target")

@@ -14,6 +14,8 @@ class Plant:
     case: str
     claim: str
     """Words of the failure, with the phase that the probe names."""
+    family: str | None = None
+    """The family whose ready file has the case. None is the bundled Llama."""
 
 
 _CRASH = "/generate broke off"

@@ -132,9 +132,10 @@ def _judge(run: JudgedRun, story: RequestStory, event: Decoded, expected: DraftT
 
 
 def trees_match(run: JudgedRun) -> Iterator[Finding]:
+    for story in run.stories.values() if run.settings.drafter else ():
+        run.evidence[Evidence.EMPTY_DRAFTS] += sum(len(event.tree.tokens) == 1 for event in story.decodes)
     for story in run.stories.values() if run.drafter and not run.played.acceptance_settings else ():
         for event in story.decodes:
-            run.evidence[Evidence.EMPTY_DRAFTS] += len(event.tree.tokens) == 1
             if not is_tree(event.tree):
                 claim = "the drafts do not form a tree"
                 yield story.finding(Phase.DRAFT, claim, event.step, position=event.root, actual=str(event.tree))

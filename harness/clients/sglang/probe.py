@@ -31,7 +31,11 @@ Builder = Callable[[Arrays], Iterable[Record]]
 
 MAX_VOCAB = 4096
 MAX_KV_BYTES = 64 << 20
-WORKERS = ("TpModelWorker", "EAGLEWorkerV2", "StandaloneWorkerV2")
+MAX_STATE_BYTES = 1 << 20
+CACHING_WORKERS = ("EAGLEWorkerV2", "StandaloneWorkerV2")
+"""Their drafter has a KV cache and a draft-extend pass. Of the other drafters the probe sees only the drafts."""
+BLOCK_WORKERS = ("DFlashWorkerV2", "DSparkWorkerV2")
+WORKERS = ("TpModelWorker", "FrozenKVMTPWorkerV2", *CACHING_WORKERS, *BLOCK_WORKERS)
 DRAFT_GRAPHS = {"EAGLEDraftCudaGraphRunner": "draft", "EAGLEDraftExtendCudaGraphRunner": "draft_extend"}
 
 
@@ -124,6 +128,8 @@ class StepNotes:
     ends: list[int] = field(default_factory=list)
     """Where each row's input tokens end, in a pass without drafts."""
     verifies: bool = False
+    rows: Any = None
+    """The requests' rows in the engine's table."""
     copies: Tensors = field(default_factory=dict)
 
 
@@ -134,6 +140,7 @@ class SchedulerProbe:
         self.admitted: set[str] = set()
         self.graphs: weakref.WeakKeyDictionary[Any, Record] = weakref.WeakKeyDictionary()
         self.caches: dict[str, Any] = {}
+        self.states: torch.Tensor | None = None
         self.speculates = False
 
     def guarded(self, action: Callable[..., None], *args: Any) -> None:
@@ -176,7 +183,7 @@ class SchedulerProbe:
         if parallel.tp_rank or parallel.pp_rank:
             self.writer.off = True
         elif type(worker).__name__ not in WORKERS:
-            self.writer.fail(f"the probe reads EAGLE, EAGLE3, STANDALONE or no drafter, not {type(worker).__name__}")
+            self.writer.fail(f"the probe reads {', '.join(WORKERS)}, and not {type(worker).__name__}")
         elif parallel.pp_size > 1 or parallel.attn_dp_enabled:
             self.writer.fail("the probe reads neither pipeline stages nor data-parallel attention")
         elif not scheduler.is_generation or scheduler.tp_worker.is_dllm():
@@ -197,10 +204,13 @@ class SchedulerProbe:
         self.hook(target, "forward", self.before_target, self.after_target)
         self.hook(target, "sample", after=self.sampled)
         runners = {"target": target}
-        if self.speculates:
+        if type(worker).__name__ in BLOCK_WORKERS:
+            self.hook(target, "forward", self.before_block)
+        elif self.speculates:
+            self.hook(worker, "verify", self.before_verify, self.after_verify)
+        if type(worker).__name__ in CACHING_WORKERS:
             runners["draft"] = worker.draft_worker.draft_runner
             graphed = _engine("speculative.eagle_draft_extend_cuda_graph_runner").EAGLEDraftExtendCudaGraphRunner
-            self.hook(worker, "verify", self.before_verify, self.after_verify)
             self.hook(runners["draft"], "forward", after=self.after_drafter)
             self.hook(graphed, "execute", after=self.after_draft_extend)
         # Each module that imported this function holds a name of its own for it.
@@ -212,13 +222,15 @@ class SchedulerProbe:
         if scheduler.tp_size == 1 and not scheduler.enable_unified_memory:
             found = {name: _buffers(runner.token_to_kv_pool) for name, runner in runners.items()}
             self.caches = {name: halves for name, halves in found.items() if halves}
+            self.states = _states(scheduler.req_to_token_pool)
         logits = scheduler.model_config.vocab_size <= MAX_VOCAB
         parts = {"trees": True, "logits": logits, "kv": self.caches, "graphs": self.graphs}
         self.writer.start([part for part, there in parts.items() if there])
 
     def captured(self, _: None, backend: Any, key: Any, *rest: Any) -> None:
         runner = backend._cuda_graph_runner
-        kinds = DRAFT_GRAPHS | {"DecodeCudaGraphRunner": "verify" if self.speculates else "decode"}
+        plain = "draft" if runner.model_runner.is_draft_worker else "verify" if self.speculates else "decode"
+        kinds = DRAFT_GRAPHS | {"DecodeCudaGraphRunner": plain}
         if kind := kinds.get(type(runner).__name__):
             # With adapters loaded, the target's graphs hold their kernels, except for a variant that is labelled so.
             lora = runner.model_runner.lora_manager is not None and key.variant_label != "nolora"
@@ -237,7 +249,7 @@ class SchedulerProbe:
         truth = {"size": len(batch.reqs), "lora": any(req.lora_id is not None for req in batch.reqs)}
         stream = torch.cuda.current_stream() if batch.seq_lens.is_cuda else None
         step = self.step = StepNotes(self.step.number + 1, truth, stream)
-        extends = batch.forward_mode.is_extend()
+        step.rows, extends = batch.req_pool_indices, batch.forward_mode.is_extend()
         step.ends = list(itertools.accumulate(batch.extend_lens if extends else [1] * len(batch.reqs)))
         for row, req in enumerate(batch.reqs):
             about = {"step": step.number, "request": req.rid}
@@ -255,6 +267,12 @@ class SchedulerProbe:
         tree, self.step.verifies = batch.spec_info, True
         self.copy(roots=batch.seq_lens, tokens=tree.draft_token)
         self.copy(children=tree.retrieve_next_token, siblings=tree.retrieve_next_sibling)
+
+    def before_block(self, batch: Any) -> None:
+        """DFlash and DSpark have no tree. Their chains are the target's inputs."""
+        if batch.forward_mode.is_target_verify():
+            self.step.verifies, shape = True, (len(self.step.decodes), batch.spec_info.draft_token_num)
+            self.copy(roots=batch.positions.view(shape)[:, 0], tokens=batch.input_ids)
 
     def before_target(self, batch: Any) -> None:
         """Inputs are copied before the pass, since the scheduler may overwrite them once the pass has read them."""
@@ -291,14 +309,19 @@ class SchedulerProbe:
         if rows is not None:
             self.copy(draft_finite=rows.isfinite().all(1))
 
-    def end(self, *_: Any) -> None:
+    def end(self, result: Any, *_: Any) -> None:
         if self.step.verifies:
+            if "committed" not in self.step.copies:
+                self.copy(committed=result.next_token_ids, lengths=result.accept_lens)
             self.hand_over(functools.partial(_decoded, self.step.decodes))
 
     def copy(self, **tensors: torch.Tensor) -> None:
         self.step.copies |= {name: _to_host(tensor) for name, tensor in tensors.items()}
 
     def hand_over(self, build: Builder) -> None:
+        if self.states is not None:
+            slots = self.scheduler.req_to_token_pool.get_mamba_indices(self.step.rows)
+            self.copy(states=self.states.index_select(1, slots))
         copies, self.step.copies = self.step.copies, {}
         self.writer.put(build, copies, self.step.stream)
 
@@ -347,6 +370,15 @@ def _buffers(pool: Any) -> list[Any]:
     return halves if halves[0][0].dtype in (torch.float32, torch.float16, torch.bfloat16) else []
 
 
+def _states(table: Any) -> torch.Tensor | None:
+    """[layers, slots, heads, value size, key size]. None if they are large, or kept as logs to replay."""
+    cache = getattr(getattr(table, "mamba_pool", None), "mamba_cache", None)
+    if cache is None or getattr(cache, "replayssm_d", None) is not None or cache.temporal.ndim != 5:
+        return None
+    states: torch.Tensor = cache.temporal
+    return states if 0 < states[:, 0].nbytes <= MAX_STATE_BYTES else None
+
+
 def _gather(halves: list[Any], slots: torch.Tensor) -> torch.Tensor:
     stacks = [torch.stack([layer.index_select(0, slots) for layer in half]) for half in halves]
     return _to_host(torch.stack(stacks, dim=1))
@@ -384,8 +416,19 @@ def _lone_roots(arrays: Arrays, ends: list[int]) -> Arrays:
     return {"roots": roots, "tokens": tokens, "paths": rows, "lengths": np.ones(len(ends), int), **links}
 
 
+def _chains(count: int, width: int) -> Arrays:
+    children = np.tile([*range(1, width), -1], (count, 1))
+    return {
+        "children": children,
+        "siblings": np.full_like(children, -1),
+        "paths": np.arange(count * width).reshape(count, -1),
+    }
+
+
 def _decoded(decodes: dict[int, Record], arrays: Arrays) -> Iterator[Record]:
     """Each request has `width` rows. Paths count rows over the whole batch, and committed tokens lead their rows."""
+    if "children" not in arrays:
+        arrays = arrays | _chains(len(decodes), len(arrays["tokens"]) // len(decodes))
     width = arrays["children"].shape[1]
     for row, about in decodes.items():
         first, length = row * width, int(arrays["lengths"][row])
@@ -404,6 +447,7 @@ def _decoded(decodes: dict[int, Record], arrays: Arrays) -> Iterator[Record]:
             "committed": arrays["committed"][first : first + length].tolist(),
             "logits": _logits(arrays, path),
             "finite": finite,
+            "state": _encoded(arrays["states"][:, row]) if "states" in arrays else None,
         }
 
 

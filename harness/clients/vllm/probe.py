@@ -29,8 +29,9 @@ Release = Callable[[str], Iterable[Record]]
 
 MAX_VOCAB = 4096
 MAX_KV_BYTES = 64 << 20
+MAX_STATE_BYTES = 1 << 20
 METHODS = ("eagle", "eagle3", "draft_model", "mtp")
-BLOCK_METHODS = ("dflash", "dspark")
+BLOCK_METHODS = ("dflash", "dspark", "ngram")
 """Of these the probe sees the drafts as the target verifies them, and nothing of the drafter's own passes."""
 RUNNER = "vllm.v1.worker.gpu.model_runner"
 RUNNER_NEEDS = """
@@ -159,7 +160,7 @@ def readable_caches(runner: Any) -> dict[str, list[Layer]]:
     """The layers of each cache that is whole and plain. A sliding window is not whole: it gives old blocks back."""
     if runner.parallel_config.world_size > 1:
         return {}
-    drafts = runner.speculator.draft_attn_layer_names if runner.speculator else ()
+    drafts = getattr(runner.speculator, "draft_attn_layer_names", ())
     groups = runner.kv_cache_config.kv_cache_groups
     group_of = {name: index for index, group in enumerate(groups) for name in group.layer_names}
     caches: dict[str, list[Layer]] = {}
@@ -182,6 +183,17 @@ def readable_caches(runner: Any) -> dict[str, list[Layer]]:
         caches.setdefault(cache, []).append(Layer(name, group_of[name], cpu_layout, latent))
         shapes.setdefault(cache, set()).add((module.num_kv_heads, module.head_size) if plain else None)
     return {cache: layers for cache, layers in caches.items() if len(shapes[cache]) == 1 and None not in shapes[cache]}
+
+
+def recurrent_layers(runner: Any) -> list[tuple[int, torch.Tensor]]:
+    """Each recurrent layer's group and pool of states. None if they are large, sharded, or kept as logs to replay."""
+    groups, context = runner.kv_cache_config.kv_cache_groups, runner.compilation_config.static_forward_context
+    group_of = {name: index for index, group in enumerate(groups) for name in group.layer_names}
+    found = [(group_of[name], one.kv_cache) for name, one in context.items() if hasattr(one, "get_state_shape")]
+    if runner.parallel_config.world_size > 1 or any(len(pools) != 2 or pools[1].ndim != 4 for _, pools in found):
+        return []
+    small = sum(pools[1][0].nbytes for _, pools in found) <= MAX_STATE_BYTES
+    return [(group, pools[1]) for group, pools in found if small]
 
 
 def released(
@@ -223,6 +235,7 @@ def forwarded(step: int, batch: Any, host: dict[str, torch.Tensor], extra_rows: 
             "committed": host["sampled"][index, :count].tolist(),
             "logits": None if logits is None else encoded(logits[:count]),
             "finite": finite,
+            "state": encoded(host["states"][index]) if "states" in host else None,
         }
 
 
@@ -233,7 +246,7 @@ class RunnerProbe:
         method = runner.speculative_config and runner.speculative_config.method
         self.trace, self.runner, self.drafter = trace, runner, runner.speculator if method in METHODS else None
         self.extra_rows = int(method == "draft_model")
-        self.caches = readable_caches(runner)
+        self.caches, self.recurrent = readable_caches(runner), recurrent_layers(runner)
         self.serving, self.step = False, 0
         self.batch: Record | None = None
         """The live requests of the step under way. Warm-up and dummy runs have none."""
@@ -334,8 +347,17 @@ class RunnerProbe:
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         if self.batch and self.host:
+            if self.recurrent:
+                self.host["states"] = to_host(self.recurrent_states(self.input_batch.idx_mapping.long()))
             self.put_after_copies(forwarded(self.step, self.input_batch, self.host, self.extra_rows))
         self.batch, self.host, self.input_batch, self.draft_states = None, {}, None, None
+
+    def recurrent_states(self, rows: torch.Tensor) -> torch.Tensor:
+        """Those that the next step will read. A step leaves one block for each node, from the running column on."""
+        kept, tables = self.runner.model_state, self.runner.block_tables.block_tables
+        running = kept._mamba_state_idx_gpu[rows] if self.runner.cache_config.enable_prefix_caching else 0
+        columns = (running + kept.num_accepted_tokens_gpu[rows] - 1).long()
+        return torch.stack([pool[tables[group].gpu[rows, columns]] for group, pool in self.recurrent], dim=1)
 
     def on_loras(self, _prompt_loras: Any, token_loras: Any, *_: Any, **__: Any) -> None:
         self.lora_active = any(token_loras)
@@ -410,7 +432,8 @@ def check_fit(runner: Any) -> None:
             raise Unfit(f"the probe knows the methods {', '.join(known)}, and not {speculation.method}")
         if speculation.enable_adaptive_verification:
             raise Unfit("the probe cannot follow adaptive verification, which divides the drafts on the device")
-        require(runner.speculator, DRAFTER_NEEDS if speculation.method in METHODS else "draft_attn_layer_names")
+        if speculation.method != "ngram":
+            require(runner.speculator, DRAFTER_NEEDS if speculation.method in METHODS else "draft_attn_layer_names")
 
 
 def watch_worker(trace: TraceWriter, worker: Any) -> None:

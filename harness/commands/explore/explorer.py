@@ -31,12 +31,13 @@ _SEVERAL_RANKS_ONCE_IN = 6
 _NEVER_GENERATED = (
     *(Evidence.GOLDEN_TOKENS, Evidence.OPTION_CHANGED_TOKEN, Evidence.REFUSALS, Evidence.COMPARED_DRAFTS),
     *(Evidence.ATTENTION_ROWS, Evidence.IDENTICAL_ROWS, Evidence.PADDED_STEPS, Evidence.KV_POSITIONS),
+    Evidence.STATES,
 )
 _OUTSIDE_ONLY = (
     *(Evidence.COUNTED_REQUESTS, Evidence.COUNTED_STEPS, Evidence.FIRM_STEPS, Evidence.GRAPHED_STEPS),
     *(Evidence.SHARED_STEPS, Evidence.LONGER_THAN_A_CHUNK, Evidence.STOPS_AFTER_DRAFTS),
 )
-_INSIDE_ONLY = (*FROM_OUTSIDE, Evidence.EMPTY_DRAFTS, Evidence.UNEQUAL_MATCHES, Evidence.SUPERSEDED)
+_INSIDE_ONLY = (*FROM_OUTSIDE, Evidence.UNEQUAL_MATCHES, Evidence.SUPERSEDED)
 _AXES_SHOWN = ("target", "drafter", "topk", "page_size", "commit_policy", "backend")
 
 
