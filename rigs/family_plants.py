@@ -65,7 +65,7 @@ IN_FAMILIES = (
         "the draft cache's KV is not the oracle's",
         "qwen3_5",
     ),
-    Plant(  # vllm#39273
+    Plant(  # vllm#39273. Its case is in vllm-dynamic.toml.
         "draftless-step-forgets",
         VLLM,
         Edit(

@@ -6,7 +6,7 @@ has dropped its older keys by then.
 
 from dataclasses import replace
 
-from specparity.harness import Abort, Evidence, Feature, Wait, assert_hits_are_whole, listed
+from specparity.harness import Abort, Evidence, Feature, Unsupported, Wait, assert_hits_are_whole, listed
 
 PAGE = 64
 """The smallest state page of vLLM and of SGLang, and a multiple of the reference engine's."""
@@ -67,13 +67,20 @@ def test_a_preemption_leaves_no_wrong_state(run, needs, require, settings, workl
     require(Evidence.PREEMPTIONS)
 
 
-@listed({"target": "hybrid", "drafter": "ngram"})
-def test_a_step_without_drafts_follows_one_with(run, baseline, needs, require, settings, workloads):
-    """A prompt ends as its answer began. A lookup drafts until the model strays, and then has no match."""
+@listed({"target": "hybrid"})
+def test_a_step_without_drafts_follows_one_with(run, needs, require, settings, workloads):
+    """Our engine has such steps when its lookup finds no match, and a server if it drafts only for small batches.
+
+    So more requests join the first four, twice. The aborted ones only set the time.
+    """
     needs(Feature.ORACLE)
-    first = workloads.requests("first", workloads.some(6), max_new_tokens=24, ignore_eos=True)
-    answers = baseline(settings.as_plain(), workloads.scenario(first)).outputs
-    prompts = (one.prompt + answers[one.id].tokens + answers[one.id].tokens[:4] for one in first)
-    requests = workloads.requests("r", prompts, max_new_tokens=32, ignore_eos=True)
-    run(settings, workloads.scenario(requests[0], Wait(), requests[1:]))
+    early = workloads.requests("r", workloads.prompts.repetitive[:3], max_new_tokens=120, ignore_eos=True)
+    joins = []
+    for name in "ab":
+        clock = workloads.request(f"clock-{name}", document(workloads, 0, 5), max_new_tokens=60, ignore_eos=True)
+        late = workloads.requests(name, workloads.some(6)[3:], max_new_tokens=4, ignore_eos=True)
+        joins += [clock, Wait(12), Abort(clock.id), late]
+    lookup = replace(settings, drafter="ngram") if settings.target == "hybrid" else settings
+    if not run(lookup, workloads.scenario(early, *joins)).played.observed:
+        raise Unsupported("only a trace or a probe shows a step without drafts")
     require(Evidence.EMPTY_DRAFTS)

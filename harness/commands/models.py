@@ -98,15 +98,22 @@ def _write_family(folder: Path, family: str) -> list[Path]:
         _write_configuration(
             folder / f"{engine}{'' if drafter == drafters[0] else f'-{drafter}'}{variant}.toml",
             f"{engine}/family",
-            cpu=bool(variant),
+            cpu=variant == "-cpu",
+            dynamic=variant == "-dynamic",
             family=family,
             drafter=drafter,
             apart=(folder / drafter).is_dir(),
             parallel=DRAFTER_TRAITS[drafter].parallel,
         )
-        for engine, drafter, variant in product(_ENGINES, drafters, ("", "-cpu"))
-        if not (engine == "sglang" and variant and family in _SGLANG_NEEDS_A_GPU)
+        for engine, drafter in product(_ENGINES, drafters)
+        for variant in _family_variants(engine, family)
     ]
+
+
+def _family_variants(engine: str, family: str) -> tuple[str, ...]:
+    if engine == "sglang":
+        return ("",) if family in _SGLANG_NEEDS_A_GPU else ("", "-cpu")
+    return ("", "-dynamic", "-cpu") if family == "qwen3_5" else ("", "-cpu")
 
 
 def _copy(name: str, folder: Path) -> Path:

@@ -117,7 +117,7 @@ _OF_GRAPHS = (
 _OF_BATCHES = (Evidence.BATCH_GREW, Evidence.BATCH_SHRANK, Evidence.MIXED_ADAPTERS)
 _UNSEEN = (
     *(Evidence.OVERLAPPED, Evidence.MIXED_STEPS, Evidence.FULL_BATCHES, Evidence.WARMED_UP, Evidence.EVICTIONS),
-    *(Evidence.COLLECTIVES, Evidence.IDLE_STEPS, Evidence.UNEQUAL_PHASES, Evidence.ROUTING, Evidence.EMPTY_DRAFTS),
+    *(Evidence.COLLECTIVES, Evidence.IDLE_STEPS, Evidence.UNEQUAL_PHASES, Evidence.ROUTING),
 )
 FROM_OUTSIDE: dict[str, tuple[Evidence, ...]] = {
     **dict.fromkeys(_PADDED, (Evidence.GRAPHED_STEPS, Evidence.PADDED_STEPS)),

@@ -37,7 +37,7 @@ _OUTSIDE_ONLY = (
     *(Evidence.COUNTED_REQUESTS, Evidence.COUNTED_STEPS, Evidence.FIRM_STEPS, Evidence.GRAPHED_STEPS),
     *(Evidence.SHARED_STEPS, Evidence.LONGER_THAN_A_CHUNK, Evidence.STOPS_AFTER_DRAFTS),
 )
-_INSIDE_ONLY = (*FROM_OUTSIDE, Evidence.UNEQUAL_MATCHES, Evidence.SUPERSEDED)
+_INSIDE_ONLY = (*FROM_OUTSIDE, Evidence.EMPTY_DRAFTS, Evidence.UNEQUAL_MATCHES, Evidence.SUPERSEDED)
 _AXES_SHOWN = ("target", "drafter", "topk", "page_size", "commit_policy", "backend")
 
 
