@@ -101,14 +101,6 @@ IN_FAMILIES = (
         "a hit is shorter than without speculation",
         "qwen3_5",
     ),
-    Plant(  # vllm#50021
-        "accepted-count-of-zero",
-        VLLM,
-        Edit(_HYBRID, "tl.maximum(num_sampled, 1))", "num_sampled)"),
-        _PROMPTS,
-        _PREFILL,
-        "qwen3_5",
-    ),
     Plant(  # vllm#55605, whose cause is not stated
         "head-swaps-its-inputs",
         VLLM,

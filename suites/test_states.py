@@ -15,7 +15,7 @@ CELLS = listed({"target": "hybrid"}, full=[{"target": "window", "overlap": True}
 
 def document(workloads, number, length):
     """No two begin alike."""
-    return (workloads.some(8)[number][:1] + workloads.prompts.long[-1][number:] * 4)[:length]
+    return (workloads.some(8)[number][:1] + workloads.prompts.long[-1][number:] * 6)[:length]
 
 
 @CELLS
@@ -33,9 +33,11 @@ def test_prompts_on_both_sides_of_a_page_end(run, needs, require, settings, work
 def test_answers_that_end_around_a_page_end(run, baseline, needs, require, settings, workloads):
     """The last step passes the page's end with drafts that are rejected or cut off. The next turn goes on from it."""
     needs(Feature.ORACLE, Feature.PREFIX_CACHE)
+    # A hit may be a page shorter than without a drafter, so only the last, longer one can show that none is made.
+    sizes = [*((PAGE - 8, PAGE + 8 + past) for past in (-1, 0, 1, 4)), (3 * PAGE + 2, 4)]
     first = workloads.scenario(
-        workloads.request(f"r{n}", document(workloads, n, PAGE - 8), max_new_tokens=PAGE + 8 + past, ignore_eos=True)
-        for n, past in enumerate((-1, 0, 1, 4))
+        workloads.request(f"r{n}", document(workloads, n, length), max_new_tokens=new, ignore_eos=True)
+        for n, (length, new) in enumerate(sizes)
     )
     answers = baseline(settings.as_plain(), first).outputs
     prompts = (one.prompt + answers[one.id].tokens + one.prompt[:3] for one in first.requests)

@@ -144,7 +144,7 @@ class InnerMtp(Autoregressive):
         x = layer(
             x,
             attention_mask=additive(context.mask, x),
-            position_embeddings=self.target.model.get_decoder().rotary_emb(x, positions[None]),
+            position_embeddings=self._rotation(x, positions),
             **{cache_keyword(layer): _ContextCache(context)},
         )
         normed: Tensor = layer.shared_head.norm(x[0])
@@ -152,3 +152,8 @@ class InnerMtp(Autoregressive):
 
     def kv(self, context: Context) -> Tensor | None:
         return stacked(context.cache, self.target.config)
+
+    def _rotation(self, x: Tensor, positions: Tensor) -> Any:
+        """A multimodal rotary embedding takes a position for each of its three axes. In text they are equal."""
+        rotary = self.target.model.get_decoder().rotary_emb
+        return rotary(x, positions.expand(3, 1, -1) if hasattr(rotary, "mrope_section") else positions[None])
