@@ -59,13 +59,17 @@ def main() -> int:
         servers = results([started(partial(start, pool, settings)) for pool in pools])
         for size in (1, BATCH):
             batches = [requests[n * size :][:size] for n in (0, *range(args.rounds))]
-            pairs = [[timed(server, settings, batch) for server in servers] for batch in batches][1:]
-            ratios = sorted(probed[0] / bare[0] for bare, probed in pairs)
-            equal = sum(one == other for bare, probed in pairs for one, other in zip(bare[1], probed[1], strict=True))
+            pairs = [[timed(server, settings, batch) for server in (*servers, servers[0])] for batch in batches][1:]
+            ratios = sorted(probed[0] / bare[0] for bare, probed, _ in pairs)
+            equal, repeated = (
+                sum(one == other for runs in pairs for one, other in zip(runs[0][1], runs[rival][1], strict=True))
+                for rival in (1, 2)
+            )
             print(
                 f"batch {size}: {statistics.median(ratios):.2f} times as long ({ratios[0]:.2f} to {ratios[-1]:.2f}), "
-                f"from {statistics.median(bare[0] for bare, _ in pairs) * 1000:.0f} ms; "
-                f"{equal} of {size * args.rounds} requests have the same tokens and counts"
+                f"from {statistics.median(bare[0] for bare, *_ in pairs) * 1000:.0f} ms; "
+                f"{equal} of {size * args.rounds} requests have the same tokens and counts, "
+                f"and {repeated} when the server without the probe runs them again"
             )
             # Requests that arrive together are batched by chance, which moves their rounding.
             same &= size > 1 or equal == args.rounds

@@ -8,7 +8,7 @@ _HYBRID = "vllm/v1/worker/gpu/model_states/mamba_hybrid.py"
 _COMMIT = """        if hasattr(attn_backend, "update_mamba_state_after_mtp_verify"):\n"""
 _STATE = "compact: the recurrent state is not the oracle's"
 _PREFILL = "prefill: a prefill's logits are not the oracle's"
-_PROMPTS, _ANSWERS = "test_prompts_on_both_sides_of_a_page_end", "test_answers_that_end_around_a_page_end"
+_ANSWERS = "test_answers_that_end_around_a_page_end"
 _BATCHED = "test_batched[default]"
 _CACHING = "            enable_caching=self.cache_config.enable_prefix_caching"
 
@@ -45,7 +45,7 @@ IN_FAMILIES = (
             "        if forward_metadata.has_mamba_track_mask:\n            # Triton always",
             "        if False:\n            # Triton always",
         ),
-        _PROMPTS,
+        _ANSWERS,
         _PREFILL,
         "qwen3_5",
     ),
@@ -53,7 +53,7 @@ IN_FAMILIES = (
         "slot-keeps-its-state",
         SGLANG,
         Edit("sglang/srt/mem_cache/memory_pool.py", "req.kv.mamba_needs_clear = True", "pass"),
-        "test_a_preemption_leaves_no_wrong_state",
+        "test_a_slot_forgets_its_last_request",
         _PREFILL,
         "qwen3_5",
     ),
@@ -74,7 +74,7 @@ IN_FAMILIES = (
             "is_decode & (num_draft_tokens_per_req > 0), num_draft_tokens_per_req, -1",
         ),
         "test_a_step_without_drafts_follows_one_with",
-        "verify: a verified node's logits are not the oracle's",
+        "answered HTTP 500",
         "qwen3_5",
     ),
     Plant(  # vllm#53912

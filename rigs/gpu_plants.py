@@ -38,7 +38,7 @@ IN_GRAPHS = (
         SGLANG,
         Edit("sglang/kernels/ops/speculative/eagle.py", "accept_index.stride(0),", "predict.numel() // bs,"),
         "test_batched[topk=4,num_steps=2]",
-        "draft: the tree's root is not the last committed token",
+        "/generate broke off",
     ),
     Plant(
         "lora-key-target",

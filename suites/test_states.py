@@ -69,6 +69,14 @@ def test_a_preemption_leaves_no_wrong_state(run, needs, require, settings, workl
     require(Evidence.PREEMPTIONS)
 
 
+@CELLS
+def test_a_slot_forgets_its_last_request(run, needs, settings, workloads):
+    """More requests pass through than the ready servers have slots for states."""
+    needs(Feature.ORACLE)
+    text = document(workloads, 0, 80)
+    run(settings, workloads.scenario(workloads.requests("r", (text[n:][:3] for n in range(72)), max_new_tokens=3)))
+
+
 @listed({"target": "hybrid"})
 def test_a_step_without_drafts_follows_one_with(run, needs, require, settings, workloads):
     """Our engine has such steps when its lookup finds no match, and a server if it drafts only for small batches.

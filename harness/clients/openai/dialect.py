@@ -40,6 +40,8 @@ class Dialect:
     acceptance: bool = False
     salted: bool = False
     """Whether it takes `cache_salt`, which can keep a request cold even if the reply shows no hits."""
+    counts_hits: bool = False
+    """Whether its replies say how many prompt tokens were cached, even if none was."""
     lists_ids: bool = False
     """Its top logprobs name tokens by id, and not by text."""
     no_top_k: int = -1
@@ -72,6 +74,7 @@ def discover(web: Web, always: dict[str, Any], tokenizer: Tokenizer | None, hit_
     counting = web.post(COMPLETIONS, base | {"prompt": _COUNTING, "max_tokens": 8})
     salted = bool(attempt(cache_salt=fresh_cache()))
     dialect = Dialect(always=always, acceptance=replies.acceptance(counting) is not None, salted=salted)
+    dialect = replace(dialect, counts_hits=replies.cached_tokens(counting) is not None)
     if tokenizer is not None:
         prompt = tokenizer.encode(_COUNTING)
         for way in _WAYS_TO_IDS:

@@ -14,8 +14,10 @@ from specparity.engine.settings import OWN_DRAFTER
 from specparity.harness.clients.calls import Call, Refused
 from specparity.harness.clients.client import WHOLE_CACHES, Connection, Passes, not_neutral
 from specparity.harness.clients.openai.client import OpenAIClient, tokenizer_folder
+from specparity.harness.clients.openai.dialect import Dialect
 from specparity.harness.clients.web import counter_total
 from specparity.harness.core.features import BLANK_FIRST_EMBEDDING, QUERY_BEFORE_ROOT, EngineInfo, Feature
+from specparity.harness.prompts import Tokenizer
 
 BUNDLED_DRAFTERS: dict[str, tuple[str, dict[str, Any] | None]] = {
     "eagle": ("eagle", {"architectures": ["LlamaForCausalLM"]}),
@@ -156,6 +158,12 @@ class VllmClient(OpenAIClient):
             return dict(self._web.get("/server_info?config_format=json")["vllm_config"])
         except Refused:
             return None
+
+    def _discover(self, card: dict[str, Any], tokenizer: Tokenizer | None, hit_length: int) -> Dialect:
+        """A server that says it caches is held to that, even if the probing prompt never hits."""
+        dialect = super()._discover(card, tokenizer, hit_length)
+        caches = dialect.counts_hits and self._config and self._config["cache_config"]["enable_prefix_caching"]
+        return replace(dialect, honoured=dialect.honoured | {"cache_salt"}) if caches else dialect
 
     def _hit_length(self) -> int:
         """More than two blocks: a hybrid model's hold hundreds of tokens, and a drafter may cost a hit its last."""
