@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, fields, replace
+from itertools import accumulate, islice
 from typing import Any, Literal
 
 from specparity.engine.constraints import Automaton
@@ -200,3 +201,9 @@ class Output:
     """For each token that a routed target read: its experts, then the positions that its sparse attention chose."""
     reproduce: str | None = None
     """A shell command that sends this request without specparity, such as a `curl` line. Failures print it."""
+
+
+def prefix_keys(prompt: Tokens, tokens: Tokens) -> list[int]:
+    """A hash of all that comes before each of `tokens`. The prefixes themselves would take quadratic memory."""
+    keys = accumulate(prompt + tokens[:-1], lambda before, token: hash((before, token)), initial=0)
+    return list(islice(keys, len(prompt), len(prompt) + len(tokens)))

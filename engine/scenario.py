@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from specparity.engine.errors import insist
 from specparity.engine.requests import Request
 
 CacheName = Literal["target", "draft", "state"]
 """The target's KV cache, the drafter's KV cache, or the saved recurrent states of a hybrid target."""
+UpkeepKind = Literal["flush", "pause", "sleep", "reload"]
+"""Empty the prefix cache; pause and resume; give memory back and wake up; load the same weights again."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,12 @@ class Wait:
     """Let the engine run. Every scenario ends with an implied `Wait()`."""
 
     steps: int | None = None
-    """How many engine steps. None waits until all requests have ended. A server is waited for only with None."""
+    """How many engine steps. None waits until all requests have ended. A server shows no steps: see `seconds`."""
+    seconds: float = 0.0
+    """How long a server is left to run in place of `steps`, so that requests arrive apart."""
+
+    def __post_init__(self) -> None:
+        insist(0 <= self.seconds <= 3600, f"a wait of {self.seconds} seconds is not from 0 to 3600")
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,18 @@ class UnloadAdapter:
     """As given to `LoadAdapter`."""
 
 
-ScenarioEvent = Submit | Wait | Abort | Evict | LoadAdapter | UnloadAdapter
+@dataclass(frozen=True)
+class Upkeep:
+    """An operator's call that must change no later answer. It needs `Feature.UPKEEP`, which only servers have."""
+
+    kind: UpkeepKind
+    """One of `EngineInfo.upkeep`. Only a `pause` may come while requests run."""
+
+    def __post_init__(self) -> None:
+        insist(self.kind in get_args(UpkeepKind), f"upkeep {self.kind!r} is not one of {get_args(UpkeepKind)}")
+
+
+ScenarioEvent = Submit | Wait | Abort | Evict | LoadAdapter | UnloadAdapter | Upkeep
 """Anything that a scenario can do to an engine."""
 
 

@@ -23,7 +23,7 @@ from specparity.harness import (
 )
 from specparity.harness.checks.judge import judge
 from specparity.harness.clients.client import Passes
-from specparity.harness.clients.openai import OpenAIClient
+from specparity.harness.clients.openai.client import OpenAIClient
 from specparity.harness.clients.openai.replies import acceptance
 from specparity.harness.clients.web import Web
 from specparity.harness.core.checkpoints import MODELS

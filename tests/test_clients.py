@@ -21,7 +21,7 @@ from specparity.harness.clients.calls import Call
 from specparity.harness.clients.checked import CheckedClient
 from specparity.harness.clients.client import Client, Connection
 from specparity.harness.clients.llamacpp import LlamaCppClient
-from specparity.harness.clients.openai import OpenAIClient
+from specparity.harness.clients.openai.client import OpenAIClient
 from specparity.harness.clients.registry import find_client
 from specparity.harness.clients.transformers import TransformersClient
 from specparity.harness.clients.web import root_url

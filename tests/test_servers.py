@@ -25,7 +25,7 @@ from specparity.harness import Call, Connection, Feature, Request, Sampling
 from specparity.harness.clients import web
 from specparity.harness.clients.checked import CheckedClient
 from specparity.harness.clients.llamacpp import LlamaCppClient
-from specparity.harness.clients.openai import OpenAIClient
+from specparity.harness.clients.openai.client import OpenAIClient
 from specparity.harness.core.options import Options
 from specparity.harness.core.verdicts import EngineError, NotExercised, Unsupported
 from specparity.harness.drivers.served.config import load_config

@@ -16,10 +16,12 @@ from typing import Any
 from specparity.engine import requests, scenario, trace
 from specparity.harness import public, workloads
 from specparity.harness.checks import judged_run
+from specparity.harness.clients import queries
 from specparity.harness.core import verdicts
 from specparity.harness.core.evidence import FROM_OUTSIDE, Evidence
-from specparity.harness.plugin import fixtures
+from specparity.harness.plugin import fixtures, serving
 from specparity.harness.prompts import records
+from specparity.harness.workloads import sizes
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 HEAD = """# Python reference
@@ -30,9 +32,11 @@ Import every name from `specparity.harness`, unless its section says otherwise.
 A class with fields is a dataclass, which takes them in the order shown. Change one with `dataclasses.replace`."""
 STAND_INS = """A server shows less, so some evidence cannot be seen on it. The last column gives the weaker evidence
 that is then required in its place, and the report names each such use."""
-OF_CLIENTS = "Client Connection EngineInfo Feature Call Row Passes Chat Refused Unsupported EngineError ClientTests"
-OF_REQUESTS = "Request Sampling Output Acceptance Automaton Grammar"
-OF_SCENARIOS = "Scenario Submit Wait Abort Evict LoadAdapter UnloadAdapter"
+OF_CLIENTS = (
+    "Client Connection EngineInfo Feature Call Row Passes Chat Message Refused Unsupported EngineError ClientTests"
+)
+OF_REQUESTS = "Request Sampling Output Acceptance Automaton Grammar Query Answer"
+OF_SCENARIOS = "Scenario Submit Wait Abort Evict LoadAdapter UnloadAdapter Upkeep"
 OF_SUITES = "matrix pairs each listed Settings Evidence"
 SHOWN = {
     "ClientTests": "make_client make_speculating_client",
@@ -173,11 +177,16 @@ def build() -> Page:
     page.entries(records, ["Tokenizer"])
     page.add("## Requests and outputs")
     page.entries(public, OF_REQUESTS.split())
+    page.entries(queries, ["Choice"])
     page.add("## Scenarios")
     page.entries(public, OF_SCENARIOS.split())
 
     page.add("## Writing a suite", "A suite is a pytest file. Its tests take these fixtures as arguments.")
-    functions = (one for one in definitions(parsed(fixtures).body) if isinstance(one.node, ast.FunctionDef))
+    functions = (
+        one
+        for one in definitions([*parsed(fixtures).body, *parsed(serving).body])
+        if isinstance(one.node, ast.FunctionDef)
+    )
     ours = ((one.name, one.doc) for one in functions if not one.name.startswith(("pytest_", "specparity_")))
     page.listing("Fixtures", "Fixture", ours)
     page.entries(public, OF_SUITES.split())
@@ -190,6 +199,7 @@ def build() -> Page:
     named = ((name, inspect.getdoc(make)) for name, make in workloads.NAMED.items())
     page.listing("Named workloads", "`workloads[...]`", named)
     page.entries(records, ["Prompts"])
+    page.entries(sizes, ["Reach"])
     page.add("## Verdicts and phases", "Reports name these by their values.")
     page.entries(verdicts, ["Verdict", "Phase"])
 
@@ -198,7 +208,7 @@ def build() -> Page:
     page.entries(trace, ["Trace", "Event", *events, "DraftTree", "GraphKey"])
     page.add("## Type aliases", "These are short names in the signatures above, and need no import.")
     page.entries(requests, ["Tokens", "FinishReason"])
-    page.entries(scenario, ["ScenarioEvent", "CacheName"])
+    page.entries(scenario, ["ScenarioEvent", "CacheName", "UpkeepKind"])
     page.entries(trace, ["GraphKind", "Ending", "EvictionCause"])
     return page
 

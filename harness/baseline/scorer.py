@@ -7,7 +7,7 @@ from itertools import chain
 
 import numpy as np
 
-from specparity.engine.requests import Output, Request, Tokens
+from specparity.engine.requests import Output, Request, Tokens, prefix_keys
 from specparity.harness.clients.calls import Call, Row, fresh_cache, only_choice, rows_along
 from specparity.harness.clients.checked import CheckedClient
 from specparity.harness.core.features import Feature
@@ -24,8 +24,8 @@ class BaselineScorer:
         self._logprobs = Feature.LOGPROBS in checked.info.features
         self._depth = checked.client.depth
         self._banned = frozenset(checked.info.eos_tokens if checked.client.bans_eos else ())
-        self._rows: dict[tuple[Hashable, Tokens], Row] = {}
-        self._cold_rows: dict[tuple[Hashable, Tokens], Row] = {}
+        self._rows: dict[Hashable, Row] = {}
+        self._cold_rows: dict[Hashable, Row] = {}
         self._outputs: dict[Call, Output] = {}
         self._cache = fresh_cache()
         self.regret_limit = math.inf
@@ -51,7 +51,7 @@ class BaselineScorer:
         return _as_scores(shaped, self._raw(call, tokens), returned + [()] * (len(tokens) - len(returned)))
 
     def rows(self, call: Call, tokens: Tokens) -> list[Row]:
-        keys = [self._key(call, tokens[:position]) for position in range(len(tokens))]
+        keys = self._keys(call, tokens)
         if missing := [position for position, key in enumerate(keys) if key not in self._rows]:
             for position, row in zip(missing, self._baseline().score(self._warm(call), tokens, missing), strict=True):
                 self._rows[keys[position]] = row
@@ -59,7 +59,7 @@ class BaselineScorer:
 
     def cold_row(self, call: Call, tokens: Tokens, position: int) -> Row:
         """Scores one position again in one pass from a cold cache. A rare position magnifies rounding many times."""
-        key = self._key(call, tokens[:position])
+        key = self._keys(call, tokens)[position]
         if key not in self._cold_rows:
             (self._cold_rows[key],) = self._baseline().score(replace(call, cache=fresh_cache()), tokens, [position])
         return self._cold_rows[key]
@@ -80,8 +80,8 @@ class BaselineScorer:
 
     def remember(self, call: Call, tokens: Tokens, rows: Sequence[Row], cold_rows: Sequence[Row] = ()) -> None:
         for known, given in ((self._rows, rows), (self._cold_rows, cold_rows)):
-            for position, row in enumerate(given):
-                known.setdefault(self._key(call, tokens[:position]), row)
+            for key, row in zip(self._keys(call, tokens), given, strict=False):
+                known.setdefault(key, row)
 
     def _read_doubtful_again(self, call: Call, tokens: Tokens, rows: list[Row], banned: frozenset[int]) -> None:
         """Rescores cold where a token's regret is too high. It is right if either row allows it; else this stops."""
@@ -110,11 +110,12 @@ class BaselineScorer:
         """The call with this scorer's cache key. Each LoRA adapter gets its own, in case the engine mixes them up."""
         return replace(call, cache=f"{self._cache}{hash(call.adapter):x}")
 
-    def _key(self, call: Call, before: Tokens) -> tuple[Hashable, Tokens]:
-        """The memo key of a position. Unpenalized scores depend on the tokens alone, wherever the prompt ends."""
+    def _keys(self, call: Call, tokens: Tokens) -> list[Hashable]:
+        """The memo key of each position. Unpenalized scores depend on the tokens alone, wherever the prompt ends."""
         if self._logprobs and not call.shaped:
-            return call.adapter, call.request.prompt + before
-        return _anonymous(call), before
+            return [(call.adapter, before) for before in prefix_keys(call.request.prompt, tokens)]
+        asked = hash(_anonymous(call))
+        return [(asked, before) for before in prefix_keys((), tokens)]
 
 
 def ranked(row: Row) -> Row:

@@ -12,7 +12,7 @@ from specparity.harness.core.verdicts import EngineError, NotExercised, Unsuppor
 Row = tuple[tuple[int, float], ...]
 """The likeliest tokens at one position, as (token id, logprob) pairs."""
 LOOKAHEAD = 16
-"""The most tokens that one scoring request generates. Their rows count while they equal the given tokens."""
+"""The tokens that a scoring request generates at first. Their rows count while they equal the given tokens."""
 EXACT_PRECISIONS = ("float64", "float32")
 
 
@@ -60,21 +60,31 @@ Generate = Callable[[Call], Output]
 
 
 def score_by_continuing(
-    generate: Generate, call: Call, tokens: Sequence[int], positions: Sequence[int], depth: int
+    generate: Generate,
+    call: Call,
+    tokens: Sequence[int],
+    positions: Sequence[int],
+    depth: int,
+    unlisted: Callable[[int], Row] | None = None,
 ) -> list[Row]:
-    """Scores `tokens` from top logprobs: generates greedily from each position that has no row yet."""
+    """Scores `tokens` from top logprobs: generates greedily from each position that has no row yet.
+
+    Each request goes twice as far as the last one agreed, so an output that equals the baseline's costs one generation.
+    `unlisted` scores a position for which the engine lists nothing.
+    """
     rows: dict[int, Row] = {}
-    wanted = set(positions)
+    wanted, agreed = set(positions), 0
     for start in positions:
         if start in rows:
             continue
-        most = LOOKAHEAD if call.request.sampling.greedy else 1
+        most = max(LOOKAHEAD, 2 * agreed) if call.request.sampling.greedy else 1
         length = next(n for n in range(1, most + 1) if n == most or start + n not in wanted)
         request = Request(call.request.id, (*call.request.prompt, *tokens[:start]), length, logprobs=depth)
-        output = generate(replace(call, request=request))
-        rows.update(enumerate(rows_along(output, tokens[start:]), start))
-        if start not in rows:
+        found = rows_along(generate(replace(call, request=request)), tokens[start:])
+        if not (found or unlisted):
             raise Unsupported("the baseline gives no logprobs for one of the tokens, as for a piece of a character")
+        rows.update(enumerate(found or [unlisted(start)] if unlisted else found, start))
+        agreed = len(found)
     return [rows[position] for position in positions]
 
 

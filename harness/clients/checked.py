@@ -15,6 +15,7 @@ from specparity.engine.requests import FinishReason, Output, Tokens
 from specparity.engine.trace import Trace
 from specparity.harness.clients.calls import Call, Refused, Row, Stalled
 from specparity.harness.clients.client import Client, Passes
+from specparity.harness.clients.queries import Answer, Query
 from specparity.harness.clients.reads import Reads, is_listed
 from specparity.harness.clients.threads import OneThread, started, thread_of
 from specparity.harness.clients.trace_file import TraceReader
@@ -28,6 +29,8 @@ from specparity.harness.prompts import Chat
 T = TypeVar("T")
 GRACE_SECONDS = 5
 """Added to each timeout, so that a client with its own deadline reports first, with its better message."""
+UPKEEP_TIMEOUTS = 4
+"""An upkeep call may consist of this many requests."""
 LOAD_SECONDS = 3600
 """The time that a client gets to load its model."""
 
@@ -85,6 +88,19 @@ class CheckedClient:
 
     def abandon(self, call: Call, after: int) -> Output:
         return self.run(lambda: self._checked(self.client.abandon(call, after), aborted=True))
+
+    def answer(self, query: Query) -> Answer:
+        def checked() -> Answer:
+            answer = self.client.answer(query)
+            self._expect(answer.choices, "it answered with no choice")
+            self._expect(all(isinstance(choice.said, str) for choice in answer.choices), "its text is not text")
+            self.generated = True
+            return replace(answer, reproduce=answer.reproduce and without_key(answer.reproduce, self.client.connection))
+
+        return self.run(checked)
+
+    def upkeep(self, kind: str) -> None:
+        self.run(lambda: self.client.upkeep(kind), weight=UPKEEP_TIMEOUTS)
 
     def score(self, call: Call, tokens: Sequence[int], positions: Sequence[int]) -> list[Row]:
         def checked() -> list[Row]:

@@ -17,6 +17,7 @@ from specparity.harness.clients.calls import (
     score_by_continuing,
     score_by_replaying,
 )
+from specparity.harness.clients.queries import Answer, Query
 from specparity.harness.clients.trace_file import TraceFiles
 from specparity.harness.core.features import EngineInfo, Feature
 from specparity.harness.core.verdicts import Unsupported
@@ -122,6 +123,14 @@ class Client(ABC):
     def abandon(self, call: Call, after: int) -> Output:
         """For `Feature.ABORT`: aborts the request after `after` tokens, and returns those with the reason `abort`."""
         raise Unsupported("the client cannot abort a request")
+
+    def answer(self, query: Query) -> Answer:
+        """For `Feature.ROUTES`: serves one query in text. It raises as `generate` does."""
+        raise Unsupported("the client cannot send a query in text")
+
+    def upkeep(self, kind: str) -> None:
+        """For `Feature.UPKEEP`: does one of `EngineInfo.upkeep`, and returns when the engine serves again."""
+        raise Unsupported("the client makes no upkeep calls")
 
     def score(self, call: Call, tokens: Sequence[int], positions: Sequence[int], info: EngineInfo) -> list[Row]:
         """For each n in `positions`, the likeliest tokens after the prompt and `tokens[:n]`. A baseline needs this.

@@ -10,19 +10,26 @@ from typing import Any
 
 from specparity.engine.errors import InputError
 from specparity.engine.requests import Acceptance, FinishReason, Output, Request, Tokens
-from specparity.harness.clients.calls import Call, Refused, Row, Stalled
+from specparity.harness.clients.calls import LOOKAHEAD, Call, Refused, Row, Stalled, score_by_continuing
 from specparity.harness.clients.client import Client, Connection
+from specparity.harness.clients.openai import routes
 from specparity.harness.clients.parameters import passed_on
+from specparity.harness.clients.queries import Answer, Query
 from specparity.harness.clients.web import Web
 from specparity.harness.core.features import EngineInfo, Feature
-from specparity.harness.core.verdicts import EngineError
+from specparity.harness.core.verdicts import EngineError, Unsupported
 from specparity.harness.prompts import Chat
 
 FEATURES = frozenset(
     Feature(name)
     for name in ("acceptance", "prefix_cache", "abort", "stop_strings", "logprobs", "sampling", "seed", "penalties")
 )
-HINTS = {Feature.LORA: "--lora FILE on both servers"}
+HINTS = {
+    Feature.LORA: "--lora FILE on both servers",
+    Feature.UPKEEP: "--allow-flush, and a server with --slot-save-path",
+}
+_BATCHES = {"micro-batch": 512}
+"""The server does not show its --ubatch-size, so this is the default."""
 # The server parses its output as a chat message, and answers HTTP 500 unless it is UTF-8. This parser reads nothing.
 _NO_PARSER = {"chat_parser": json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})}
 _FORCING_BIAS = 50.0
@@ -89,6 +96,7 @@ class LlamaCppClient(Client):
         self._loras: dict[str, int] = {}
         self._extras: dict[str, Any] = dict(connection.args)
         self._fillers: Tokens = ()
+        self._slot_count = 0
         self._slots: dict[int, tuple[str | None, Tokens]] = {}
         """The cache key and the tokens of the last request in each slot."""
 
@@ -103,11 +111,13 @@ class LlamaCppClient(Client):
             self._loras[f"{name}#{lora['id']}" if name in self._loras else name] = lora["id"]
         self._fillers = tuple(self._tokenizer.pieces(mark)[-1] for mark in "~^`|@%&$")
         word = self._tokenizer.pieces(" four")[-1]
+        self._slot_count, defaults = props.get("total_slots", 0), props["default_generation_settings"]
+        offered = {Feature.LORA: self._loras, Feature.UPKEEP: self.connection.may_flush and self._slot_count}
         return EngineInfo(
             "llamacpp",
             str(props.get("build_info", "unknown")),
             PurePath(model["id"]).name,
-            FEATURES | ({Feature.LORA} if self._loras else set()),
+            FEATURES | {Feature.ROUTES} | {feature for feature, there in offered.items() if there},
             precision_of(model["meta"]),
             self._probe(word),
             HINTS,
@@ -115,7 +125,11 @@ class LlamaCppClient(Client):
             {"dry_multiplier": "1.5", "logit_bias": json.dumps([[word, -20]])},
             identity_of(model["meta"]),
             model["meta"]["n_vocab"],
-            props["default_generation_settings"]["n_ctx"],
+            defaults["n_ctx"],
+            boundaries=_BATCHES,
+            batch_sizes=(self._slot_count,) if self._slot_count else (),
+            parameters=(*defaults["params"], "logit_bias", "stop") if "params" in defaults else (),
+            upkeep=("flush",) if offered[Feature.UPKEEP] else (),
         )
 
     def tokenizer(self) -> ServerTokenizer:
@@ -143,10 +157,29 @@ class LlamaCppClient(Client):
                     return Output(tuple(tokens), "abort", acceptance=acceptance, reproduce=reproduce)
         raise EngineError(f"the stream ended without a last event\n  request:  {reproduce}")
 
+    def answer(self, query: Query) -> Answer:
+        return routes.answer(self._web, query, "llamacpp", self.connection.args)
+
+    def upkeep(self, kind: str) -> None:
+        try:
+            for slot in range(self._slot_count):
+                self._web.tell(f"/slots/{slot}?action=erase", {})
+        except Refused:
+            raise Unsupported("llama.cpp erases a slot only if it was started with --slot-save-path") from None
+
     def score(self, call: Call, tokens: Sequence[int], positions: Sequence[int], info: EngineInfo) -> list[Row]:
-        """Sends one request for each position. Each finds all but its last token in the slot's cache."""
-        steps = (call.asking(prompt=(*call.request.prompt, *tokens[:n]), max_new_tokens=1) for n in positions)
-        return [self._shaped(step) if call.shaped else self._top(step.unshaped(), {})[1] for step in steps]
+        """Sends one request for each position, which finds all but its last token in the slot's cache.
+
+        A baseline generates through a long output instead. A candidate may not, as it would speculate.
+        """
+
+        def row(position: int) -> Row:
+            step = call.asking(prompt=(*call.request.prompt, *tokens[:position]), max_new_tokens=1)
+            return self._shaped(step) if call.shaped else self._top(step.unshaped(), {})[1]
+
+        if self.connection.role == "baseline" and not call.shaped and len(positions) > LOOKAHEAD:
+            return score_by_continuing(self.generate, call, tokens, positions, self.depth, row)
+        return list(map(row, positions))
 
     def close(self) -> None:
         self._web.close()

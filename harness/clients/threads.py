@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
+from contextvars import ContextVar, copy_context
 from functools import partial
 from queue import SimpleQueue
 from typing import TypeVar
@@ -40,7 +41,7 @@ def thread_of(client: object, new: OneThread | None = None) -> OneThread:
 
 def started(work: Callable[[], T]) -> Future[T]:
     future: Future[T] = Future()
-    threading.Thread(target=_run, args=(work, future), daemon=True).start()
+    threading.Thread(target=copy_context().run, args=(_run, work, future), daemon=True).start()
     return future
 
 
@@ -57,3 +58,16 @@ def results(futures: Iterable[Future[T]]) -> list[T]:
     futures = list(futures)
     wait(futures)
     return [future.result() for future in futures]
+
+
+_gate: ContextVar[list[threading.Barrier] | None] = ContextVar("gate", default=None)
+
+
+def gated(work: Callable[[], T], gate: threading.Barrier) -> T:
+    """Runs `work`, whose first POST holds its last byte back until the gate's other requests are as far."""
+    _gate.set([gate])
+    return work()
+
+
+def take_gate() -> threading.Barrier | None:
+    return gates.pop() if (gates := _gate.get()) else None

@@ -5,9 +5,10 @@ import os
 import random
 import re
 import shlex
+import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,6 +18,7 @@ import httpx
 from specparity.engine.errors import InputError, insist
 from specparity.harness.clients.calls import Refused, Stalled
 from specparity.harness.clients.client import Connection
+from specparity.harness.clients.threads import take_gate
 from specparity.harness.core.keys import without_keys
 from specparity.harness.core.verdicts import EngineError
 
@@ -91,6 +93,11 @@ class Web:
         with self._reply("GET", path, None) as chunks:
             return b"".join(chunks).decode(errors="replace")
 
+    def tell(self, path: str, body: Mapping[str, Any] | None = None) -> str:
+        """A POST whose answer need not be JSON."""
+        with self._reply("POST", path, body) as chunks:
+            return b"".join(chunks).decode(errors="replace")
+
     def post(self, path: str, body: Mapping[str, Any]) -> Any:
         with self._reply("POST", path, body) as chunks:
             return self._json(b"".join(chunks), path, body)
@@ -99,8 +106,13 @@ class Web:
     def answer(self, path: str, body: Mapping[str, Any]) -> Iterator[Any]:
         """As `post`. If the block trips over the answer's shape, the error shows the answer and its request."""
         reply = self.post(path, body)
-        try:
+        with self.reading(reply, path, body):
             yield reply
+
+    @contextmanager
+    def reading(self, reply: Any, path: str, body: Mapping[str, Any]) -> Iterator[None]:
+        try:
+            yield
         except InputError:
             raise
         except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -148,7 +160,7 @@ class Web:
         patience = self._connection.timeout * (1 if self._loaded else LOADING_TIMEOUTS)
         deadline, backoff = time.monotonic() + patience, 0.1
         while True:
-            response = self._client.send(self._client.build_request(method, self.root + path, json=body), stream=True)
+            response = self._client.send(self._request(method, path, body), stream=True)
             if response.status_code not in _BUSY:
                 self._loaded |= method == "POST"  # Some servers list their models while they load.
                 return response
@@ -163,6 +175,14 @@ class Web:
             # Requests that were turned away together should not come back together.
             time.sleep(pause + random.SystemRandom().uniform(0, backoff))
             backoff = min(2 * backoff, 2.0)
+
+    def _request(self, method: str, path: str, body: Mapping[str, Any] | None) -> httpx.Request:
+        request = self._client.build_request(method, self.root + path, json=body)
+        if body is None or (gate := take_gate()) is None:
+            return request
+        return self._client.build_request(
+            method, request.url, headers=request.headers, content=_held(request.content, gate)
+        )
 
     def _request_line(self, path: str, body: Mapping[str, Any] | None) -> str:
         return "" if body is None else f"\n  request:  {self.curl(path, body)}"
@@ -191,6 +211,13 @@ class Web:
     def _brief(self, text: str) -> str:
         text = without_key(text, self._connection)[:300]
         return " ".join("".join(c if c.isprintable() else " " for c in text).split())
+
+
+def _held(content: bytes, gate: threading.Barrier) -> Iterator[bytes]:
+    yield content[:-1]
+    with suppress(threading.BrokenBarrierError):  # One of the others was never sent.
+        gate.wait()
+    yield content[-1:]
 
 
 def _retry_after(response: httpx.Response) -> float:

@@ -107,6 +107,7 @@ class Evidence(StrEnum):
     """Positions of the target's or the drafter's KV cache that were held to the oracle's."""
     STATES = "recurrent states that a probe showed"
     """Steps after which the target's recurrent states were held to the oracle's."""
+    ANSWERS = "answers that were compared with the baseline's"
 
 
 _PADDED = (Evidence.PADDED_DECODE, Evidence.PADDED_DRAFT, Evidence.PADDED_VERIFY, Evidence.PADDED_DRAFT_EXTEND)

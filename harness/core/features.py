@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from specparity.engine.requests import PARAMETERS, Tokens, parameters_set
-from specparity.engine.scenario import Abort, Evict, LoadAdapter, Scenario
+from specparity.engine.scenario import Abort, Evict, LoadAdapter, Scenario, Upkeep
 from specparity.engine.settings import Settings
 from specparity.harness.core.verdicts import Unsupported
 
@@ -54,6 +54,10 @@ class Feature(StrEnum):
     """It obeys the repetition, frequency and presence penalties."""
     CONSTRAINTS = "constraints"
     """It obeys `Request.constraint`."""
+    ROUTES = "routes"
+    """Its client implements `Client.answer`: chats, streams, several choices and structured output."""
+    UPKEEP = "upkeep"
+    """Its client implements `Client.upkeep` for the kinds in `EngineInfo.upkeep`."""
 
 
 @dataclass(frozen=True)
@@ -98,9 +102,17 @@ class EngineInfo:
     `blank_first_embedding`: the MTP head of DeepSeek and GLM reads zeros for the embedding at position 0.
     `query_before_root`: Gemma's assistant asks from the last cached position, and not from the root's.
     """
+    boundaries: Mapping[str, int] = field(default_factory=dict)
+    """Lengths in tokens at which it works differently, by name, such as `block`, `chunk` or `window`."""
+    batch_sizes: tuple[int, ...] = ()
+    """Numbers of requests at which it works differently: the sizes of its graphs, and the most that run at once."""
+    parameters: tuple[str, ...] = ()
+    """The fields of a request, from its own schema or signature. Those that no case covers are reported."""
+    upkeep: tuple[str, ...] = ()
+    """The kinds of `Upkeep` that it offers. List none unless `Connection.may_flush` is set."""
 
 
-_FOR_EVENT = {Abort: Feature.ABORT, Evict: Feature.EVICT, LoadAdapter: Feature.LORA}
+_FOR_EVENT = {Abort: Feature.ABORT, Evict: Feature.EVICT, LoadAdapter: Feature.LORA, Upkeep: Feature.UPKEEP}
 
 
 def features_needed(settings: Settings, scenario: Scenario) -> Iterator[Feature]:

@@ -55,10 +55,12 @@ class Options:
     narrow_to: Path | None = field(default=None, metadata=_flag("narrow, and save a replay file", "DIR", type=Path))
     observe: str = field(default="trace", metadata=_flag("how much of the engine the checks see", choices=LEVELS))
     oracle: bool = field(default=False, metadata=_flag("hold a server to the oracle on --model and --draft"))
+    quick: bool = field(default=False, metadata=_flag("leave out a server's long and loaded cases"))
 
     def __post_init__(self) -> None:
         insist(0 < self.timeout < math.inf, f"--timeout {self.timeout} is not a positive number of seconds")
         insist(0 <= self.seed < 1 << 32, f"--seed {self.seed} is not a whole number from 0 to {(1 << 32) - 1}")
+        insist(not (self.quick and self.full), "--quick and --full exclude each other")
         for flag, given in {"--backend": self.backend, "--attention": self.attention, "--narrow": self.narrows}.items():
             insist(not (given and self.outside), f"{flag} is for the reference engine only")
 

@@ -52,6 +52,8 @@ class Run:
     """The part of a trace that a probe or a client supplied. The checks on outputs and counts still all apply."""
     unprobed: str = ""
     """Why there is no such part, although a probe was asked for."""
+    seconds: float = 0.0
+    """How long a server took, from the first request to the last answer."""
 
     @property
     def observed(self) -> frozenset[Observation]:

@@ -1,11 +1,11 @@
 """A server that is held to a baseline: the same model without speculation, live or from a recording."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePath
 
 from specparity.engine.errors import insist
-from specparity.engine.requests import Output, Request, Tokens
+from specparity.engine.requests import Request, Tokens
 from specparity.engine.scenario import Abort, Scenario
 from specparity.engine.settings import Settings
 from specparity.harness.baseline.noise import ScoredOutput, measure_noise
@@ -13,6 +13,7 @@ from specparity.harness.baseline.recording import Recording, read_recording
 from specparity.harness.baseline.scorer import BaselineScorer
 from specparity.harness.checks.subject import UNSTATED
 from specparity.harness.clients.calls import Call, Refused
+from specparity.harness.clients.one_token import OneTokenClient
 from specparity.harness.core.features import EngineInfo, Feature, features_needed
 from specparity.harness.core.protocol import Run
 from specparity.harness.core.tolerance import Tolerance
@@ -24,11 +25,12 @@ from specparity.harness.prompts import read_prompts, text_prompts
 from specparity.harness.prompts.groups import TextPrompts
 from specparity.harness.prompts.records import Prompts
 from specparity.harness.workloads.builder import LONGEST_SHARE
+from specparity.harness.workloads.parameters import uncovered
 
 NEW_TOKENS, FULL_NEW_TOKENS = 16, 64
 PROMPT_COUNTS = {(False, False): 2, (False, True): 12, (True, False): 8, (True, True): 256}
 """Prompts in each group, by whether they are the user's own and whether the run is --full."""
-_CANDIDATE_ALONE = frozenset({Feature.ACCEPTANCE, Feature.PREFIX_CACHE, Feature.ABORT, Feature.GRAPHS})
+_CANDIDATE_ALONE = frozenset({Feature.ACCEPTANCE, Feature.PREFIX_CACHE, Feature.ABORT, Feature.GRAPHS, Feature.UPKEEP})
 """Features that can be judged even if the baseline lacks them."""
 
 
@@ -49,6 +51,10 @@ class BaselineSubject:
         except BaseException:
             self.close()
             raise
+
+    @property
+    def has_live_baseline(self) -> bool:
+        return not isinstance(self.pool.baseline().client, OneTokenClient)
 
     def scorer(self, settings: Settings) -> BaselineScorer:
         return self._scorer
@@ -78,6 +84,8 @@ class BaselineSubject:
         }
         if isinstance(prompts, TextPrompts) and prompts.left_out:
             facts["prompts_left_out"] = prompts.left_out
+        if names := uncovered(info):
+            facts["parameters that no case covers"] = ", ".join(names)
         if Feature.LOGPROBS not in self._baseline_info.features:
             facts |= {"noise": "not measured", "sensitivity": "without logprobs, outputs must be equal"}
         return facts if self.pool.logs is None else facts | {"logs": str(self.pool.logs)}
@@ -189,6 +197,7 @@ def common_ground(baseline: EngineInfo, candidate: EngineInfo) -> EngineInfo:
         hints={**baseline.hints, **candidate.hints},
         adapters=adapters,
         options={name: value for name, value in candidate.options.items() if name in baseline.options},
+        boundaries={**baseline.boundaries, **candidate.boundaries},
         context=min(filter(None, (baseline.context, candidate.context)), default=None),
     )
 
@@ -198,13 +207,13 @@ class _PlainRuns:
 
     def __init__(self, pool: ServerPool, scorer: BaselineScorer) -> None:
         self._pool, self._scorer = pool, scorer
-        self._plays: dict[tuple[Scenario, bool], Mapping[str, Output]] = {}
+        self._plays: dict[tuple[Scenario, bool], Run] = {}
 
     def __call__(self, settings: Settings, scenario: Scenario) -> Run:
         """Plays on the baseline. Without a prefix cache or aborts, outputs that the scorer knows are reused."""
         try:
             if settings.prefix_cache or any(isinstance(event, Abort) for event in scenario.events):
-                return Run(settings, scenario, self._played(settings, scenario))
+                return replace(self._played(settings, scenario), settings=settings)
             calls = (Call(request, adapter) for request, adapter in scenario.submissions())
             return Run(settings, scenario, {call.request.id: self._scorer.generate(call) for call in calls})
         except Refused as error:
@@ -214,7 +223,7 @@ class _PlainRuns:
                 raise NotExercised(f"{listed} went unjudged, although the client lists it: {reason}") from error
             raise Unsupported(reason) from error
 
-    def _played(self, settings: Settings, scenario: Scenario) -> Mapping[str, Output]:
+    def _played(self, settings: Settings, scenario: Scenario) -> Run:
         if (key := (scenario, settings.prefix_cache)) not in self._plays:
-            self._plays[key] = play(self._pool.baseline(), settings, scenario).outputs
+            self._plays[key] = play(self._pool.baseline(), settings, scenario)
         return self._plays[key]

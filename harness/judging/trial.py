@@ -16,7 +16,17 @@ from typing import Any
 
 from specparity.engine.errors import InputError, insist
 from specparity.engine.requests import Request
-from specparity.engine.scenario import Abort, Evict, LoadAdapter, Scenario, ScenarioEvent, Submit, UnloadAdapter, Wait
+from specparity.engine.scenario import (
+    Abort,
+    Evict,
+    LoadAdapter,
+    Scenario,
+    ScenarioEvent,
+    Submit,
+    UnloadAdapter,
+    Upkeep,
+    Wait,
+)
 from specparity.engine.settings import Settings
 from specparity.harness.checks.asserts.same import assert_same_speculation
 from specparity.harness.checks.judged_run import JudgedRun
@@ -66,6 +76,7 @@ class _StoredEvent:
     evict: Evict | None = None
     load_adapter: LoadAdapter | None = None
     unload_adapter: UnloadAdapter | None = None
+    upkeep: Upkeep | None = None
 
     def __post_init__(self) -> None:
         insist(sum(one is not None for one in vars(self).values()) == 1, 'it must have one key, such as "submit"')

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from specparity.harness.judging.case_runner import CaseRunner
     from specparity.harness.judging.regression import Recorded, WholeRun
 
+pytest_plugins = ["specparity.harness.plugin.serving"]
+
 
 def _option_names(options: Options) -> tuple[str, ...]:
     return (
@@ -75,6 +77,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         "engine_option": _option_names(options),
         "scored_outputs": paired,
         "whole_run": paired,
+        "specparity_asker": paired,
+        "specparity_sized": servers and not (servers.bundled or options.quick),
         "recording": servers and servers.options.recording,
     }
     absent = {name for name, there in present.items() if not there}

@@ -12,8 +12,12 @@ from specparity.engine.requests import Tokens
 
 @dataclass(frozen=True)
 class Message:
+    """One turn of a `Chat`."""
+
     role: str
+    """Such as `system`, `user`, `assistant` or `tool`."""
     content: str
+    """Its text."""
     extra: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """`tool_calls`, `tool_call_id` and `name`, as chat templates take them: a call's arguments are an object."""
 

@@ -117,8 +117,12 @@ def figures(report: Report) -> list[str]:
     if report.outside:
         suites = Counter(case.suite for case in report.cases if case.verdict in (*HELD, Verdict.FAILED))
         lines += ["judged: " + ", ".join(f"{suite} ({count})" for suite, count in suites.items())] if suites else []
-        shown = ("device", "precision", "sensitivity", "logs")
-        lines += [f"{name}: {value}" for name, value in report.environment.items() if "noise" in name or name in shown]
+        shown = ("device", "precision", "sensitivity", "logs", "speed-up", "parameters that")
+        lines += [
+            f"{name}: {value}"
+            for name, value in report.environment.items()
+            if "noise" in name or name.startswith(shown)
+        ]
     return lines
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from specparity.engine.requests import prefix_keys
 from specparity.harness.checks.judged_run import GreedyChoice, JudgedRun, RequestStory
 from specparity.harness.checks.model.drafts import drawing, is_tree
 from specparity.harness.checks.numbers import at_ranks, first, sampling_distribution, token_ranks
@@ -102,9 +103,10 @@ def greedy_tokens_are_best(run: JudgedRun) -> Iterator[Finding]:
 
 def _note_choices(run: JudgedRun, story: RequestStory, scores: Scores, lost: Array) -> None:
     """Keeps each choice for the summed regret. Requests with the same prefix share their noise, so it counts once."""
-    for index, row in enumerate(scores.logprobs):
-        before = story.adapter, story.tokens[: len(story.request.prompt) + index]
-        run.choices[before] = GreedyChoice(float(lost[index]), tuple(row[0] - row[:RIVALS]), story.output.reproduce)
+    keys = prefix_keys(story.request.prompt, story.output.tokens)
+    for before, row, regret in zip(keys, scores.logprobs, lost, strict=True):
+        choice = GreedyChoice(float(regret), tuple(row[0] - row[:RIVALS]), story.output.reproduce)
+        run.choices[story.adapter, before] = choice
 
 
 def _count_rules_at_work(run: JudgedRun, story: RequestStory, scores: Scores) -> None:

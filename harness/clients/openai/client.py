@@ -9,12 +9,14 @@ from typing import Any
 from specparity.engine.errors import InputError, insist
 from specparity.engine.requests import Output, Request, Tokens
 from specparity.harness.clients import llamacpp as llamacpp
+from specparity.harness.clients.boundaries import model_boundaries
 from specparity.harness.clients.calls import Call, Refused, Row, fresh_cache, score_by_continuing
 from specparity.harness.clients.client import Client, Connection
-from specparity.harness.clients.openai import replies
+from specparity.harness.clients.openai import replies, routes
 from specparity.harness.clients.openai.dialect import CHATS, ID_PREFIX, Dialect, discover, hits_earlier_prompt
 from specparity.harness.clients.openai.text_tokens import END, Pieces, Spellings
 from specparity.harness.clients.parameters import passed_on
+from specparity.harness.clients.queries import Answer, Query
 from specparity.harness.clients.web import Web
 from specparity.harness.core.features import EngineInfo, Feature
 from specparity.harness.core.verdicts import Unsupported
@@ -41,11 +43,13 @@ class OpenAIClient(Client):
         self._dialect = Dialect()
         self._eos: Tokens = (END,)
         self._spellings: Spellings | None = None
+        self._card: dict[str, Any] = {}
 
     def describe(self) -> EngineInfo:
         cards = self._web.get("/v1/models")["data"]
         named = [card for card in cards if card["id"] == self.connection.model]
         card = (named or [card for card in cards if not card.get("parent")] or [{"id": self.connection.model}])[0]
+        self._card = card
         folder = self._tokenizer_folder(card, required=bool(cards) and not named)
         tokenizer = None if folder is None else FolderTokenizer(folder)
         meta = card.get("meta") or {}
@@ -71,6 +75,8 @@ class OpenAIClient(Client):
             adapters,
             identity=llamacpp.identity_of(meta) if is_llamacpp else _name_of(card),
             context=context,
+            boundaries=model_boundaries(folder),
+            parameters=routes.parameters(self._web),
         )
 
     def tokenizer(self) -> Tokenizer:
@@ -87,6 +93,10 @@ class OpenAIClient(Client):
         reason = choices[-1].get("finish_reason") if choices and tokens else None
         finish = replies.FINISH_REASONS[reason or "abort"]
         return Output(tuple(tokens), finish, reproduce=self._web.curl(self._dialect.path, body))
+
+    def answer(self, query: Query) -> Answer:
+        always = {"model": self._card["id"], **self.connection.args}
+        return routes.answer(self._web, query, self._card.get("owned_by", ""), always)
 
     def score(self, call: Call, tokens: Sequence[int], positions: Sequence[int], info: EngineInfo) -> list[Row]:
         if self._spellings and not call.shaped:
@@ -230,6 +240,7 @@ def _features(dialect: Dialect, adapters: tuple[str, ...]) -> frozenset[Feature]
     samples = "top_k" in dialect.honoured and dialect.lists_ids
     has = {
         Feature.ABORT: True,
+        Feature.ROUTES: True,
         Feature.PENALTIES: True,
         Feature.ACCEPTANCE: dialect.acceptance,
         Feature.LORA: adapters,

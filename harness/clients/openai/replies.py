@@ -3,9 +3,7 @@
 from typing import Any
 
 from specparity.engine.requests import Acceptance, FinishReason
-
-Listing = tuple[str, float | None, list[tuple[str, float]]]
-"""A token's text, its logprob, and the likeliest tokens in its place."""
+from specparity.harness.clients.queries import Listing as Listing
 
 FINISH_REASONS: dict[str, FinishReason] = {
     "stop": "stop",
@@ -38,6 +36,10 @@ def acceptance(reply: dict[str, Any], may_hit: bool = False) -> Acceptance | Non
     choice, usage = reply["choices"][0], reply.get("usage") or {}
     if (timings := reply.get("timings")) is not None:
         return Acceptance(timings.get("draft_n_accepted", 0), timings.get("draft_n", 0))
+    if counts := (reply.get("sglext") or {}).get("spec_tokens_details"):
+        each = counts if isinstance(counts, list) else [counts]
+        correct, proposed = (sum(one[f"spec_num_{kind}_drafts"] for one in each) for kind in ("correct", "proposed"))
+        return Acceptance(correct, proposed)
     # vLLM puts it beside the choices, and TensorRT-LLM into each.
     speculation = (reply.get("metrics") or {}).get("speculative_decoding") or choice.get("speculative_decoding") or {}
     drafted = speculation.get("num_draft_tokens", speculation.get("total_draft_tokens"))

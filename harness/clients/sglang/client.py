@@ -7,10 +7,13 @@ from typing import Any
 
 from specparity.engine.requests import Acceptance, Output, Request
 from specparity.engine.settings import OWN_DRAFTER
+from specparity.harness.clients.boundaries import model_boundaries, stated_boundaries
 from specparity.harness.clients.calls import Call, fresh_cache
 from specparity.harness.clients.client import WHOLE_CACHES, Client, Connection, Passes, not_neutral
+from specparity.harness.clients.openai import routes
 from specparity.harness.clients.openai.client import comparable_text, tokenizer_folder
 from specparity.harness.clients.parameters import passed_on
+from specparity.harness.clients.queries import Answer, Query
 from specparity.harness.clients.web import Web, counter_total
 from specparity.harness.core.features import QUERY_BEFORE_ROOT, EngineInfo, Feature
 from specparity.harness.core.verdicts import EngineError, Unsupported
@@ -55,6 +58,7 @@ _HINTS = {
     Feature.LORA: "--lora-paths NAME=FOLDER",
     Feature.SEED: "--enable-deterministic-inference",
     Feature.GRAPHS: "--enable-metrics",
+    Feature.UPKEEP: "--allow-flush",
 }
 _PASSES = "sglang:cuda_graph_passes_total"
 
@@ -84,12 +88,23 @@ class SGLangClient(Client):
         said = self._web.get("/server_info")
         # The scheduler may have changed what the launcher decided.
         server = self._server = said | said["internal_states"][0]
-        self._tokenizer = FolderTokenizer(tokenizer_folder(self.connection.model or server["tokenizer_path"]))
+        folder = tokenizer_folder(self.connection.model or server["tokenizer_path"])
+        self._tokenizer = FolderTokenizer(folder)
+        boundaries = model_boundaries(folder) | stated_boundaries(
+            block=server["page_size"],
+            chunk=server["chunked_prefill_size"],
+            state_page=server.get("mamba_track_interval"),
+            drafter_window=server.get("speculative_draft_window_size"),
+        )
+        sizes = {*(server["decode_cuda_graph_bs"] or ()), server.get("max_running_requests")}
+        upkeep = ("flush", "pause", *(("sleep",) if server.get("enable_memory_saver") else ()), "reload")
         adapters = tuple(card["id"] for card in self._web.get("/v1/models")["data"] if card["parent"])
         offered = {
             Feature.LORA: adapters,
             Feature.PREFIX_CACHE: not server["disable_radix_cache"],
             Feature.SEED: server["enable_deterministic_inference"],
+            Feature.ROUTES: True,
+            Feature.UPKEEP: self.connection.may_flush,
         }
         return EngineInfo(
             "sglang",
@@ -104,6 +119,10 @@ class SGLangClient(Client):
             context=server["max_req_input_len"],
             device=server["device"],
             head_conventions=frozenset({QUERY_BEFORE_ROOT}),
+            boundaries=boundaries,
+            batch_sizes=tuple(sorted(filter(None, sizes))),
+            parameters=routes.parameters(self._web),
+            upkeep=upkeep if self.connection.may_flush else (),
         )
 
     def tokenizer(self) -> FolderTokenizer:
@@ -125,6 +144,22 @@ class SGLangClient(Client):
                 if len(tokens) >= after:
                     return Output(tuple(tokens), "abort", reproduce=reproduce)
         raise EngineError(f"the stream ended without a last event\n  request:  {reproduce}")
+
+    def answer(self, query: Query) -> Answer:
+        always = {"model": self._server["served_model_name"], **self.connection.args}
+        return routes.answer(self._web, query, "sglang", always)
+
+    def upkeep(self, kind: str) -> None:
+        """Its sleep keeps the weights, as it has no copy to restore them from."""
+        memory = {"tags": ["kv_cache"]}
+        calls: dict[str, list[tuple[str, dict[str, Any]]]] = {
+            "flush": [("/flush_cache?timeout=10", {})],
+            "pause": [("/pause_generation", {"mode": "retract"}), ("/continue_generation", {})],
+            "sleep": [("/release_memory_occupation", memory), ("/resume_memory_occupation", memory)],
+            "reload": [("/update_weights_from_disk", {"model_path": self._server["model_path"]})],
+        }
+        for path, body in calls[kind]:
+            self._web.tell(path, body)
 
     def stated(self) -> Mapping[str, Any]:
         server, target = self._server, PurePath(self._server["model_path"])

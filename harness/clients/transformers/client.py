@@ -70,6 +70,7 @@ class TransformersClient(Client):
             facts["vocab_size"],
             facts["context"],
             self.connection.device,
+            parameters=tuple(name for name in known if not name.startswith("_")),
         )
 
     def tokenizer(self) -> "TransformersClient":

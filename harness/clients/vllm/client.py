@@ -11,6 +11,7 @@ from typing import Any
 
 from specparity.engine.requests import Output
 from specparity.engine.settings import OWN_DRAFTER
+from specparity.harness.clients.boundaries import stated_boundaries
 from specparity.harness.clients.calls import Call, Refused
 from specparity.harness.clients.client import WHOLE_CACHES, Connection, Passes, not_neutral
 from specparity.harness.clients.openai.client import OpenAIClient, tokenizer_folder
@@ -41,6 +42,7 @@ _HINTS = {
     Feature.PREFIX_CACHE: "--enable-prefix-caching --enable-prompt-tokens-details",
     Feature.LORA: "--enable-lora --lora-modules NAME=FOLDER",
     Feature.GRAPHS: "--cudagraph-metrics and VLLM_SERVER_DEV_MODE=1 in a command of the --config file",
+    Feature.UPKEEP: "--allow-flush, and a server with VLLM_SERVER_DEV_MODE=1",
 }
 _CHUNK = "long_prefill_token_threshold"
 _STEPS = "vllm:iteration_tokens_total_count"
@@ -71,7 +73,22 @@ class VllmClient(OpenAIClient):
         device = self._config["device_config"]["device"] if self._config else None
         hints = {**info.hints, **_HINTS}
         info = replace(info, head_conventions=frozenset({BLANK_FIRST_EMBEDDING, QUERY_BEFORE_ROOT}))
-        return replace(info, name="vllm", version=version, precision=precision, hints=hints, device=device)
+        info = replace(info, name="vllm", version=version, precision=precision, hints=hints, device=device)
+        return info if self._config is None else self._with_limits(info, self._config)
+
+    def upkeep(self, kind: str) -> None:
+        reload = "/collective_rpc", {"method": "reload_weights"}
+        calls: dict[str, list[tuple[str, dict[str, str] | None]]] = {
+            "flush": [("/reset_prefix_cache", None)],
+            "pause": [("/pause?mode=keep", None), ("/resume", None)],
+            "sleep": [("/sleep?level=1", None), ("/wake_up", None)],
+            "reload": [reload],
+        }
+        if self._config and self._config["model_config"]["enable_sleep_mode"]:  # As a trainer does between rollouts.
+            wake = [(f"/wake_up?tags={tag}", None) for tag in ("weights", "kv_cache")]
+            calls["reload"] = [("/sleep?level=2", None), wake[0], reload, wake[1]]
+        for path, body in calls[kind]:
+            self._web.tell(path, body)
 
     def generate(self, call: Call) -> Output:
         with self._flying():
@@ -129,6 +146,25 @@ class VllmClient(OpenAIClient):
             return None
         graphed, padded = self._replays(counter_total(page, "vllm:request_success_total")) or (None, None)
         return Passes(counter_total(page, _STEPS), graphed, padded, counter_total(page, "vllm:num_preemptions_total"))
+
+    def _with_limits(self, info: EngineInfo, config: dict[str, Any]) -> EngineInfo:
+        cache, scheduler, speculation = (
+            config[f"{name}_config"] or {} for name in ("cache", "scheduler", "speculative")
+        )
+        boundaries = stated_boundaries(
+            block=cache["block_size"],
+            token_budget=scheduler.get("max_num_batched_tokens"),
+            chunk=scheduler[_CHUNK],
+            drafter_context=(speculation.get("draft_model_config") or {}).get("max_model_len"),
+        )
+        rows = 1 + speculation.get("num_speculative_tokens", 0)
+        graphs = (size // rows for size in config["compilation_config"]["cudagraph_capture_sizes"] or ())
+        sizes = tuple(sorted({*graphs, scheduler.get("max_num_seqs", 0)} - {0}))
+        info = replace(info, boundaries={**info.boundaries, **boundaries}, batch_sizes=sizes)
+        if not self.connection.may_flush:
+            return info
+        sleeps = ("sleep",) if config["model_config"].get("enable_sleep_mode") else ()
+        return replace(info, features=info.features | {Feature.UPKEEP}, upkeep=("flush", "pause", *sleeps, "reload"))
 
     def _body(self, call: Call) -> dict[str, Any]:
         return super()._body(call) | ({"request_id": call.id} if call.id else {})

@@ -31,7 +31,7 @@ _SEVERAL_RANKS_ONCE_IN = 6
 _NEVER_GENERATED = (
     *(Evidence.GOLDEN_TOKENS, Evidence.OPTION_CHANGED_TOKEN, Evidence.REFUSALS, Evidence.COMPARED_DRAFTS),
     *(Evidence.ATTENTION_ROWS, Evidence.IDENTICAL_ROWS, Evidence.PADDED_STEPS, Evidence.KV_POSITIONS),
-    Evidence.STATES,
+    *(Evidence.STATES, Evidence.ANSWERS),
 )
 _OUTSIDE_ONLY = (
     *(Evidence.COUNTED_REQUESTS, Evidence.COUNTED_STEPS, Evidence.FIRM_STEPS, Evidence.GRAPHED_STEPS),

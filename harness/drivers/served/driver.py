@@ -1,20 +1,23 @@
 """Plays a scenario on a server: verifies its settings, sends the requests, and reads its counters as evidence."""
 
+import threading
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 
 from specparity.engine.errors import insist
 from specparity.engine.requests import Output
-from specparity.engine.scenario import Abort, Evict, LoadAdapter, Scenario, Submit, Wait
+from specparity.engine.scenario import Abort, Evict, LoadAdapter, Scenario, Submit, Upkeep, Wait
 from specparity.engine.settings import OWN_DRAFTER, Settings
 from specparity.engine.trace import Captured, Dispatched, Trace
 from specparity.harness.clients.calls import Call, Refused, fresh_cache
 from specparity.harness.clients.checked import CheckedClient
 from specparity.harness.clients.client import Client, Passes
-from specparity.harness.clients.threads import results, started
+from specparity.harness.clients.threads import gated, results, started
 from specparity.harness.core.checkpoints import SERVED_ADAPTERS, SERVED_TARGET
 from specparity.harness.core.evidence import Evidence
 from specparity.harness.core.features import EngineInfo, Feature, check_offered, features_needed
@@ -23,6 +26,8 @@ from specparity.harness.core.verdicts import EngineError, NotExercised, Unsuppor
 from specparity.harness.drivers.served.pool import ServerPool
 from specparity.harness.drivers.served.probing import fitted, gap, within_vocabulary
 
+BURST, GATE_SECONDS = 16, 2.0
+"""This many requests in a row reach the server together, unless they have to wait longer than that for it."""
 _SET_BY_FLAGS = {Feature.TREES: "topk", Feature.GRAPHS: "graphs", Feature.LORA: "max_loras"}
 _KNOWN_ONCE_UP = (
     "name",
@@ -161,7 +166,7 @@ def _for_bundled_models(settings: Settings, scenario: Scenario) -> Settings:
 
 
 def play(checked: CheckedClient, settings: Settings, scenario: Scenario, names: Mapping[str, str] | None = None) -> Run:
-    """Sends a scenario's requests. An abort after n steps happens after n tokens, and other `Wait(n)` are ignored."""
+    """Sends a scenario's requests. An abort after n steps happens after n tokens."""
     _refuse_what_is_missing(checked, scenario)
     cache = fresh_cache() if settings.prefix_cache else None
     sent_as = {id: sent for sent, id in (names or {}).items()}
@@ -169,9 +174,9 @@ def play(checked: CheckedClient, settings: Settings, scenario: Scenario, names: 
         request.id: Call(request, adapter, cache, sent_as.get(request.id))
         for request, adapter in scenario.submissions()
     }
-    patience = _steps_until_abort(scenario)
+    patience, gates = _steps_until_abort(scenario), _gates(scenario) if checked.client.concurrent else {}
     running: dict[str, Future[Output]] = {}
-    at_once = 1
+    at_once, began = 1, time.perf_counter()
     for event in scenario.events:
         match event:
             case Submit(request):
@@ -182,14 +187,28 @@ def play(checked: CheckedClient, settings: Settings, scenario: Scenario, names: 
                     else partial(checked.generate, call)
                 )
                 at_once = max(at_once, 1 + sum(not future.done() for future in running.values()))
-                running[request.id] = started(work)
+                running[request.id] = started(partial(gated, work, gates[request.id]) if request.id in gates else work)
                 if not checked.client.concurrent:
                     running[request.id].result()
             case Wait(None):
                 results(running.values())
+            case Wait(seconds=seconds) if seconds:
+                wait(running.values(), seconds)
             case Abort(request_id):
                 wait([running[request_id]])
-    return Run(settings, scenario, dict(zip(running, results(running.values()), strict=True)), most_at_once=at_once)
+            case Upkeep(kind) if checked.role == "candidate":
+                checked.upkeep(kind)
+    outputs = dict(zip(running, results(running.values()), strict=True))
+    return Run(settings, scenario, outputs, most_at_once=at_once, seconds=time.perf_counter() - began)
+
+
+def _gates(scenario: Scenario) -> dict[str, threading.Barrier]:
+    """Sending takes so long that a fast server would end a burst's first requests before its last have come."""
+    gates: dict[str, threading.Barrier] = {}
+    for _, events in groupby(scenario.events, type):
+        if len(ids := [event.request.id for event in events if isinstance(event, Submit)]) >= BURST:
+            gates |= dict.fromkeys(ids, threading.Barrier(len(ids), timeout=GATE_SECONDS))
+    return gates
 
 
 def _steps_until_abort(scenario: Scenario) -> dict[str, int]:
@@ -211,6 +230,8 @@ def _refuse_what_is_missing(checked: CheckedClient, scenario: Scenario) -> None:
     for event in scenario.events:
         if isinstance(event, Evict):
             raise Unsupported(f"{info.name} cannot be told to evict from one cache")
+        if isinstance(event, Upkeep) and checked.role == "candidate" and event.kind not in info.upkeep:
+            raise Unsupported(f"{info.name} offers no {event.kind} as it was started")
         if isinstance(event, LoadAdapter) and event.source not in info.adapters:
             raise Unsupported(f"the {checked.role} has no adapter {event.source!r}")
         if isinstance(event, Submit) and info.context is not None:
