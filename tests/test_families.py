@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from contextlib import closing
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -15,13 +17,22 @@ from transformers.modeling_layers import MtpModel
 from specparity.engine.errors import InputError
 from specparity.engine.requests import Request
 from specparity.engine.settings import TreeShape
+from specparity.harness import Evidence, Output, Scenario
+from specparity.harness.checks.judge import judge
+from specparity.harness.clients.trace_file import TraceReader
 from specparity.harness.commands.models import write_ready
 from specparity.harness.core import checkpoints
 from specparity.harness.core.checkpoints import FAMILIES, MODELS
 from specparity.harness.core.options import Options
+from specparity.harness.core.protocol import Run
+from specparity.harness.core.verdicts import Failure
 from specparity.harness.drivers.served.config import load_config
+from specparity.harness.drivers.served.driver import with_probed
+from specparity.harness.drivers.served.probing import fitted
+from specparity.harness.judging.by_oracle import served_subject
 from specparity.harness.oracle import Oracle, drafter_kind
 from specparity.harness.oracle.drafters.inner_mtp import head_weights
+from specparity.harness.oracle.transformers_target import cache_keyword
 from specparity.harness.prompts.tiny import random_prompt
 from tools.families import measure
 
@@ -312,3 +323,29 @@ def test_what_cannot_be_read_is_refused_before_its_weights_are_downloaded(projec
     monkeypatch.setattr(checkpoints, "_download", lambda name, *patterns: asked.extend(patterns) or Path.cwd())
     result = acceptance(project, "someone/model", *flags)
     assert result.status == 2 and cause in result.err and "*.safetensors" not in asked
+
+
+@pytest.mark.parametrize("rejected", [(), (7,)])
+def test_a_probed_recurrent_state_is_that_of_the_committed_tokens(made, rejected):
+    """The states come from transformers' decoding, token by token. One that holds a rejected draft must fail."""
+    folder = made("qwen3_5")
+    subject = served_subject(load_config(Options(config=folder / "sglang-cpu.toml")))
+    settings, request = subject.settings.as_plain(), Request("r", SEQUENCE[:5], 6, ignore_eos=True)
+    tokens = subject.oracle(settings).generate(request, None)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "target", dtype=torch.float32)
+    cache = model(torch.tensor([request.prompt]), use_cache=True).past_key_values
+    records = [{"event": "prefilled", "step": 1, "request": "r", "start": 0, "end": 5}]
+    for n, (root, bonus) in enumerate(pairwise(tokens)):
+        for token in (root, *rejected * (n == 2)):
+            model(torch.tensor([[token]]), **{cache_keyword(model): cache}, use_cache=True)
+        state = torch.cat([cache.layers[layer].recurrent_states[0] for layer in (0, 2)]).mT.tolist()
+        step = {"root": 5 + n, "tokens": [root], "parents": [-1], "path": [0], "committed": [bonus], "state": state}
+        records.append({"event": "decoded", "step": 2 + n, "request": "r", **step})
+    played = Run(settings, Scenario.together(request), {"r": Output(tokens, "length")})
+    played = with_probed(played, fitted(TraceReader().read(records), played, {"r": "r"}))
+    with closing(subject):
+        if rejected:
+            with pytest.raises(Failure, match=r"compact: the recurrent state is not the oracle's .*step 4"):
+                judge(subject, played)
+        else:
+            assert judge(subject, played).evidence[Evidence.STATES] == 2

@@ -316,3 +316,11 @@ def test_bad_requests_and_adapters_are_refused(tmp_path, dense):
     edit(folder / "adapter_config.json", use_dora=True)
     with pytest.raises(InputError, match="use_dora"):
         dense.read(TOKENS, str(folder))
+
+
+@pytest.mark.parametrize("name", ["dense", "window"])
+def test_attention_in_pieces_equals_attention_at_once(name, monkeypatch):
+    tokens = tuple(range(3, 60))
+    whole = Oracle(MODELS / name).read(tokens).logits
+    monkeypatch.setattr("specparity.harness.oracle.decoder.ROWS_AT_ONCE", 10)
+    np.testing.assert_allclose(Oracle(MODELS / name).read(tokens).logits, whole, atol=1e-11)

@@ -89,7 +89,7 @@ def a_target_value_moves(records):
 
 
 def with_graphs(records, early=False, **batch):
-    """The recorded engines ran on a CPU, so this adds a graph, and one replay of it in the first decoding step."""
+    """For a trace from a CPU: adds a graph, and one replay of it in the first decoding step."""
     replay = {"event": "replayed", "graph": GRAPH, "batch": {"size": 3, "lora": False} | batch}
     before_sealing = [replay | {"step": 0, "batch": None}] * early
     records[1:1] = [{"event": "captured", "graph": GRAPH}, *before_sealing, {"event": "sealed"}]
@@ -104,7 +104,9 @@ def test_each_supported_release_has_a_trace():
 @pytest.mark.parametrize("name", RECORDED)
 def test_a_live_engines_trace_is_the_oracles(judged, name):
     run = judged(name)
-    assert run.played.observed == {Observation.TREES, Observation.KV}
+    graphs = {Observation.GRAPHS} if name.endswith("cuda") else set()
+    assert run.played.observed == {Observation.TREES, Observation.KV, *graphs}
+    assert bool(run.evidence[Evidence.PADDED_STEPS] or run.evidence[Evidence.GRAPHED_STEPS]) == bool(graphs)
     assert run.evidence[Evidence.KV_POSITIONS] >= 50 and run.evidence[Evidence.FIRM_STEPS] >= 3
 
 

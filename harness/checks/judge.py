@@ -87,7 +87,7 @@ def _findings(run: JudgedRun) -> list[Finding]:
 
 def _refuse_to_guess_routing(run: JudgedRun, finding: Finding) -> None:
     """Makes a finding `unsupported` if a near-tie in a router came before it. Only a trace shows the choice."""
-    if run.trace or run.oracle is None or run.tolerance.exact:
+    if run.trace or run.oracle is None or run.tolerance.exact or not run.oracle.target.decoder.arch.routing_width:
         return
     # A token follows from the positions before it, while a probe's logits and KV include their own.
     end = None if finding.position is None else finding.position + (finding in run.findings)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from difflib import SequenceMatcher
 
 from specparity.harness.checks.numbers import first_difference
 from specparity.harness.clients.queries import Answer, Choice, Listing, Query
@@ -75,23 +76,42 @@ def _rivals(row: Listing, regret: float) -> list[str]:
     return [rival for rival, logprob in listed if rival != token and abs(logprob - own) <= regret]
 
 
-def near_tie(right: Choice, found: Choice, regret: float) -> bool:
+def _where_written(written: str, said: str, at: int) -> tuple[int, int]:
+    """The range of the model's own text that a parser can have turned into character `at` of its answer."""
+    start = 0
+    for in_said, in_written, size in SequenceMatcher(None, said, written, autojunk=False).get_matching_blocks():
+        if at < in_said + size:
+            return (in_written + at - in_said,) * 2 if at > in_said else (start, in_written)
+        start = in_written + size
+    return start, len(written)
+
+
+def near_tie(right: Choice, found: Choice, regret: float, exact: bool) -> bool:
     """Whether a token within `regret` of one of the baseline's would have led to the other text.
 
-    The baseline's tokens are laid along its text. Where a parser has rewritten that, any later near-tie counts.
+    That is one at the difference, or an earlier one that cuts the same text into other tokens. Under a grammar such a
+    one may not be listed, which is allowed for unless the precision is `exact`.
     """
-    text, other = right.said, found.said
-    parts, at = _shared(text, other), 0
-    for number, row in enumerate(right.listings):
-        token = row[0] if text.startswith(row[0], at) else row[0].lstrip()
-        if not (text.startswith(token, at) or (at + len(token) > len(text) and token.startswith(text[at:]))):
-            return any(_rivals(later, regret) for later in right.listings[number:])
+    written, parts = "".join(token for token, _, _ in right.listings), _shared(right.said, found.said)
+    first, last = _where_written(written, right.said, parts)
+    # The found text as the model would have written it. Where a parser has cut or added some, that is not known.
+    other, at = written[:first] + found.said[parts:] if first == last else None, 0
+    for row in right.listings:
+        end = at + len(row[0])
         for rival in _rivals(row, regret):
-            reaches = at + max(len(token), len(rival), 1) > parts or (rival and text.startswith(rival, at))
-            rest = other[at:].lstrip()
-            fits = rest.startswith(rival.lstrip()) or rival.lstrip().startswith(rest) or _UNREADABLE.search(rival)
-            if reaches and fits:
+            unread = _UNREADABLE.search(rival)
+            if max(end, at + len(rival), at + 1) > first:
+                if other is None or unread or _begin_alike(other[at:], rival):
+                    return True
+            elif (not exact and not rival) if unread else written.startswith(rival, at):
                 return True
-        if (at := at + len(token)) > parts:
+        if (at := end) > last:
             break
     return False
+
+
+def _begin_alike(text: str, token: str) -> bool:
+    """Parsers and tokenizers drop spaces at the start of a text. A text may end inside a token, at a stop string."""
+    return text.startswith(token) or (
+        bool(text.strip()) and token.lstrip().startswith(text.lstrip()[: len(token.lstrip())])
+    )

@@ -111,11 +111,11 @@ class Asker:
             with suppress(Unsupported):
                 listed = self.baseline(replace(query, stream=False, n=1, logprobs=depth)).choices[0]
                 break
+        precision = subject.driver.describe().precision
+        exact, regret = precision in EXACT_PRECISIONS, subject.tolerance(subject.settings).regret
         if any(len(rivals) > 1 for _, _, rivals in listed.listings):
-            return listed.said == found.said or answers.near_tie(
-                listed, found, subject.tolerance(subject.settings).regret
-            )
-        if (precision := subject.driver.describe().precision) not in EXACT_PRECISIONS:
+            return listed.said == found.said or answers.near_tie(listed, found, regret, exact)
+        if not exact:
             raise NotExercised(
                 f"two answers differ, and without logprobs on this route noise in {precision} cannot be told from a "
                 "bug; serve float32 and pass --precision"

@@ -14,6 +14,9 @@ from specparity.harness.oracle.architecture import LINEAR, PROJECTIONS, SLIDING,
 from specparity.harness.oracle.checkpoint import CheckpointConfig, Shapes, Weights
 from specparity.harness.oracle.routing import Router
 
+ROWS_AT_ONCE = 512
+"""Attention goes over this many rows at a time, so that its memory grows linearly with the context."""
+
 
 @dataclass(frozen=True)
 class Lora:
@@ -55,17 +58,23 @@ class Context:
 
     positions: Tensor
     """[slots]"""
-    mask: Tensor
-    """[rows, slots]: what each row may attend to."""
+    visible: Tensor | None
+    """[rows, slots]: what each row may attend to. None in a causal pass, whose whole mask would be quadratic."""
     cos: Tensor
     sin: Tensor
     cache: dict[int, tuple[Tensor, Tensor]]
     """By layer: keys and values [slots, kv_heads, head_dim], or a convolution's last inputs and a recurrent state."""
     router: Router
 
+    def mask(self, rows: slice = slice(None)) -> Tensor:
+        return self.positions <= self.positions[rows, None] if self.visible is None else self.visible[rows]
+
+    def everything(self, rows: int, slots: int) -> Tensor:
+        return self.positions.new_ones(rows, slots, dtype=torch.bool)
+
     @property
     def size(self) -> int:
-        return self.mask.nbytes + sum(tensor.nbytes for pair in self.cache.values() for tensor in pair)
+        return sum(tensor.nbytes for pair in self.cache.values() for tensor in pair)
 
 
 @dataclass(frozen=True)
@@ -80,19 +89,24 @@ class Decoder:
     def begin(self, length: int, forced: tuple[Tokens, ...] = ()) -> Context:
         """A causal pass over a sequence's first positions."""
         positions = torch.arange(length, device=self.weights.device)
-        return self._context(positions, positions <= positions[:, None], {}, forced)
+        return self._context(positions, None, {}, forced)
 
     def extend(self, context: Context, positions: Tensor, mask: Tensor) -> Context:
         """A pass over more rows, at `positions`, after those of `context`, which is left unchanged."""
         return self._context(torch.cat((context.positions, positions)), mask, dict(context.cache), ())
 
     def _context(
-        self, positions: Tensor, mask: Tensor, cache: dict[int, tuple[Tensor, Tensor]], forced: tuple[Tokens, ...]
+        self,
+        positions: Tensor,
+        mask: Tensor | None,
+        cache: dict[int, tuple[Tensor, Tensor]],
+        forced: tuple[Tokens, ...],
     ) -> Context:
         frequencies = torch.tensor(self.arch.frequencies, dtype=torch.float64, device=positions.device)
-        angles = positions[len(positions) - len(mask) :, None, None] * frequencies
+        rows = len(positions if mask is None else mask)
+        angles = positions[len(positions) - rows :, None, None] * frequencies
         cos, sin = angles.cos().to(self.weights.dtype), angles.sin().to(self.weights.dtype)
-        return Context(positions, mask, cos, sin, cache, Router(len(mask), self.arch.routing_width, forced, cos))
+        return Context(positions, mask, cos, sin, cache, Router(rows, self.arch.routing_width, forced, cos))
 
     def kv(self, context: Context) -> Tensor:
         """[attention layers, 2, slots, kv_heads, head_dim]"""
@@ -127,16 +141,19 @@ class Decoder:
         name = f"layers.{index}.self_attn"
         queries = self._rotated(name, "q", x, context)
         keys, values = self.write_kv(index, x, context)
-        mask = context.mask
-        if self.arch.layer_types[index] == SLIDING:
-            own = context.positions[len(keys) - len(x) :, None]
-            mask = mask & (own - context.positions < self.arch.window)
-        if index in self.arch.indexer.layers:
-            scores = self.project(f"{name}.indexer", x) @ keys[:, 0, -self.arch.indexer.dim :].T
-            mask = context.router.choose(scores.masked_fill(~mask, -math.inf), self.arch.indexer.topk)
-        q, k, v = (heads.transpose(0, 1)[None] for heads in (queries, keys, values))
-        mixed = scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
-        return self.project(f"{name}.o_proj", mixed[0].transpose(0, 1).flatten(1))
+        indexed, own = index in self.arch.indexer.layers, context.positions[len(keys) - len(x) :, None]
+        size, mixed = max(len(x) if indexed else ROWS_AT_ONCE, 1), torch.empty_like(queries)
+        for rows in (slice(start, start + size) for start in range(0, len(x), size)):
+            mask = context.mask(rows)
+            if self.arch.layer_types[index] == SLIDING:
+                mask = mask & (own[rows] - context.positions < self.arch.window)
+            if indexed:
+                scores = self.project(f"{name}.indexer", x) @ keys[:, 0, -self.arch.indexer.dim :].T
+                mask = context.router.choose(scores.masked_fill(~mask, -math.inf), self.arch.indexer.topk)
+            seen = slice(rows.stop if context.visible is None else None)
+            q, k, v = (heads.transpose(0, 1)[None] for heads in (queries[rows], keys[seen], values[seen]))
+            mixed[rows] = scaled_dot_product_attention(q, k, v, mask[:, seen], enable_gqa=True)[0].transpose(0, 1)
+        return self.project(f"{name}.o_proj", mixed.flatten(1))
 
     def write_kv(self, index: int, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         """Add the keys and values of `x` to the context, and return those of every slot."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from specparity.engine.errors import InputError, insist
-from specparity.engine.requests import Tokens
+from specparity.engine.requests import Tokens, prefix_keys
 from specparity.engine.settings import DRAFTER_TRAITS, TreeShape
 from specparity.engine.trace import DraftTree
 from specparity.harness.oracle import drafters
@@ -105,8 +105,9 @@ class DraftOracle:
         if not all(self.shifted <= root < len(tokens) for root in roots):
             raise IndexError(f"the roots {roots} do not all lie within {len(tokens)} tokens")
         questions = list(zip(roots, prefer if prefer and tolerance else (None,) * len(roots), strict=True))
+        prefixes = prefix_keys((), (*tokens, 0))
         keys = [
-            (tokens[: root + 1], adapter, self._target.forced(routing, root), shape, tree, tree and tolerance)
+            (prefixes[root + 1], adapter, self._target.forced(routing, root), shape, tree, tree and tolerance)
             for root, tree in questions
         ]
         found = {row: known for row, key in enumerate(keys) if (known := self._proposals.get(key))}
@@ -118,7 +119,7 @@ class DraftOracle:
         if missing and shape.num_steps:
             self._grow(tokens, adapter, routing, list(missing.values()), shape)
         for row, builder in missing.items():
-            size = 16 * builder.root + 200 * (shape.num_draft_tokens + shape.num_steps * shape.topk)
+            size = 8 * len(routing or ()) + 200 * (shape.num_draft_tokens + shape.num_steps * shape.topk)
             found[row] = self._proposals.put(keys[row], builder.proposal(shape.num_draft_tokens), size)
         return tuple(found[row] for row in range(len(roots)))
 

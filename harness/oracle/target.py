@@ -166,7 +166,7 @@ class OwnTarget(Target):
         while True:
             token = yield decoder.logits(hidden[-1])
             position = len(context.positions)
-            context = decoder.extend(context, decoder.ids([position]), context.mask.new_ones(1, position + 1))
+            context = decoder.extend(context, decoder.ids([position]), context.everything(1, position + 1))
             hidden = decoder.run(decoder.embed(decoder.ids([token])), context)
 
     @torch.inference_mode()

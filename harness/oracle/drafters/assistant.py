@@ -54,7 +54,7 @@ class GemmaAssistant(Autoregressive):
         """Drafts add no keys, so every level of a tree is computed at the position of its root."""
         model, before_root = self._model, QUERY_BEFORE_ROOT in self.conventions
         x = model.pre_projection(torch.cat((self.target.embed(tokens), features[:, -self.target.arch.width :]), 1))
-        seen = context.mask[:, : context.cache[0][0].shape[2]]
+        seen = context.mask()[:, : context.cache[0][0].shape[2]]
         roots = seen.sum(1)
         # transformers lets a window hold one key more than the engines do.
         window = model.config.get_text_config().sliding_window + (not before_root)

@@ -24,7 +24,7 @@ class BlockDecoder(Decoder):
     def attention(self, index: int, x: Tensor, context: Context) -> Tensor:
         if self.causal[index]:
             own = context.positions[len(context.positions) - len(x) :, None]
-            context = replace(context, mask=context.mask & (context.positions <= own))
+            context = replace(context, visible=context.mask() & (context.positions <= own))
         return super().attention(index, x, context)
 
 
@@ -80,7 +80,7 @@ class DFlash(Parallel):
 
     def predict(self, prefill: DraftPass, roots: Tensor, tokens: Tensor, num_steps: int) -> Tensor:
         block = torch.cat((tokens[:, None], roots.new_full((len(roots), num_steps), self.mask_token)), 1)
-        everything = prefill.context.mask.new_ones(num_steps + 1, num_steps + 1)
+        everything = prefill.context.everything(num_steps + 1, num_steps + 1)
         return self.run_blocks(prefill, roots, block, everything)[:, 1:]
 
 

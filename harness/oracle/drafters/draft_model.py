@@ -41,5 +41,5 @@ class Pard(Parallel):
 
     def predict(self, prefill: DraftPass, roots: Tensor, tokens: Tensor, num_steps: int) -> Tensor:
         masks = roots.new_full((len(roots), num_steps - 1), self.mask_token)
-        causal = prefill.context.mask.new_ones(num_steps - 1, num_steps - 1).tril()
+        causal = prefill.context.everything(num_steps - 1, num_steps - 1).tril()
         return torch.cat((prefill.states[roots, None], self.run_blocks(prefill, roots + 1, masks, causal)), 1)

@@ -43,7 +43,7 @@ class DSpark(DFlash):
         if not self.from_root:
             return super().predict(prefill, roots, tokens, num_steps)
         block = torch.cat((tokens[:, None], roots.new_full((len(roots), num_steps - 1), self.mask_token)), 1)
-        return self.run_blocks(prefill, roots, block, prefill.context.mask.new_ones(num_steps, num_steps))
+        return self.run_blocks(prefill, roots, block, prefill.context.everything(num_steps, num_steps))
 
     def logits_after(self, nodes: list[tuple[TreeBuilder, Tokens]], states: Tensor) -> Tensor:
         before = self.net.ids([path[-1] if path else tree.token for tree, path in nodes])

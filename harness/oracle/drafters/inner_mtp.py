@@ -143,7 +143,7 @@ class InnerMtp(Autoregressive):
         x = layer.eh_proj(torch.cat((layer.enorm(embedded), layer.hnorm(features)), 1))[None]
         x = layer(
             x,
-            attention_mask=additive(context.mask, x),
+            attention_mask=additive(context.mask(), x),
             position_embeddings=self._rotation(x, positions),
             **{cache_keyword(layer): _ContextCache(context)},
         )
