@@ -111,7 +111,6 @@ def near_tie(right: Choice, found: Choice, regret: float, exact: bool) -> bool:
 
 
 def _begin_alike(text: str, token: str) -> bool:
-    """Parsers and tokenizers drop spaces at the start of a text. A text may end inside a token, at a stop string."""
-    return text.startswith(token) or (
-        bool(text.strip()) and token.lstrip().startswith(text.lstrip()[: len(token.lstrip())])
-    )
+    """Spaces at the start of an answer are dropped, and a stop string may end it inside a token."""
+    text, bare = text.lstrip(), token.lstrip()
+    return text.startswith(bare) or (bool(text) and bare.startswith(text))
