@@ -14,6 +14,7 @@ from rigs import gguf_files
 TARGET = "HuggingFaceTB/SmolLM2-135M"
 DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA_CPP = "llama.cpp ==9222 cpu*"
+MLX = "0.32.5"
 RATTLER = "0.28.0"
 DEFAULT_FOLDER = Path(__file__).resolve().parents[1] / ".nox" / "rigs"
 
@@ -39,9 +40,13 @@ class Kit:
         """A folder for PYTHONPATH with that release and what it needs, apart from torch."""
         return self._from_pypi("transformers", version)
 
-    def _from_pypi(self, name: str, version: str) -> Path:
+    def mlx_lm(self, version: str) -> Path:
+        """The same for mlx-lm, which needs no torch."""
+        return self._from_pypi("mlx-lm", version, f"mlx{'[cpu]' if sys.platform == 'linux' else ''}=={MLX}")
+
+    def _from_pypi(self, name: str, version: str, *others: str) -> Path:
         install = (sys.executable, "-m", "pip", "install", "--quiet", "--no-warn-conflicts", f"{name}=={version}")
-        return self.made(f"{name}-{version}", lambda path: run(*install, "--no-compile", "--target", path))
+        return self.made(f"{name}-{version}", lambda path: run(*install, *others, "--no-compile", "--target", path))
 
     def _llama_binary(self) -> str:
         if own := os.environ.get("LLAMA_SERVER"):

@@ -10,6 +10,7 @@ from specparity.harness.clients.client import Client
 GROUP = "specparity.adapters"
 BUILT_IN = {
     "llamacpp": "specparity.harness.clients.llamacpp:LlamaCppClient",
+    "mlx": "specparity.harness.clients.mlx.client:MlxClient",
     "openai": "specparity.harness.clients.openai.client:OpenAIClient",
     "sglang": "specparity.harness.clients.sglang.client:SGLangClient",
     "transformers": "specparity.harness.clients.transformers:TransformersClient",

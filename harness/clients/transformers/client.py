@@ -1,16 +1,17 @@
 """The client for transformers. It sends each call to the worker process that holds the model."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from specparity.engine.errors import InputError, insist
 from specparity.engine.requests import Acceptance, FinishReason, Output, Request, Tokens
+from specparity.harness.clients.boundaries import model_boundaries
 from specparity.harness.clients.calls import LOOKAHEAD, Call, Refused, Row
+from specparity.harness.clients.child import Child, rows_of
 from specparity.harness.clients.client import Client, Connection
-from specparity.harness.clients.transformers.child import Child
 from specparity.harness.clients.transformers.keywords import command, keywords_of, options_for
 from specparity.harness.core.features import EngineInfo, Feature
 from specparity.harness.core.verdicts import EngineError
@@ -21,6 +22,7 @@ HINTS = {
     Feature.LORA: "PEFT folders under `adapters` in a --config file",
     Feature.STOP_STRINGS: "transformers 4.41 or later",
 }
+_WAYS_TO_DRAFT = ("use_mtp", "assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
 
 
 class TransformersClient(Client):
@@ -40,8 +42,9 @@ class TransformersClient(Client):
             "adapters": connection.adapters,
             "dtype": connection.dtype or "float32",
             "device": connection.device,
+            "head": _head(connection.args),
         }
-        self._child = Child(Path(__file__).with_name("worker.py"), self._setup, connection.timeout)
+        self._child = Child(Path(__file__).with_name("worker.py"), "LoadedModel", self._setup, connection.timeout)
         self._facts: dict[str, Any] = {}
 
     def describe(self) -> EngineInfo:
@@ -70,6 +73,8 @@ class TransformersClient(Client):
             facts["vocab_size"],
             facts["context"],
             self.connection.device,
+            clips_last_step=True,
+            boundaries=model_boundaries(Path(facts["folder"])),
             parameters=tuple(name for name in known if not name.startswith("_")),
         )
 
@@ -95,7 +100,7 @@ class TransformersClient(Client):
         chosen = "scores" if request.sampling.greedy and not call.shaped else "logits"
         if request.logprobs is not None:
             keywords |= {f"output_{chosen}": True} | ({"output_logits": True} if request.logprobs else {})
-        reproduce = command(self._setup, request, call.adapter, keywords, self._facts["two_tokenizers"])
+        reproduce = command(self._setup, request, call.adapter, keywords, self._facts)
         try:
             reply = self._ask("generate", call, request.logprobs or 0, keywords=keywords, seed=request.sampling.seed)
         except EngineError as error:
@@ -103,16 +108,16 @@ class TransformersClient(Client):
         tokens = tuple(reply["tokens"])
         output = Output(tokens, self._finish_reason(request, tokens, keywords["eos_token_id"]), reproduce=reproduce)
         if request.logprobs is not None:
-            tops = _tops(reply["logits" if request.logprobs else chosen])
+            tops = rows_of(reply["logits" if request.logprobs else chosen])
             output = replace(output, logprobs=tuple(reply[f"chosen_{chosen}"]), top_logprobs=tops)
         return replace(output, acceptance=_acceptance(reply["steps"], reply["drafted"]))
 
     def score(self, call: Call, tokens: Sequence[int], positions: Sequence[int], info: EngineInfo) -> list[Row]:
         if not call.shaped:
-            return list(_tops(self._ask("read", call, self.depth, tokens=tokens, positions=positions)))
+            return list(rows_of(self._ask("read", call, self.depth, tokens=tokens, positions=positions)))
         sampling = replace(call.request.sampling, temperature=0.0)
         keywords = self._keywords(replace(call.request, sampling=sampling, stop_strings=()))
-        shaped = _tops(self._ask("force", call, self.depth, tokens=tokens, keywords=keywords))
+        shaped = rows_of(self._ask("force", call, self.depth, tokens=tokens, keywords=keywords))
         # The rows end at a stop. A token that comes after one is for the checks of stops to report.
         return [shaped[n] if n < len(shaped) else ((tokens[n], 0.0),) for n in positions]
 
@@ -120,6 +125,11 @@ class TransformersClient(Client):
         baseline = copy.copy(self)
         baseline.connection = replace(self.connection, role="baseline", args={})
         return baseline
+
+    def stated(self) -> Mapping[str, Any]:
+        """Only a head drafts the same number of tokens at every step."""
+        head = _head(self.connection.args)
+        return {"drafter": head, "num_steps": self._facts["head"]["num_steps"], "topk": 1} if head else {}
 
     def close(self) -> None:
         self._child.close()
@@ -139,8 +149,15 @@ class TransformersClient(Client):
         return "stop" if any(stop in self.decode(tokens) for stop in request.stop_strings) else "length"
 
 
-def _tops(rows: list[list[list[Any]]]) -> tuple[Row, ...]:
-    return tuple(tuple((token, logprob) for token, logprob in row) for row in rows)
+def _head(args: Mapping[str, Any]) -> str | None:
+    """The kind of head that drafts. Given several ways to speculate, transformers would silently take one."""
+    dflash = args.get("speculation_type") == "dflash"
+    if not (dflash or args.get("use_mtp")):
+        return None
+    insist(not dflash or args.get("assistant_model"), 'speculation_type "dflash" needs the head as assistant_model')
+    ways = [way for way in _WAYS_TO_DRAFT if args.get(way)]
+    insist(len(ways) == 1, f"{' and '.join(ways)} are different ways to speculate; give one")
+    return "dflash" if dflash else "mtp"
 
 
 def _acceptance(steps: list[int], drafted: int) -> Acceptance:

@@ -1,11 +1,11 @@
 """A request as keyword arguments of `generate`, and as a command that needs transformers alone."""
 
 import json
-import shlex
 from collections.abc import Mapping
 from typing import Any
 
 from specparity.engine.requests import Request, Tokens
+from specparity.harness.clients.child import literal, python_command
 from specparity.harness.clients.parameters import passed_on
 from specparity.harness.core.verdicts import Unsupported
 
@@ -43,37 +43,43 @@ def options_for(word: int, next_word: int, eos_tokens: Tokens) -> dict[str, str]
 
 
 def command(
-    setup: Mapping[str, Any], request: Request, adapter: str | None, keywords: Mapping[str, Any], two_tokenizers: bool
+    setup: Mapping[str, Any],
+    request: Request,
+    adapter: str | None,
+    keywords: Mapping[str, Any],
+    facts: Mapping[str, Any],
 ) -> str:
-    def model(name: str) -> str:
-        return f"M.from_pretrained({_literal(name)}).to({_literal(setup['device'])}, torch.{setup['dtype']})"
+    """`setup` is what the worker was to load, and `facts` is what it says of that."""
+    head = facts["head"]
 
-    source = {name: _literal(value) for name, value in keywords.items()}
+    def model(name: str, loader: str = "M", **given: Any) -> str:
+        dtype = "torch_dtype" if facts["version"].startswith("4.") else "dtype"
+        rest = "".join(f", {key}={literal(value)}" for key, value in given.items())
+        loaded = f"{loader}.from_pretrained({literal(name)}, {dtype}=torch.{setup['dtype']}{rest})"
+        return f"{loaded}.to({literal(setup['device'])})"
+
+    source = {name: literal(value) for name, value in keywords.items()}
     if "sequence_bias" in keywords:
         source["sequence_bias"] = repr({tuple(tokens): bias for tokens, bias in keywords["sequence_bias"]})
     if assistant := keywords.get("assistant_model"):
-        source["assistant_model"] = model(assistant)
-        if two_tokenizers:
-            source["assistant_tokenizer"] = f"T.from_pretrained({_literal(assistant)})"
+        source["assistant_model"] = "a"
+        if facts["two_tokenizers"]:
+            source["assistant_tokenizer"] = f"T.from_pretrained({literal(assistant)})"
     if "stop_strings" in source or "assistant_tokenizer" in source:
-        source["tokenizer"] = f"T.from_pretrained({_literal(setup['model'])})"
+        source["tokenizer"] = f"T.from_pretrained({literal(setup['model'])})"
     arguments = ", ".join(f"{name}={value}" for name, value in source.items())
     lines = [
         "import torch",
+        *([f"from transformers import {head['loader']}"] if "loader" in head else []),
         "from transformers import AutoModelForCausalLM as M, AutoTokenizer as T, GenerationConfig",
         f"m = {model(setup['model'])}",
         "m.generation_config = GenerationConfig()",
-        *([f"m.load_adapter({_literal(adapter)})"] if adapter else []),
+        *([f"m._keys_to_ignore_on_load_unexpected = {literal(head['patterns'])}"] if "patterns" in head else []),
+        *([f"a = {model(assistant, head.get('loader', 'M'), **head.get('keywords', {}))}"] if assistant else []),
+        *([f"m.load_adapter({literal(adapter)})"] if adapter else []),
         f"x = torch.tensor([{list(request.prompt)}], device=m.device)",
         *([] if request.sampling.seed is None else [f"torch.manual_seed({request.sampling.seed})"]),
         f"y = m.generate(x, attention_mask=torch.ones_like(x), return_dict_in_generate=True, {arguments})",
         "print(y.sequences[0, x.shape[1]:].tolist())",
     ]
-    return "python -c " + shlex.quote("; ".join(lines))
-
-
-def _literal(value: object) -> str:
-    """Python source with double quotes, which the shell's single quotes leave readable."""
-    if isinstance(value, list):
-        return f"[{', '.join(map(_literal, value))}]"
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
+    return python_command(lines)

@@ -4,13 +4,13 @@ It imports nothing from specparity, and uses only what transformers has offered 
 """
 
 import copy
-import json
 import os
-import sys
-from collections.abc import Callable
+import re
 from typing import Any
 
 Json = dict[str, Any]
+DFLASH_TENSORS = {r"^fc\.": "encoder.fc.", r"^hidden_norm\.": "encoder.output_norm_enc."}
+"""From the names in the DFlash authors' checkpoints to those in transformers' one DFlash model."""
 
 
 class Steps:
@@ -37,7 +37,9 @@ class Steps:
 
 
 class LoadedModel:
-    def load(self, model: str, assistant: str | None, adapters: list[str], dtype: str, device: str) -> None:
+    def load(
+        self, model: str, assistant: str | None, adapters: list[str], dtype: str, device: str, head: str | None = None
+    ) -> None:
         import torch
         import transformers
 
@@ -53,7 +55,14 @@ class LoadedModel:
         for number, adapter in enumerate(adapters):
             self.model.load_adapter(adapter, adapter_name=f"adapter{number}")
         self.helpers: Json = {}
-        if assistant is not None:
+        self.name = model
+        self.head: Json = {}
+        """For `mtp` and `dflash`: the drafts of a step, and what it took to load the head."""
+        if head == "mtp":
+            self._find_mtp()
+        elif head == "dflash" and assistant is not None:
+            self._load_dflash(assistant)
+        elif assistant is not None:
             self._load_assistant(assistant)
 
     def _model(self, name: str) -> Any:
@@ -69,6 +78,33 @@ class LoadedModel:
             self.helpers["tokenizer"] = self.tokenizer
             self.helpers["assistant_tokenizer"] = self.library.AutoTokenizer.from_pretrained(name)
 
+    def _find_mtp(self) -> None:
+        """transformers looks for an appended head only after as many layers as the family's public models have."""
+        config = _text_config(self.model)
+        count, first = getattr(config, "num_mtp_layers", None), config.num_hidden_layers
+        if not count:
+            raise ValueError("use_mtp needs a model whose config states MTP layers, and a release that reads them")
+        known = list(self.model._keys_to_ignore_on_load_unexpected or ())
+        names = [f"model.layers.{layer}." for layer in range(first, first + count)]
+        self.head = {"num_steps": count}
+        if any("layers" in one for one in known) and not all(re.search("|".join(known), name) for name in names):
+            self.head["patterns"] = self.model._keys_to_ignore_on_load_unexpected = list(map(re.escape, names))
+
+    def _load_dflash(self, name: str) -> None:
+        """A head in its authors' layout calls itself a Qwen3, and is the same network as Muse Glimmer's assistant."""
+        stored, _ = self.library.PretrainedConfig.get_config_dict(name)
+        loader, keywords = "AutoModel", {}
+        if "dflash_config" in stored:
+            loader, keywords = "MuseGlimmerAssistantModel", stored["dflash_config"] | {"key_mapping": DFLASH_TENSORS}
+        load = getattr(self.library, loader).from_pretrained
+        assistant, report = load(name, dtype=self.dtype, output_loading_info=True, **keywords)
+        if not hasattr(assistant.config, "target_layer_ids"):
+            raise ValueError(f"{name} is no DFlash head")
+        if odd := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
+            raise ValueError(f"the tensors of {name} do not fit transformers' DFlash model: {', '.join(odd)}")
+        self.helpers["assistant_model"] = assistant.to(self.device).eval()
+        self.head = {"num_steps": assistant.config.block_size - 1, "loader": loader, "keywords": keywords}
+
     def describe(self) -> Json:
         config = _text_config(self.model)
         return {
@@ -79,6 +115,8 @@ class LoadedModel:
             "context": getattr(config, "max_position_embeddings", None),
             "keywords": sorted(vars(self.library.GenerationConfig())),
             "two_tokenizers": "assistant_tokenizer" in self.helpers,
+            "head": self.head,
+            "folder": os.path.dirname(self.library.utils.cached_file(self.name, "config.json") or ""),
         }
 
     def encode(self, text: str) -> Any:
@@ -138,6 +176,7 @@ class LoadedModel:
         self._use(adapter)
         if "assistant_model" in keywords:
             keywords |= self.helpers
+        if "assistant_model" in keywords and not self.head:
             if keywords.get("do_sample"):
                 keywords["assistant_model"] = self.sampling_assistant
             # Some schedules write what they learn into the assistant's configuration.
@@ -172,22 +211,3 @@ def _text_config(model: Any) -> Any:
 
 def _logprobs(logits: Any) -> Any:
     return logits.cpu().double().log_softmax(-1)
-
-
-def main() -> None:
-    # Whatever a library prints must not be taken for a reply.
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    worker = LoadedModel()
-    for line in sys.stdin:
-        name, arguments = json.loads(line)
-        method: Callable[..., Any] = getattr(worker, name)
-        try:
-            reply = {"result": method(**arguments)}
-        except Exception as error:
-            reply = {"error": f"{name} raised {type(error).__name__}: {' '.join(str(error).split())[:300]}"}
-        print(json.dumps(reply), file=replies, flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,26 +1,30 @@
-"""A worker process that answers one JSON line with another."""
+"""For an engine that is a Python library: a process that holds it, and a command that repeats a call without us."""
 
 import contextlib
 import json
 import queue
+import shlex
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from specparity.harness.clients.calls import Refused, Stalled
+from specparity.harness.clients.calls import Refused, Row, Stalled
 from specparity.harness.clients.checked import LOAD_SECONDS
 from specparity.harness.core.verdicts import EngineError
 
 
 class Child:
-    """The worker process. It starts at the first call, and again after it has died or hung."""
+    """The worker process. It starts at the first call, and again after it has died or hung.
 
-    def __init__(self, script: Path, setup: Mapping[str, Any], timeout: float) -> None:
-        self._script, self._setup, self._timeout = script, setup, timeout
+    It holds one object of the class `worker` in `script`, whose `load` first gets `setup`.
+    """
+
+    def __init__(self, script: Path, worker: str, setup: Mapping[str, Any], timeout: float) -> None:
+        self._script, self._worker, self._setup, self._timeout = script, worker, setup, timeout
         self._process: subprocess.Popen[bytes] | None = None
         self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._log: IO[bytes] | None = None
@@ -45,7 +49,13 @@ class Child:
     def _start(self) -> None:
         self._log, self._lines = tempfile.TemporaryFile(), queue.SimpleQueue()  # noqa: SIM115
         # -P keeps the script's folder off the import path.
-        command = [sys.executable, "-P", str(self._script)]
+        command = [
+            sys.executable,
+            "-P",
+            str(Path(__file__).with_name("child_loop.py")),
+            str(self._script),
+            self._worker,
+        ]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log)
         threading.Thread(target=_pump, args=(self._process.stdout, self._lines), daemon=True).start()
         try:
@@ -74,6 +84,24 @@ class Child:
         if "error" in reply:
             raise Refused(reply["error"])
         return reply["result"]
+
+
+def rows_of(rows: list[list[list[Any]]]) -> tuple[Row, ...]:
+    """Top logprobs, from a worker's JSON."""
+    return tuple(tuple((token, logprob) for token, logprob in row) for row in rows)
+
+
+def python_command(statements: Iterable[str]) -> str:
+    return "python -c " + shlex.quote("; ".join(statements))
+
+
+def literal(value: object) -> str:
+    """Python source with double quotes, which the shell's single quotes leave readable."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(literal, value))}]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{literal(key)}: {literal(one)}" for key, one in value.items()) + "}"
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
 
 
 def _pump(stream: IO[bytes], lines: queue.SimpleQueue[bytes]) -> None:

@@ -1,0 +1,1 @@
+"""mlx-lm's `stream_generate`, in a child process that imports whichever release it finds."""
