@@ -13,6 +13,7 @@ BUILT_IN = {
     "mlx": "specparity.harness.clients.mlx.client:MlxClient",
     "openai": "specparity.harness.clients.openai.client:OpenAIClient",
     "sglang": "specparity.harness.clients.sglang.client:SGLangClient",
+    "tensorrt": "specparity.harness.clients.tensorrt:TensorRTClient",
     "transformers": "specparity.harness.clients.transformers:TransformersClient",
     "vllm": "specparity.harness.clients.vllm.client:VllmClient",
 }
