@@ -21,7 +21,10 @@ PAINT = {"type": "function", "function": {"name": "paint", "description": "Paint
 
 
 def texts(workloads):
-    return [workloads.decode(prompt) for prompt in (workloads.prompts.repetitive[0], workloads.prompts.short[0])]
+    """A repetitive one and another. A prompt in a script that the vocabulary lacks has no text."""
+    prompts = workloads.prompts
+    decoded = map(workloads.decode, (prompts.repetitive[0], *prompts.short, *prompts.long, *prompts.repetitive))
+    return [text for text in decoded if text.strip()][:2]
 
 
 def chat(*turns):

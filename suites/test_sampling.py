@@ -82,7 +82,8 @@ def test_a_seed_decides_the_sample(run, require, settings, workloads):
 @each(topk=[1, 4])
 def test_unseeded_requests_differ(run, require, settings, workloads):
     """One at a time, so that each takes the place of the last. A greedy request gives the evidence of drafting."""
-    prompt, hot = workloads.prompts.short[0], Sampling(3.0, top_k=20)
+    hottest = 3.0 if Feature.TRACE in workloads.info.features else 2.0  # OpenAI's limit, which vLLM keeps
+    prompt, hot = workloads.prompts.short[0], Sampling(hottest, top_k=20)
     requests = workloads.requests("r", [prompt] * 3, max_new_tokens=16, sampling=hot, ignore_eos=True)
     greedy = workloads.request("greedy", workloads.prompts.repetitive[0], 0.4)
     run(settings, workloads.scenario(*((request, Wait()) for request in requests), greedy))

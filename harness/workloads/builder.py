@@ -13,6 +13,7 @@ from specparity.harness.prompts.records import Prompts
 
 REPEATING_ADAPTER = "lora_repeat"
 LONGEST_SHARE = 2
+USUAL_BLOCK = 16
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,12 @@ class Builder:
     def revealing(self) -> tuple[Tokens, ...]:
         """Eight prompts on which a wrong draft is the likeliest to change the accepted counts."""
         return self.prompts.revealing or tuple(self.some(8))
+
+    @property
+    def lead(self) -> Tokens:
+        """Put this before a prompt that must hit the cache: two blocks on a server whose blocks outgrow the prompts."""
+        block = self.info.boundaries.get("block", 0)
+        return tuple(islice(cycle(self.prompts.long[-1]), 2 * block if block > USUAL_BLOCK else 0))
 
     def some(self, count: int) -> list[Tokens]:
         """That many short and repetitive prompts. They repeat if there are too few."""

@@ -12,7 +12,7 @@ _SHARE = 0.3
 
 def repeat(make: Builder) -> Scenario:
     """Prompts from a cold cache, and then the same again. One ends exactly at a block boundary."""
-    prompts = (make.prompts.long[0], make.prompts.long[-1][:32])
+    prompts = (make.lead + make.prompts.long[0], make.prompts.long[-1][:32])
     cold, warm = (make.requests(name, prompts, _SHARE) + make.witness(name, _SHARE) for name in ("cold", "warm"))
     return make.scenario(cold, Wait(), warm)
 
@@ -26,16 +26,16 @@ def brief(make: Builder) -> Scenario:
 def again(make: Builder) -> Scenario:
     """Two prompts twice each, one request at a time, so that each cache hit has one source."""
     loop = make.prompts.repetitive[0]
-    prompts = (make.prompts.long[0] + loop,) * 2 + (loop,) * 2
+    prompts = (make.lead + make.prompts.long[0] + loop,) * 2 + (loop,) * 2
     return make.scenario(*((request, Wait()) for request in make.requests("r", prompts, 0.6)))
 
 
 def fork(make: Builder) -> Scenario:
     """Prompts that part from a cached one at a block boundary, just before it, just after it and at the start."""
     trunk, tail = make.prompts.long[0], make.prompts.repetitive[0][:4]
-    forks = [trunk[:at] + tail for at in (32, 31, 17)] + [tail[:1] + trunk[1:20]]
+    forks = [make.lead + trunk[:at] + tail for at in (32, 31, 17)] + [tail[:1] + trunk[1:20]]
     later = make.requests("fork", forks, _SHARE) + make.witness("witness", _SHARE)
-    return make.scenario(make.request("trunk", trunk, _SHARE), Wait(), later)
+    return make.scenario(make.request("trunk", make.lead + trunk, _SHARE), Wait(), later)
 
 
 def _evicting(make: Builder, cache: CacheName) -> Scenario:
