@@ -6,14 +6,14 @@ import sys
 from fnmatch import fnmatch
 from pathlib import Path
 
-from rigs import llamacpp, mlx, releases
+from rigs import heads, llamacpp, mlx, releases
 from rigs.cpu import trials as cpu
 from rigs.kit import DEFAULT_FOLDER, Kit
 from rigs.trial import Runner, Unexpected
 
 
 def main() -> int:
-    trials = [*llamacpp.trials(), *releases.trials(), *mlx.trials(), *cpu.trials()]
+    trials = [*llamacpp.trials(), *releases.trials(), *heads.trials(), *mlx.trials(), *cpu.trials()]
     parser = argparse.ArgumentParser(prog="python -m rigs", description=__doc__)
     parser.add_argument(
         "names", nargs="*", metavar="NAME", help="trials, or globs such as '*'; default: a few for each engine"

@@ -86,13 +86,13 @@ def gemma(kit: Kit) -> tuple[str, ...]:
     return flags(folder / "target", folder / "draft")
 
 
-def one_bug(runner: Runner, others: tuple[Edit, ...], cases: tuple[str, ...], suite: str) -> None:
-    """With the `others` mended, these cases must fail, and none outside their suite."""
-    outcome = runner.run(*gemma(runner.kit), *runner.select(*cases), python_path=mended(runner, others))
+def caught(runner: Runner, edits: tuple[Edit, ...], cases: tuple[str, ...], may_fail: tuple[str, ...]) -> None:
+    """After these edits `cases` must fail, and beside them only those that `may_fail`."""
+    outcome = runner.run(*gemma(runner.kit), *runner.select(*cases), python_path=mended(runner, edits))
     for case in cases:
         expect(any(case in name for name in outcome.having(("failed",))), f"{case} must fail")
-    strays = sorted(name for name in outcome.having(BROKEN) if suite not in name)
-    expect(not strays, f"only cases of {suite} may be red: {strays}")
+    strays = sorted(name for name in outcome.having(BROKEN) if not any(one in name for one in (*cases, *may_fail)))
+    expect(not strays, f"no other case may be red: {strays}")
 
 
 def correct(runner: Runner, seeds: range) -> None:
@@ -131,9 +131,8 @@ def commands(runner: Runner) -> None:
 
 
 def trials() -> Iterator[RigRun]:
-    window = partial(one_bug, others=READS_THE_PROMPT, cases=PAST_THE_WINDOW, suite="test_lengths.py")
-    yield RigRun("mlx-window", window)
-    yield RigRun("mlx-penalties", partial(one_bug, others=TRIMS, cases=(PENALTIES,), suite="test_sampling.py"))
+    yield RigRun("mlx-window", partial(caught, edits=(), cases=PAST_THE_WINDOW, may_fail=("test_lengths", PENALTIES)))
+    yield RigRun("mlx-penalties", partial(caught, edits=TRIMS, cases=(PENALTIES,), may_fail=()))
     yield RigRun("mlx-mended", partial(correct, seeds=SEEDS[:1]))
     yield RigRun("mlx-mended-nine-more", partial(correct, seeds=SEEDS[1:]))
     yield RigRun("mlx-counts", counts)

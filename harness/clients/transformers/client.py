@@ -16,6 +16,7 @@ from specparity.harness.clients.transformers.keywords import command, keywords_o
 from specparity.harness.core.features import EngineInfo, Feature
 from specparity.harness.core.verdicts import EngineError
 from specparity.harness.prompts import Chat
+from specparity.harness.prompts.builtin import REPETITIVE
 
 FEATURES = frozenset(map(Feature, ("acceptance", "stop_tokens", "logprobs", "sampling", "seed", "penalties")))
 HINTS = {
@@ -58,7 +59,7 @@ class TransformersClient(Client):
             insist(valid, f"{name!r} is no argument of generate in transformers {facts['version']}")
         has = {Feature.STOP_STRINGS: "stop_strings" in known, Feature.LORA: bool(self.connection.adapters)}
         eos = tuple(facts["eos"])
-        word, next_word = self.encode("one two three four")[-2:]
+        word, next_word = self._first_tokens()
         return EngineInfo(
             "transformers",
             facts["version"],
@@ -133,6 +134,11 @@ class TransformersClient(Client):
 
     def close(self) -> None:
         self._child.close()
+
+    def _first_tokens(self) -> Tokens:
+        """How the model goes on after the first repetitive prompt. The options are aimed at these two tokens."""
+        call = Call(Request("aims", self.encode(REPETITIVE[0]), 2, ignore_eos=True))
+        return tuple(self._ask("generate", call, 0, keywords=self._keywords(call.request), seed=None)["tokens"])
 
     def _ask(self, method: str, call: Call, depth: int, **arguments: Any) -> Any:
         weight = 1 + len(arguments.get("tokens", ())) // LOOKAHEAD

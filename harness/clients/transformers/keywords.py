@@ -28,7 +28,7 @@ def keywords_of(request: Request, eos_tokens: Tokens, vocab_size: int) -> dict[s
 
 
 def options_for(word: int, next_word: int, eos_tokens: Tokens) -> dict[str, str]:
-    """Options that change greedy output. The two tokens follow each other in the first repetitive prompt."""
+    """Options that change greedy output. The two tokens begin the answer to the first repetitive prompt."""
     options: dict[str, object] = {
         "no_repeat_ngram_size": 3,
         "encoder_no_repeat_ngram_size": 3,
