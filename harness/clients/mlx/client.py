@@ -95,6 +95,10 @@ class MlxClient(Client):
         return replace(output, acceptance=acceptance_of(reply["from_draft"], most, request.max_new_tokens))
 
     def score(self, call: Call, tokens: Sequence[int], positions: Sequence[int], info: EngineInfo) -> list[Row]:
+        if not (call.shaped or self._plain_args().keys() - {"prefill_step_size"}):  # The others change the cache.
+            read = (*call.request.prompt, *tokens[: max(positions)])
+            last = [len(call.request.prompt) + position - 1 for position in positions]
+            return list(rows_of(self._child.ask("read", tokens=read, rows=last, depth=self.depth)))
         first, keywords = min(positions), self._keywords(call.request, self._plain_args())
         prompt, led = (*call.request.prompt, *tokens[:first]), (*tokens[first : max(positions)], 0)
         weight = 1 + len(led) // LOOKAHEAD

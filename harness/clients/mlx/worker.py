@@ -6,6 +6,8 @@ from itertools import chain, repeat
 from typing import Any
 
 Json = dict[str, Any]
+CHUNK = 256
+"""The tokens of one scoring pass, which bounds the memory for its logits."""
 
 
 class MlxModels:
@@ -54,6 +56,17 @@ class MlxModels:
                 reply["logprobs"].append(response.logprobs[response.token].item())
                 reply["top_logprobs"].append(self._top(response.logprobs, depth))
         return reply
+
+    def read(self, tokens: list[int], rows: list[int], depth: int) -> Any:
+        """The logprobs after each of `rows`, from prefill passes. Beside decoding, these show the engine's noise."""
+        cache, found = import_module("mlx_lm.models.cache").make_prompt_cache(self.model), {}
+        for start in range(0, max(rows) + 1, CHUNK):
+            logits = self.model(self.mx.array([tokens[start : start + CHUNK]]), cache=cache)[0]
+            self.mx.eval([layer.state for layer in cache])
+            for row in (row for row in rows if start <= row < start + CHUNK):
+                scores = logits[row - start].astype(self.mx.float32)
+                found[row] = self._top(scores - self.mx.logsumexp(scores), depth)
+        return [found[row] for row in rows]
 
     def force(self, prompt: list[int], tokens: list[int], keywords: Json, depth: int) -> Any:
         """The logprobs before each of `tokens`, as decoding without a draft model is led along them."""
