@@ -76,7 +76,7 @@ class Upkeep:
     """An operator's call that must change no later answer. It needs `Feature.UPKEEP`, which only servers have."""
 
     kind: UpkeepKind
-    """One of `EngineInfo.upkeep`. Only a `pause` may come while requests run."""
+    """One of `EngineInfo.upkeep`. A `pause` comes while requests run, and the others wait for their end."""
 
     def __post_init__(self) -> None:
         insist(self.kind in get_args(UpkeepKind), f"upkeep {self.kind!r} is not one of {get_args(UpkeepKind)}")

@@ -21,4 +21,7 @@ def test_parameter(ask, ask_baseline, baseline, settings, workloads, parameter_t
     try:
         ask(settings, Query(text, TOKENS), *queries)
     except Refused as refusal:
+        for query in queries:  # A value that is refused must not hide a wrong answer to another.
+            with suppress(Refused):
+                ask(settings, Query(text, TOKENS), query)
         raise Unsupported(f"it is refused under speculation: {str(refusal).splitlines()[0]}") from refusal

@@ -71,7 +71,7 @@ def test_a_preemption_leaves_no_wrong_state(run, needs, require, settings, workl
 
 @CELLS
 def test_a_slot_forgets_its_last_request(run, needs, settings, workloads):
-    """More requests pass through than the ready servers have slots for states."""
+    """More requests pass through than SGLang's ready file has slots for states."""
     needs(Feature.ORACLE)
     text = document(workloads, 0, 80)
     run(settings, workloads.scenario(workloads.requests("r", (text[n:][:3] for n in range(72)), max_new_tokens=3)))

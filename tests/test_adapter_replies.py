@@ -55,6 +55,8 @@ def replayed(monkeypatch):
             left = [exchange | {"reply": exchange["reply"].replace(old, new)} for exchange in left]
 
         def answer(transport, request):
+            if request.url.path == "/openapi.json":
+                return httpx.Response(404)
             exchange = left.pop(0)
             assert question(request) == {"path": exchange["path"], "body": exchange["body"]}
             return httpx.Response(exchange["status"], text=exchange["reply"])
@@ -120,7 +122,7 @@ def test_the_server_describes_itself(replayed, engine, version, own):
         ["lora_a", "lora_b"],
     )
     assert (info.device, client.acceptance_settings()) == ("cpu", {})
-    assert type(client).features | {Feature.LORA} == info.features
+    assert type(client).features | {Feature.LORA, Feature.ROUTES} == info.features
     usual = {"drafter": "eagle", "num_steps": 3, "graphs": False, "overlap": False, "chunk_size": None, "tp": 1}
     assert (usual | own | {"max_total_tokens": 1024, "prefix_cache": True}).items() <= client.stated().items()
 

@@ -59,7 +59,7 @@ class Served(ClientTests):
             client.close()
 
     def test_the_features_are_found(self, engine):
-        assert engine.info.features == set(f"abort penalties {self.features}".split())
+        assert engine.info.features == set(f"abort penalties routes {self.features}".split())
 
 
 class TestLlamaCpp(Served):

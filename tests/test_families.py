@@ -3,6 +3,7 @@
 import json
 import shutil
 from contextlib import closing
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -25,7 +26,7 @@ from specparity.harness.core import checkpoints
 from specparity.harness.core.checkpoints import FAMILIES, MODELS
 from specparity.harness.core.options import Options
 from specparity.harness.core.protocol import Run
-from specparity.harness.core.verdicts import Failure
+from specparity.harness.core.verdicts import Failure, NotExercised
 from specparity.harness.drivers.served.config import load_config
 from specparity.harness.drivers.served.driver import with_probed
 from specparity.harness.drivers.served.probing import fitted
@@ -325,8 +326,8 @@ def test_what_cannot_be_read_is_refused_before_its_weights_are_downloaded(projec
     assert result.status == 2 and cause in result.err and "*.safetensors" not in asked
 
 
-@pytest.mark.parametrize("rejected", [(), (7,)])
-def test_a_probed_recurrent_state_is_that_of_the_committed_tokens(made, rejected):
+@pytest.mark.parametrize("flaw", ["", "rejected", "absent", "misshapen"])
+def test_a_probed_recurrent_state_is_that_of_the_committed_tokens(made, flaw):
     """The states come from transformers' decoding, token by token. One that holds a rejected draft must fail."""
     folder = made("qwen3_5")
     subject = served_subject(load_config(Options(config=folder / "sglang-cpu.toml")))
@@ -336,16 +337,23 @@ def test_a_probed_recurrent_state_is_that_of_the_committed_tokens(made, rejected
     cache = model(torch.tensor([request.prompt]), use_cache=True).past_key_values
     records = [{"event": "prefilled", "step": 1, "request": "r", "start": 0, "end": 5}]
     for n, (root, bonus) in enumerate(pairwise(tokens)):
-        for token in (root, *rejected * (n == 2)):
+        for token in (root, 7) if (flaw, n) == ("rejected", 2) else (root,):
             model(torch.tensor([[token]]), **{cache_keyword(model): cache}, use_cache=True)
         state = torch.cat([cache.layers[layer].recurrent_states[0] for layer in (0, 2)]).mT.tolist()
+        state = {"absent": None, "misshapen": state[:1]}.get(flaw, state)
         step = {"root": 5 + n, "tokens": [root], "parents": [-1], "path": [0], "committed": [bonus], "state": state}
         records.append({"event": "decoded", "step": 2 + n, "request": "r", **step})
     played = Run(settings, Scenario.together(request), {"r": Output(tokens, "length")})
     played = with_probed(played, fitted(TraceReader().read(records), played, {"r": "r"}))
     with closing(subject):
-        if rejected:
+        if flaw == "rejected":
             with pytest.raises(Failure, match=r"compact: the recurrent state is not the oracle's .*step 4"):
                 judge(subject, played)
+        elif flaw == "misshapen":
+            with pytest.raises(NotExercised, match="have the shape"):
+                judge(subject, played)
+            with pytest.raises(Failure):
+                judge(subject, replace(played, outputs={"r": Output((*tokens[:-1], tokens[0]), "length")}))
         else:
-            assert judge(subject, played).evidence[Evidence.STATES] == 2
+            run = judge(subject, played)
+            assert (run.evidence[Evidence.STATES], run.unseen) == ((0, {"recurrent states"}) if flaw else (2, set()))

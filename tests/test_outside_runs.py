@@ -41,7 +41,7 @@ def judge(project, serve):
 
 
 def test_a_correct_pair_passes_every_case_that_it_can_be_asked(judge, project):
-    assert judge(both={"loras": 2}).status == 0
+    assert judge("--quick", both={"loras": 2}).status == 0
     judged = {case["suite"] for case in project.report()["cases"] if case["verdict"] == "passed"}
     suites = "logprobs lora_toggle options prefix_parity regression resources sampling stops tree_parity whole_run"
     assert judged == set(suites.split())

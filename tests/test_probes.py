@@ -177,7 +177,7 @@ def test_a_trace_may_leave_parts_out(judged, left_out, part):
         ([HEADER, ENDED | {"kv": {"other": []}}], "under target or draft"),
         ([HEADER, {"event": "prefilled", "start": 0, "end": 1, "logits": [[0.0]]}, ENDED], "must be one row"),
         ([HEADER, "text"], "cannot be read"),
-        ([HEADER, {"event": "of a later release"}], "wrote no end for a request"),
+        ([HEADER, {"event": "of a later release"}], "no whole line that releases a request"),
     ],
 )
 def test_a_trace_that_cannot_be_used_says_why(tmp_path, monkeypatch, records, reason):

@@ -132,6 +132,8 @@ class Toy(Engine):
             raise Refusal(f"extra fields: {sorted(unknown)}")
         if self.dialect == "trt" and (body.get("top_k", 0) < 0 or (self.drafts and "logprobs" in body)):
             raise Refusal("require top_k >= 0, and no logprobs under speculation")
+        if self.dialect == "llamacpp" and "cache_prompt" in body:
+            raise Refusal("the toy answers no query in text")
         rich = body if self.dialect in ("ids", "trt") else {}
         prompt = body["messages"][0]["content"] if "messages" in body else body["prompt"]
         job = Job(

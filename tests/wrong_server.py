@@ -4,7 +4,8 @@ Its model writes letters and copies what it has seen, so that n-gram drafts get 
 
 WRONG is when it emits a wrong token: late:N (from the Nth new token), prompt:N (over N tokens), exactly:N (of N
 tokens), load:N (N requests at once), stream, chat, choices, tools, reasoning, or flush (after a slot was erased).
-Or what else goes wrong: schema and logit_bias (they are not applied to drafts), leak (a stream passes its stop), twins
+Or what else goes wrong: schema and logit_bias (they are not applied to drafts), picky (the latter, and it refuses a
+bias above 0), leak (a stream passes its stop), endless (it has no finish reason), usage (it omits drafts), twins
 (sampled choices share their draws), and drafts that are lost: useless (all), tired:N (from the Nth new token), far:N
 (after N prompt tokens), worn (after an abort), and stale (after a slot was erased).
 """
@@ -95,7 +96,7 @@ def generate(state, prompt, limit, body, choice=0):
         "worn": "abort" in state.history,
         "stale": "erase" in state.history,
     }
-    unshaped = {"schema": "response_format", "logit_bias": "logit_bias"}.get(wrong) in body
+    unshaped = {"schema": "response_format", "logit_bias": "logit_bias", "picky": "logit_bias"}.get(wrong) in body
     tokens, rows, draft, drafted, accepted, stopped = [], [], None, 0, 0, False
     while not stopped and len(tokens) < limit:
         context = bytes(prompt + tokens)
@@ -170,6 +171,8 @@ def pieces(whole):
 
 def openai(state, body):
     chat = "messages" in body
+    if state.wrong == "picky" and 100 in body.get("logit_bias", {}).values():
+        return None
     prompt = list(("".join(turn["content"] for turn in body["messages"]) if chat else body["prompt"]).encode())
     choices, chunks, total = [], [], 0
     for index in range(body.get("n", 1)):
@@ -184,8 +187,8 @@ def openai(state, body):
             }
         sent = text_of(tokens) + "x" * stopped if state.wrong == "leak" else text
         deltas = ({"delta": delta} for delta in pieces(message(body, sent))) if chat else ({"text": c} for c in sent)
-        chunks += [*({"index": index, **delta} for delta in deltas), ending]
-        total += len(tokens)
+        chunks += [*({"index": index, **delta} for delta in deltas), *([] if state.wrong == "endless" else [ending])]
+        total += len(tokens) - (timings["draft_n_accepted"] if state.wrong == "usage" else 0)
     counts = {"usage": {"completion_tokens": total}, "timings": timings}
     if body.get("stream"):
         return (*({"choices": [chunk]} for chunk in chunks), {"choices": [], **counts})

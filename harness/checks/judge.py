@@ -13,7 +13,7 @@ from specparity.harness.checks.policy.ranks import count_collectives, each_repli
 from specparity.harness.checks.subject import Subject
 from specparity.harness.core.evidence import Evidence
 from specparity.harness.core.protocol import Observation, Run
-from specparity.harness.core.verdicts import EngineError, Failure, Finding, Phase, Unsupported
+from specparity.harness.core.verdicts import EngineError, Failure, Finding, NotExercised, Phase, Unsupported
 
 _DEEP = 4
 _OF_THE_DRAFTER = ("the draft tree is", "the draft cache's KV is")
@@ -133,6 +133,8 @@ def judge(subject: Subject, played: Run, patient: bool = False) -> JudgedRun:
         if fatal or not patient:
             raise Failure(finding)
         run.wrong_counts = finding
+    if run.misfit:  # Only now, so that a trace of another shape hides no wrong token.
+        raise NotExercised(run.misfit)
     _count_outputs(run)
     run.evidence.update(played.counters)
     _count_adapter_effects(run)

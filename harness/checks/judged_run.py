@@ -163,6 +163,8 @@ class JudgedRun:
         self.findings: list[Finding] = []
         """What the checks on the trace have found so far."""
         self.wrong_counts: Finding | None = None
+        self.misfit = ""
+        self.unseen: set[str] = set()
         self.within_noise = False
         self.choices: dict[Hashable, GreedyChoice] = {}
         """Where noise is allowed: each greedy choice, by its adapter and the tokens before it."""

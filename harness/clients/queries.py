@@ -38,6 +38,8 @@ class Query:
     """How many of the likeliest tokens to list at each position."""
 
     def __post_init__(self) -> None:
+        insist(not isinstance(self.choice, str), "a query's choice is a list of texts, and not one")
+        object.__setattr__(self, "choice", tuple(self.choice))
         insist(self.prompt, "a query has an empty prompt")
         insist(min(self.max_new_tokens, self.n) >= 1, f"a query has max_new_tokens={self.max_new_tokens}, n={self.n}")
         structures = (self.schema is not None) + (self.regex is not None) + bool(self.choice)

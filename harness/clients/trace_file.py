@@ -62,7 +62,7 @@ class TraceFiles:
                 if not running:
                     return records
                 if time.monotonic() > deadline:
-                    self._problem = "the probe wrote no end for a request that was answered"
+                    self._problem = "the trace has no whole line that releases a request which was answered"
                 time.sleep(0.005)
         raise Unsupported(self._problem)
 
@@ -74,7 +74,11 @@ class TraceFiles:
             file.seek(start := self._read.get(path, 0))
             whole_lines = file.read().rpartition(b"\n")[0]
         self._read[path] = start + len(whole_lines)
-        return map(json.loads, filter(bytes.strip, whole_lines.split(b"\n")))
+        for line in filter(bytes.strip, whole_lines.split(b"\n")):
+            try:
+                yield json.loads(line)
+            except ValueError as error:
+                raise Unsupported(f"{path} cannot be read: the line {line[:40]!r} is not JSON: {error}") from error
 
 
 class TraceReader:
@@ -128,7 +132,7 @@ def _event(record: Record) -> Event | None:
             )
             _must(tokens and path and committed, "a step's tokens, path and committed tokens may not be empty")
             _must(len(parents) == len(tokens), "each token needs a parent")
-            finite = {name: tuple(rows) for name, rows in record.get("finite", {}).items()}
+            finite = {name: tuple(map(_truth, rows)) for name, rows in record.get("finite", {}).items()}
             tree, logits = DraftTree(tokens, parents, ()), _array(record.get("logits"))
             _must(not logits.size or logits.shape[:-1] == (len(path),), "logits need a row for each node of the path")
             state = None if record.get("state") is None else _array(record["state"])
@@ -152,8 +156,13 @@ def _event(record: Record) -> Event | None:
 
 def _graph(stored: Record) -> GraphKey | None:
     """None for a kind that no check knows, such as a prefill's."""
-    known = stored["kind"] in get_args(GraphKind)
-    return GraphKey(stored["kind"], int(stored["size"]), bool(stored["lora"])) if known else None
+    kind = stored["kind"].strip().lower()
+    return GraphKey(kind, int(stored["size"]), _truth(stored["lora"])) if kind in get_args(GraphKind) else None
+
+
+def _truth(stored: object) -> bool:
+    _must(not isinstance(stored, str), f"{stored!r:.40} must be true or false, without quotes")
+    return bool(stored)
 
 
 def _must(condition: object, problem: str) -> None:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from difflib import SequenceMatcher
+from enum import IntEnum
 
 from specparity.harness.checks.numbers import first_difference
 from specparity.harness.clients.queries import Answer, Choice, Listing, Query
@@ -12,8 +13,19 @@ Breach = tuple[str, str, str]
 """A claim, with what was expected and what was found."""
 SHOWN = 24
 """Characters on each side of a difference."""
-_UNREADABLE = re.compile(r"\ufffd|^bytes:|^$|^<.*>$")
-"""The text of a token that holds part of a character, or that an answer leaves out."""
+_PARTIAL = re.compile(r"\ufffd|^bytes:|^<0x..>$")
+"""The text of a token that holds part of a character."""
+_LEFT_OUT = re.compile(r"^$|^<.*>$")
+"""The text of a special token, which an answer leaves out."""
+
+
+class Tie(IntEnum):
+    """What the baseline's logprobs say of a near-tie at the difference between two texts."""
+
+    NONE = 0
+    UNKNOWN = 1
+    """Only a token that they do not list, or whose text does not show, could have led to the other."""
+    SHOWN = 2
 
 
 def _shared(one: str, other: str) -> int:
@@ -47,6 +59,8 @@ def breaches(query: Query, answer: Answer) -> Iterator[Breach]:
                     f"an end at {stop!r}",
                     repr(choice.chunks or choice.text),
                 )
+        if choice.finish_reason is None:
+            yield "an answer does not say why it ended", "a finish reason", "none"
         if choice.finish_reason == "stop" and not choice.tool_calls and not _has_structure(query, choice.text):
             yield (
                 "an answer does not have its structure",
@@ -56,7 +70,6 @@ def breaches(query: Query, answer: Answer) -> Iterator[Breach]:
 
 
 def difference(right: Choice, found: Choice) -> Breach | None:
-    """A stream need not say why it ended."""
     for part in ("reasoning", "text", "tool_calls"):
         wanted, actual = (str(getattr(choice, part)) for choice in (right, found))
         if wanted != actual:
@@ -68,12 +81,22 @@ def difference(right: Choice, found: Choice) -> Breach | None:
     return None
 
 
-def _rivals(row: Listing, regret: float) -> list[str]:
-    """The tokens that noise could have put in this one's place. "" stands for any that the list may lack."""
+def miscount(right: Answer, found: Answer) -> Breach | None:
+    """Only where the limit ended every choice, as engines count the tokens after a stop in different ways."""
+    cut = all(choice.finish_reason == "length" for choice in (*right.choices, *found.choices))
+    if cut and right.new_tokens is not None and right.new_tokens != found.new_tokens:
+        return "the usage changed with speculation", f"{right.new_tokens} tokens", str(found.new_tokens)
+    return None
+
+
+def _rivals(row: Listing, regret: float) -> Iterator[str | None]:
+    """The tokens that noise could have put in this one's place. None stands for any that the list may lack."""
     token, own, listed = row
     if own is None or own - regret <= min(logprob for _, logprob in listed):
-        return [""]
-    return [rival for rival, logprob in listed if rival != token and abs(logprob - own) <= regret]
+        yield None
+    yield from (
+        rival for rival, logprob in listed if own is not None and rival != token and abs(logprob - own) <= regret
+    )
 
 
 def _where_written(written: str, said: str, at: int) -> tuple[int, int]:
@@ -86,31 +109,37 @@ def _where_written(written: str, said: str, at: int) -> tuple[int, int]:
     return start, len(written)
 
 
-def near_tie(right: Choice, found: Choice, regret: float, exact: bool) -> bool:
+def near_tie(right: Choice, found: Choice, regret: float) -> Tie:
     """Whether a token within `regret` of one of the baseline's would have led to the other text.
 
-    That is one at the difference, or an earlier one that cuts the same text into other tokens. Under a grammar such a
-    one may not be listed, which is allowed for unless the precision is `exact`.
+    That is one at the difference, or an earlier one that cuts the same text into other tokens.
     """
     written, parts = "".join(token for token, _, _ in right.listings), _shared(right.said, found.said)
     first, last = _where_written(written, right.said, parts)
     # The found text as the model would have written it. Where a parser has cut or added some, that is not known.
-    other, at = written[:first] + found.said[parts:] if first == last else None, 0
+    other, at, tie = written[:first] + found.said[parts:] if first == last else None, 0, Tie.NONE
     for row in right.listings:
         end = at + len(row[0])
         for rival in _rivals(row, regret):
-            unread = _UNREADABLE.search(rival)
-            if max(end, at + len(rival), at + 1) > first:
-                if other is None or unread or _begin_alike(other[at:], rival):
-                    return True
-            elif (not exact and not rival) if unread else written.startswith(rival, at):
-                return True
+            if rival is None:
+                tie = max(tie, Tie.UNKNOWN)
+            elif max(end, at + len(rival), at + 1) > first:
+                tie = max(tie, Tie.UNKNOWN if other is None else _leads_to(other[at:], rival, not at))
+            elif rival and written.startswith(rival, at):
+                return Tie.SHOWN
         if (at := end) > last:
             break
-    return False
+    return tie
 
 
-def _begin_alike(text: str, token: str) -> bool:
+def _leads_to(text: str, token: str, first: bool) -> Tie:
     """Spaces at the start of an answer are dropped, and a stop string may end it inside a token."""
-    text, bare = text.lstrip(), token.lstrip()
-    return text.startswith(bare) or (bool(text) and bare.startswith(text))
+    if first:
+        text, token = text.lstrip(), token.lstrip()
+    if token and (text.startswith(token) or (text and token.startswith(text))):
+        return Tie.SHOWN
+    if _PARTIAL.search(token):
+        return Tie.NONE if text[:2].isascii() else Tie.SHOWN
+    if _LEFT_OUT.search(token):
+        return Tie.UNKNOWN if text else Tie.SHOWN
+    return Tie.NONE

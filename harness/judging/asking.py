@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 
+from specparity.engine.errors import insist
 from specparity.engine.settings import Settings
 from specparity.harness.checks.judged_run import JudgedRun
 from specparity.harness.clients.calls import EXACT_PRECISIONS, Refused, Stalled
@@ -14,10 +15,12 @@ from specparity.harness.core.evidence import NOT_JUDGED, NOT_SEEN, Evidence
 from specparity.harness.core.features import Feature, check_offered
 from specparity.harness.core.verdicts import EngineError, Failure, Finding, Ledger, NotExercised, Phase, Unsupported
 from specparity.harness.judging import answers
+from specparity.harness.judging.answers import Breach, Tie
 from specparity.harness.judging.by_baseline import BaselineSubject
 
 DEPTHS = (20, 5)
 """How many logprobs the baseline is asked for where two answers differ. OpenAI's own limit is the second."""
+_THE_SAME = f"{NOT_JUDGED} a baseline that does the same"
 
 
 class Asker:
@@ -25,26 +28,39 @@ class Asker:
 
     def __init__(self, subject: BaselineSubject) -> None:
         self._subject = subject
-        self._asked_plainly = cache(self._ask_plainly)
+        self._asked_plainly, self._asked_again = cache(self._ask_plainly), cache(self._ask_plainly)
         self._answered: dict[tuple[Settings, tuple[Query, ...]], list[Answer]] = {}
         """Under `in_turn`, a case starts over whenever it needs the other server."""
 
-    def baseline(self, query: Query) -> Answer:
+    def check_offered(self) -> None:
         check_offered(self._subject.driver.describe(), [Feature.ROUTES])
         if not self._subject.has_live_baseline:
             raise Unsupported("a query in text needs a running baseline")
+
+    def baseline(self, query: Query) -> Answer:
+        self.check_offered()
         if isinstance(answer := self._asked_plainly(query), EngineError):
             raise Unsupported(f"it is refused without speculation too: {str(answer).splitlines()[0]}")
         return answer
 
     def candidate(self, ledger: Ledger, settings: Settings, *queries: Query) -> list[Answer]:
+        usage = "ask takes the settings, and then one Query or more"
+        insist(isinstance(settings, Settings) and queries and all(isinstance(one, Query) for one in queries), usage)
         for query in queries:
             self.baseline(replace(query, stream=False))
         found = self._answered.get((settings, queries)) or self._together(settings, queries)
         if self._subject.pool.config.in_turn:
             self._answered[settings, queries] = found
-        for query, answer in zip(queries, found, strict=True):
-            self._judge(ledger, query, answer)
+        judged = [(query, self._judge(ledger, query, answer)) for query, answer in zip(queries, found, strict=True)]
+        if doubts := {replace(query, stream=False) for query, decided in judged if not decided}:
+            # Noise parts few answers, and a bug most. So one in doubt is only listed, if others were judged.
+            if len(doubts) > 1 or all(replace(query, stream=False) in doubts for query in queries):
+                raise NotExercised(
+                    "answers differ, and the baseline's logprobs do not show whether noise explains it; "
+                    "serve float32 and pass --precision"
+                )
+            ledger.within_noise = True
+            ledger.stand_ins["one answer that differs"] = f"{NOT_JUDGED} logprobs that do not list the other token"
         accepted = sum(answer.acceptance.accepted for answer in found if answer.acceptance)
         ledger.evidence[Evidence.ACCEPTED_DRAFTS] += accepted
         ledger.evidence[Evidence.ANSWERS] += len(found)
@@ -83,41 +99,51 @@ class Asker:
             server.answer(Query("one", 1))
             return error
 
-    def _judge(self, ledger: Ledger, query: Query, answer: Answer) -> None:
-        """What the baseline does too is the engine's own way, and no fault of speculation."""
-        for claim, expected, actual in answers.breaches(query, answer):
-            if claim not in (breach[0] for breach in answers.breaches(query, self.baseline(query))):
-                raise Failure(Finding(Phase.STOP, claim, expected=expected, actual=actual, reproduce=answer.reproduce))
-            ledger.stand_ins[claim] = f"{NOT_JUDGED} a baseline that does the same"
-        right = self.baseline(replace(query, stream=False)).choices[0]
-        for choice in () if query.random else answer.choices:
-            if (breach := answers.difference(right, choice)) is None:
+    def _judge(self, ledger: Ledger, query: Query, answer: Answer) -> bool:
+        """False if a difference stays in doubt. What the baseline does too is no fault of speculation."""
+        for breach in answers.breaches(query, answer):
+            if breach[0] not in (claim for claim, _, _ in answers.breaches(query, self.baseline(query))):
+                raise _failure(Phase.STOP, breach, answer)
+            ledger.stand_ins[breach[0]] = _THE_SAME
+        if query.random:
+            return True
+        right, decided = self.baseline(replace(query, stream=False)), True
+        for choice in answer.choices:
+            if (difference := answers.difference(right.choices[0], choice)) is None:
                 continue
             if query.stream and answers.difference(self.baseline(query).choices[0], choice) is None:
-                ledger.stand_ins["a stream that differs from the whole answer"] = (
-                    f"{NOT_JUDGED} a baseline that does the same"
-                )
-            elif right.said != choice.said and self._is_noise(query, right, choice):
-                ledger.within_noise = True
+                ledger.stand_ins["a stream that differs from the whole answer"] = _THE_SAME
+            elif right.choices[0].said == choice.said or (tie := self._tie(query, choice)) is Tie.NONE:
+                self._refuse_if_it_samples(replace(query, stream=False))
+                raise _failure(Phase.ACCEPT, difference, answer)
             else:
-                claim, expected, actual = breach
-                raise Failure(
-                    Finding(Phase.ACCEPT, claim, expected=expected, actual=actual, reproduce=answer.reproduce)
-                )
+                ledger.within_noise, decided = True, decided and tie is Tie.SHOWN
+        if answers.miscount(right, answer) and (miscount := answers.miscount(self.baseline(query), answer)):
+            raise _failure(Phase.STOP, miscount, answer)
+        return decided
 
-    def _is_noise(self, query: Query, right: Choice, found: Choice) -> bool:
-        subject, listed = self._subject, right
+    def _refuse_if_it_samples(self, query: Query) -> None:
+        """A server may take a field that narrows its sampling, and ignore it."""
+        if (query.n > 1 or query.fields.get("temperature", 0) != 0) and isinstance(
+            again := self._asked_again(query), Answer
+        ):
+            first, *others = (*self.baseline(query).choices, *again.choices)
+            if any(other.said != first.said for other in others):
+                raise Unsupported("the baseline answers in two ways, although its sampling is narrowed to one token")
+
+    def _tie(self, query: Query, found: Choice) -> Tie:
+        """In an exact precision a near-tie is so rare that one which does not show is taken for none."""
+        subject, tie = self._subject, Tie.UNKNOWN
         for depth in DEPTHS:
             with suppress(Unsupported):
                 listed = self.baseline(replace(query, stream=False, n=1, logprobs=depth)).choices[0]
+                if any(len(rivals) > 1 for _, _, rivals in listed.listings):
+                    regret = subject.tolerance(subject.settings).regret
+                    tie = Tie.SHOWN if listed.said == found.said else answers.near_tie(listed, found, regret)
                 break
-        precision = subject.driver.describe().precision
-        exact, regret = precision in EXACT_PRECISIONS, subject.tolerance(subject.settings).regret
-        if any(len(rivals) > 1 for _, _, rivals in listed.listings):
-            return listed.said == found.said or answers.near_tie(listed, found, regret, exact)
-        if not exact:
-            raise NotExercised(
-                f"two answers differ, and without logprobs on this route noise in {precision} cannot be told from a "
-                "bug; serve float32 and pass --precision"
-            )
-        return False
+        return Tie.NONE if tie is Tie.UNKNOWN and subject.driver.describe().precision in EXACT_PRECISIONS else tie
+
+
+def _failure(phase: Phase, breach: Breach, answer: Answer) -> Failure:
+    claim, expected, actual = breach
+    return Failure(Finding(phase, claim, expected=expected, actual=actual, reproduce=answer.reproduce))

@@ -52,10 +52,6 @@ class BaselineSubject:
             self.close()
             raise
 
-    @property
-    def has_live_baseline(self) -> bool:
-        return not isinstance(self.pool.baseline().client, OneTokenClient)
-
     def scorer(self, settings: Settings) -> BaselineScorer:
         return self._scorer
 
@@ -97,6 +93,7 @@ class BaselineSubject:
         in_turn = self._config.in_turn
         checked = self.pool.baseline()
         baseline = self._baseline_info = checked.info
+        self.has_live_baseline = not isinstance(checked.client, OneTokenClient)
         self._real_tokens = checked.client.real_tokens
         self._baseline_name = f"{baseline.name} {baseline.version}"
         self._scorer = BaselineScorer(self.pool.baseline)

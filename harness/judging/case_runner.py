@@ -98,6 +98,7 @@ class CaseRunner:
         _note_what_is_unseen(ledger, run, evidence_implied(settings))
         if run.played.unprobed:
             ledger.stand_ins["trees, KV and replays"] = f"{NOT_SEEN} ({run.played.unprobed})"
+        ledger.stand_ins |= dict.fromkeys(sorted(run.unseen), NOT_SEEN)
         ledger.choices |= run.choices
         if own := ", ".join(f"{name}={value}" for name, value in run.played.acceptance_settings.items()):
             ledger.stand_ins["acceptance"] = f"{NOT_JUDGED} {own}"

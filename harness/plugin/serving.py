@@ -66,10 +66,11 @@ def ask(
 
 @pytest.fixture
 def parameter_tries(
-    specparity_parameter: tuple[str, bool], workloads: Workloads
+    specparity_parameter: tuple[str, bool], specparity_asker: Asker, workloads: Workloads
 ) -> Callable[[Tokens], list[dict[str, Any]]]:
     """Makes a case of each generation parameter, greedy and sampled. Given a free answer, it lists `Query.fields`."""
     name, sampled = specparity_parameter
+    specparity_asker.check_offered()
     if name not in (workloads.info.parameters or parameters.OF_OPENAI):
         raise Unsupported(f"{workloads.info.name} does not list this parameter")
     return lambda tokens: list(parameters.variants(name, parameters.Free(tokens, workloads.decode), sampled))

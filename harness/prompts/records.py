@@ -31,6 +31,9 @@ class Chat:
     tools: tuple[dict[str, Any], ...] = field(default=(), hash=False)
     """The functions that the model may call, as in OpenAI's API. A chat template takes them as `tools`."""
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "messages", tuple(self.messages))
+
     def as_json(self) -> list[dict[str, Any]]:
         """The messages as OpenAI's API and transformers' `apply_chat_template` take them."""
         return [{"role": message.role, "content": message.content, **message.extra} for message in self.messages]

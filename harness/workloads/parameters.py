@@ -40,8 +40,7 @@ def _each(name: str, *values: Any, **others: Any) -> Callable[[Free], list[Field
 
 def _cut(name: str, narrowest: Any, widest: Any) -> Callable[[Free], list[Fields]]:
     """At its narrowest a cut leaves the best token alone. At its widest it must not disturb another cut."""
-    other = {"top_k": 1} if name == "top_p" else NARROWED
-    return lambda _: [{"temperature": 1, name: narrowest}, {"temperature": 1, **other, name: widest}]
+    return lambda _: [{"temperature": 1, name: narrowest}, {**NARROWED, name: widest}]
 
 
 def _with_stop(name: str) -> Callable[[Free], list[Fields]]:
@@ -49,9 +48,9 @@ def _with_stop(name: str) -> Callable[[Free], list[Fields]]:
 
 
 TRIES: dict[str, Callable[[Free], list[Fields]]] = {
-    "temperature": lambda _: [{"temperature": value, "top_k": 1} for value in (None, 1e-3, 2)],
+    "temperature": lambda _: [NARROWED | {"temperature": value} for value in (None, 1e-3, 2)],
     "top_k": _cut("top_k", 1, 100),
-    "top_p": _cut("top_p", 1e-6, 1),
+    "top_p": lambda _: [NARROWED, {"temperature": 1, "top_p": 1, "top_k": 1}],
     "min_p": _cut("min_p", 1, 0),
     "top_n_sigma": _cut("top_n_sigma", 1e-6, -1),
     "seed": _each("seed", 0, 2**31 - 1),

@@ -29,6 +29,7 @@ class Reach:
 
     @classmethod
     def of(cls, workloads: Builder, full: bool) -> "Reach":
+        """That of a default run, or of one with `--full`."""
         return cls(workloads, *((32768, 2048, 256) if full else (4096, 512, 48)))
 
     def fitted(self, tokens: int, beside: int) -> int:
@@ -38,7 +39,8 @@ class Reach:
     def longest_prompt(self, new_tokens: int) -> int:
         """`prompt_tokens`, or more to pass the model's window."""
         window = self.workloads.info.boundaries.get("window", 0)
-        return self.fitted(max(self.prompt_tokens, window + BRIEF), new_tokens)
+        passable = self.fitted(window + BRIEF, new_tokens) > window
+        return self.fitted(max(self.prompt_tokens, window + BRIEF if passable else 0), new_tokens)
 
     def document(self, length: int, start: int = 0) -> Tokens:
         """That many tokens of the run's prompts, from the `start`th on. If there is room, a repetitive one ends it."""
@@ -55,9 +57,8 @@ class Reach:
                 yield self._request(f"prompt of {length} at the {name}", self.document(length), BRIEF)
                 start = max(size - BRIEF, 1)
                 yield self._request(f"end at {length} at the {name}", self.document(start), max(length - start, 1))
-        if info.context and info.context <= 2 * self.prompt_tokens:
-            start = self.fitted(info.context, BRIEF)
-            for count in (BRIEF - 1, BRIEF) if start <= longest + BRIEF else ():
+        if info.context and (start := self.fitted(info.context, BRIEF)) <= longest + BRIEF:
+            for count in (BRIEF - 1, BRIEF):
                 yield self._request(f"end at {start + count} at the context", self.document(start), count)
 
     def crowd(self, name: str, count: int) -> list[Request]:

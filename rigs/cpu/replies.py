@@ -70,7 +70,8 @@ def _recording(exchanges: list[dict[str, Any]]) -> Iterator[None]:
             text = json.dumps({key: value for key, value in json.loads(text).items() if key not in _PRIVATE})
         elif path == "/metrics":
             text = "".join(line for line in text.splitlines(keepends=True) if "_total" in line and "bucket" not in line)
-        exchanges.append(question(request) | {"status": response.status_code, "reply": text})
+        if path != "/openapi.json":  # It is large, and only lists parameters.
+            exchanges.append(question(request) | {"status": response.status_code, "reply": text})
         return httpx.Response(response.status_code, text=text)
 
     with patch.object(httpx.HTTPTransport, "handle_request", recorded):

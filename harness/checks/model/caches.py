@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from specparity.harness.checks.judged_run import Admission, JudgedRun, RequestStory
 from specparity.harness.checks.numbers import first, first_difference, kv_difference
 from specparity.harness.core.evidence import Evidence
-from specparity.harness.core.verdicts import Finding, NotExercised, Phase
+from specparity.harness.core.verdicts import Finding, Phase
 
 if TYPE_CHECKING:
     from specparity.engine.trace import Array
@@ -49,9 +49,11 @@ def _kv(run: JudgedRun, story: RequestStory, admission: Admission, cache: str, e
     if not run.trace and (actual is None or actual.shape[2] >= length - 1):
         # A probe may leave a cache out or read past the end, and a drafter need not hold the last position.
         if actual is None or (cache == "draft" and run.played.acceptance_settings):
+            run.unseen.add(f"the {cache} cache's KV")
             return
         if (shown := (len(actual), *actual.shape[3:])) != (right := (len(expected), *expected.shape[3:])):
-            raise NotExercised(f"the trace's {cache} KV has the layers, heads and head size {shown}, and not {right}")
+            run.misfit = f"the trace's {cache} KV has the layers, heads and head size {shown}, and not {right}"
+            return
         length = min(length, actual.shape[2])
         run.evidence[Evidence.KV_POSITIONS] += length
     elif actual is None or actual.shape[2] != length:

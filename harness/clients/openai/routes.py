@@ -46,7 +46,7 @@ def _body(query: Query, wire: str, always: Mapping[str, Any]) -> Json:
         body |= {"messages": query.prompt.as_json(), "tools": list(query.prompt.tools) or None}
         body |= {"logprobs": True, "top_logprobs": query.logprobs} if query.logprobs else {}
     if query.n > 1:
-        body |= {"n": query.n} | ({} if query.random else {"temperature": 1, "top_k": 1})
+        body |= {"n": query.n} | ({} if query.random else {"temperature": 1, "top_k": 1, "top_p": 1e-6})
     if query.stream:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
     own: dict[str, Json] = {

@@ -197,6 +197,8 @@ def play(checked: CheckedClient, settings: Settings, scenario: Scenario, names: 
             case Abort(request_id):
                 wait([running[request_id]])
             case Upkeep(kind) if checked.role == "candidate":
+                if kind != "pause":
+                    results(running.values())
                 checked.upkeep(kind)
     outputs = dict(zip(running, results(running.values()), strict=True))
     return Run(settings, scenario, outputs, most_at_once=at_once, seconds=time.perf_counter() - began)
