@@ -122,7 +122,8 @@ def test_the_server_describes_itself(replayed, engine, version, own):
         ["lora_a", "lora_b"],
     )
     assert (info.device, client.acceptance_settings()) == ("cpu", {})
-    assert type(client).features | {Feature.LORA, Feature.ROUTES} == info.features
+    assert type(client).features | {Feature.LORA, Feature.ROUTES} == info.features | {Feature.SAMPLING}
+    assert (Feature.SAMPLING in info.features) == (engine == "vllm")
     usual = {"drafter": "eagle", "num_steps": 3, "graphs": False, "overlap": False, "chunk_size": None, "tp": 1}
     assert (usual | own | {"max_total_tokens": 1024, "prefix_cache": True}).items() <= client.stated().items()
 

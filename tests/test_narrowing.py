@@ -9,7 +9,8 @@ import pytest
 from specparity.engine.errors import insist
 from specparity.harness import Abort, Evict, LoadAdapter, Request, Sampling, Scenario, Settings, Submit, Wait
 from specparity.harness.core.verdicts import EngineError
-from specparity.harness.judging.narrowing import narrow, what_it_needs
+from specparity.harness.judging.narrowing import narrow
+from specparity.harness.judging.simplifications import what_it_needs
 from specparity.harness.judging.trial import Trial
 
 SETTINGS = Settings("moe", "mtp", 4, 8, 9, 4, True, (2, 4), overlap=True, chunk_size=5, max_total_tokens=99)

@@ -3,11 +3,13 @@
 Its model writes letters and copies what it has seen, so that n-gram drafts get accepted. Tokens are bytes.
 
 WRONG is when it emits a wrong token: late:N (from the Nth new token), prompt:N (over N tokens), exactly:N (of N
-tokens), load:N (N requests at once), stream, chat, choices, tools, reasoning, or flush (after a slot was erased).
-Or what else goes wrong: schema and logit_bias (they are not applied to drafts), picky (the latter, and it refuses a
+tokens), load:N (N requests at once), flaky:N (as prompt:N, one time in three), penalty (under one), both:N (that, or as
+prompt:N), stream, chat, choices, tools, reasoning, or flush (after a slot was erased).
+Or what else goes wrong: dies:N (at a prompt over N tokens),
+schema and logit_bias (they are not applied to drafts), picky (the latter, and it refuses a
 bias above 0), leak (a stream passes its stop), endless (it has no finish reason), usage (it omits drafts), twins
 (sampled choices share their draws), and drafts that are lost: useless (all), tired:N (from the Nth new token), far:N
-(after N prompt tokens), worn (after an abort), and stale (after a slot was erased).
+(after N prompt tokens), aging:N (after N requests), worn (after an abort), and stale (after a slot was erased).
 """
 
 import contextlib
@@ -30,6 +32,7 @@ class State:
     def __init__(self, drafts, wrong):
         self.drafts, self.lock, self.running = drafts, threading.Lock(), 0
         self.caches, self.slots, self.history = {}, itertools.cycle(range(8)), set()
+        self.turns = itertools.count()
         self.wrong, _, amount = wrong.partition(":")
         self.amount = int(amount or 0)
 
@@ -43,7 +46,7 @@ def copied(context, width):
 def logits(context):
     draw = random.Random(zlib.crc32(context))
     row = {token: draw.gauss(0, 2) for token in LETTERS}
-    for token in copied(context, 4)[:1]:
+    for token in copied(context, 4)[:1].strip(b"\0"):
         row[token] = max(row.values()) + (3.0 if copied(context, 7) else draw.gauss(0.5, 1.5))
     return row
 
@@ -79,7 +82,13 @@ def generate(state, prompt, limit, body, choice=0):
     """The tokens, their text, their raw and shaped rows, the drafts made and accepted, and whether a stop ended it."""
     wrong, amount = state.wrong, state.amount
     draw = random.Random(f"{body.get('seed', random.random())} {0 if wrong == 'twins' else choice}")
+    if wrong == "dies" and len(prompt) > amount:
+        os._exit(1)
+    penalized = bool(body.get("frequency_penalty")) and not body["temperature"]
     spoiled = {
+        "flaky": len(prompt) > amount and next(state.turns) % 3 == 0,
+        "penalty": penalized,
+        "both": penalized or len(prompt) > amount,
         "stream": body.get("stream"),
         "chat": "messages" in body,
         "reasoning": "messages" in body and limit == 64,
@@ -92,6 +101,7 @@ def generate(state, prompt, limit, body, choice=0):
     }.get(wrong)
     lost = {
         "useless": True,
+        "aging": wrong == "aging" and next(state.turns) > amount,
         "far": len(prompt) > amount,
         "worn": "abort" in state.history,
         "stale": "erase" in state.history,
@@ -141,6 +151,9 @@ def native(state, body):
             }
             for token, (raw, _) in zip(tokens, rows, strict=True)
         ]
+    if body.get("post_sampling_probs"):
+        top = [{"id": token, "prob": math.exp(score)} for token, score in rows[0][1][:depth]]
+        reply["completion_probabilities"] = [{"id": tokens[0], "top_probs": top}]
     if not body.get("stream"):
         return reply
     state.history.add("abort")

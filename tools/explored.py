@@ -15,6 +15,7 @@ from specparity.harness.core.case_id import BUNDLED_SUITES
 from specparity.harness.core.evidence import Evidence, evidence_implied
 from specparity.harness.core.options import Options
 from specparity.harness.drivers.reference.as_server import INSIDE_ONLY
+from specparity.harness.judging.by_oracle import OracleSubject
 from specparity.harness.judging.case_runner import CaseRunner
 from specparity.harness.judging.trial import Trial, load_trial, save_trial
 
@@ -49,6 +50,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=FOLDER)
     args = parser.parse_args()
     with session.opened(Options()) as subject:
+        assert isinstance(subject, OracleSubject)
         steering, play = Steering(subject, args.seed), CaseRunner(subject).judged
         # The trace steers, and the scenarios do only what a server's API can, so that they run at every level.
         steering.info = replace(steering.info, features=steering.info.features - INSIDE_ONLY)

@@ -27,6 +27,7 @@ from specparity.harness.core.verdicts import EngineError, NotExercised, Unsuppor
 from specparity.harness.prompts import Chat
 
 T = TypeVar("T")
+Reply = TypeVar("Reply", Output, Answer)
 GRACE_SECONDS = 5
 """Added to each timeout, so that a client with its own deadline reports first, with its better message."""
 UPKEEP_TIMEOUTS = 4
@@ -72,6 +73,8 @@ class CheckedClient:
         """Set when a call fails in a way that the death of the engine would explain, for the owner to clear."""
         self.generated = False
         """Set when a request is answered, for the owner to clear."""
+        self.commands: dict[str | Query, str] | None = None
+        """If the owner sets it: the command of each request, by its id, and of each query. Also of one that broke."""
         found = info or self.while_loading(client.describe)
         self._expect(isinstance(found, EngineInfo), "describe() returned no EngineInfo")
         self.precision_known = bool(precision or found.precision)
@@ -80,14 +83,14 @@ class CheckedClient:
 
     def generate(self, call: Call) -> Output:
         reads = Reads(call)
-        output = self.run(lambda: self._checked(self.client.generate(reads.call), aborted=False))
+        output = self._noted(call.request.id, lambda: self._checked(self.client.generate(reads.call), aborted=False))
         if dropped := reads.dropped(output, self.info.eos_tokens):
             kind = NotExercised if any(is_listed(field, self.info) for field in dropped) else Unsupported
             raise kind(f"the client for {self.info.name} does not send the request's {', '.join(dropped)}")
         return output
 
     def abandon(self, call: Call, after: int) -> Output:
-        return self.run(lambda: self._checked(self.client.abandon(call, after), aborted=True))
+        return self._noted(call.request.id, lambda: self._checked(self.client.abandon(call, after), aborted=True))
 
     def answer(self, query: Query) -> Answer:
         def checked() -> Answer:
@@ -97,7 +100,7 @@ class CheckedClient:
             self.generated = True
             return replace(answer, reproduce=answer.reproduce and without_key(answer.reproduce, self.client.connection))
 
-        return self.run(checked)
+        return self._noted(query, checked)
 
     def upkeep(self, kind: str) -> None:
         self.run(lambda: self.client.upkeep(kind), weight=UPKEEP_TIMEOUTS)
@@ -142,6 +145,19 @@ class CheckedClient:
         """Runs `work`, which calls the client's code, within `weight` times the timeout."""
         start = started if self.client.concurrent else thread_of(self.client).started
         return self._result(start(work), self.client.connection.timeout * weight)
+
+    def _noted(self, name: str | Query, work: Callable[[], Reply]) -> Reply:
+        command = None
+        try:
+            reply = self.run(work)
+            command = reply.reproduce
+            return reply
+        except EngineError as error:
+            command = str(error).partition("\n  request:  ")[2]
+            raise
+        finally:
+            if command and self.commands is not None:
+                self.commands[name] = command
 
     def _result(self, future: Future[T], seconds: float) -> T:
         try:

@@ -16,6 +16,11 @@ PYTEST_PREFIX = "specparity-"
 OF_THE_ENGINE = ("device", "dtype", "backend", "attention", "faults", "observe")
 OF_ITS_MODELS = ("model", "draft")
 """These two groups say which reference engine runs a scenario."""
+OF_SERVERS = (
+    *("engine", "baseline", "candidate", "candidate_args", "config", "recording", "prompts", "precision"),
+    *("assume_speculation", "allow_flush", "timeout", "logs", "oracle"),
+)
+"""These say which other engine does."""
 _CREDENTIALS = re.compile(r"(?:(?<=://)|^(?!\w+://)).*@|[?#].*", re.DOTALL)
 
 
@@ -61,7 +66,7 @@ class Options:
         insist(0 < self.timeout < math.inf, f"--timeout {self.timeout} is not a positive number of seconds")
         insist(0 <= self.seed < 1 << 32, f"--seed {self.seed} is not a whole number from 0 to {(1 << 32) - 1}")
         insist(not (self.quick and self.full), "--quick and --full exclude each other")
-        for flag, given in {"--backend": self.backend, "--attention": self.attention, "--narrow": self.narrows}.items():
+        for flag, given in {"--backend": self.backend, "--attention": self.attention}.items():
             insist(not (given and self.outside), f"{flag} is for the reference engine only")
 
     @property

@@ -27,14 +27,14 @@ class Asker:
     """Each query goes to the baseline once in a run."""
 
     def __init__(self, subject: BaselineSubject) -> None:
-        self._subject = subject
+        self._subject, self.has_baseline = subject, subject.has_live_baseline
         self._asked_plainly, self._asked_again = cache(self._ask_plainly), cache(self._ask_plainly)
         self._answered: dict[tuple[Settings, tuple[Query, ...]], list[Answer]] = {}
         """Under `in_turn`, a case starts over whenever it needs the other server."""
 
     def check_offered(self) -> None:
         check_offered(self._subject.driver.describe(), [Feature.ROUTES])
-        if not self._subject.has_live_baseline:
+        if not self.has_baseline:
             raise Unsupported("a query in text needs a running baseline")
 
     def baseline(self, query: Query) -> Answer:
@@ -72,7 +72,7 @@ class Asker:
 
     def speed_up(self, run: JudgedRun) -> float | None:
         """The candidate's tokens a second over the baseline's, which plays the same scenario without logprobs."""
-        if not self._subject.has_live_baseline:
+        if not self.has_baseline:
             return None
         plain = self._subject.driver.run(replace(run.settings.as_plain(), prefix_cache=True), run.played.scenario)
         ours, theirs = (

@@ -26,7 +26,9 @@ from specparity.harness.core.features import Feature, check_offered, features_ne
 from specparity.harness.core.options import Options
 from specparity.harness.core.protocol import Run
 from specparity.harness.core.verdicts import REACH, EngineError, Failure, Ledger, NotExercised
-from specparity.harness.judging.narrowing import explain
+from specparity.harness.judging import narrowing, server_narrowing
+from specparity.harness.judging.narrowing import Narrowed, explain, narrow
+from specparity.harness.judging.server_narrowing import ServerNarrowing
 from specparity.harness.judging.trial import Trial, compare_with_bare
 
 _BASELINES_KEPT = 24
@@ -70,9 +72,20 @@ class CaseRunner:
                 compare_with_bare(run, self._judged)
         except (Failure, EngineError) as error:
             if self.options.narrows:
-                explain(Trial(settings, scenario), error, self._judged, self.options)
+                self._explain(Trial(settings, scenario), error)
             raise
         return run
+
+    def _explain(self, trial: Trial, error: Exception) -> None:
+        """Other cases share a server, so its settings are left as they are, and it is not crashed again."""
+        if not self.options.outside:
+            narrowed = narrow(trial, error, self._judged, narrowing.SECONDS)
+        elif isinstance(error, Failure):
+            server = ServerNarrowing(lambda one: self._judged(one.settings, one.scenario), {})
+            narrowed = server.narrow(trial, error, server_narrowing.SECONDS)
+        else:
+            narrowed = Narrowed(trial, error, finished=True, settings=())
+        explain(narrowed, trial, error, self.options)
 
     def _judged(
         self, settings: Settings, scenario: Scenario, ledger: Ledger | None = None, patient: bool = False

@@ -30,11 +30,13 @@ from specparity.engine.scenario import (
 from specparity.engine.settings import Settings
 from specparity.harness.checks.asserts.same import assert_same_speculation
 from specparity.harness.checks.judged_run import JudgedRun
+from specparity.harness.clients.queries import Query
 from specparity.harness.core.case_id import BUNDLED_SUITES
 from specparity.harness.core.files import read_text, write_whole
-from specparity.harness.core.options import OF_ITS_MODELS, OF_THE_ENGINE, Options, as_public_flags
+from specparity.harness.core.options import OF_ITS_MODELS, OF_SERVERS, OF_THE_ENGINE, Options, as_public_flags
 from specparity.harness.core.validation import check_schema, unvalidated, validated, without_defaults
 from specparity.harness.core.verdicts import NotExercised
+from specparity.harness.prompts import Chat
 
 Play = Callable[[Settings, Scenario], JudgedRun]
 """Runs a scenario and holds it to every check."""
@@ -50,6 +52,8 @@ MOST_TOKENS = 1 << 18
 class Trial:
     settings: Settings
     scenario: Scenario
+    queries: tuple[Query, ...] = ()
+    """On a server with a baseline, these are asked together after the scenario."""
 
     def examine(self, play: Play) -> JudgedRun:
         run = play(self.settings, self.scenario)
@@ -93,6 +97,7 @@ class _ReplayFile:
     events: tuple[_StoredEvent, ...]
     settings: Settings = field(default_factory=Settings)
     note: Any = ""
+    queries: tuple[dict[str, Any], ...] = ()
 
 
 def _stored(event: ScenarioEvent) -> str:
@@ -112,6 +117,8 @@ def save_trial(trial: Trial, note: str, folder: Path) -> Path:
     settings = json.dumps(without_defaults(replace(trial.settings, attention=None)))
     events = ",\n  ".join(map(_stored, trial.scenario.events))
     body = f' "settings": {settings},\n "events": [\n  {events}\n ]'
+    if queries := ",\n  ".join(json.dumps(without_defaults(query)) for query in trial.queries):
+        body += f',\n "queries": [\n  {queries}\n ]'
     path = folder / f"{hashlib.sha256(body.encode()).hexdigest()[:12]}.json"
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -124,6 +131,7 @@ def save_trial(trial: Trial, note: str, folder: Path) -> Path:
 def _check_size(trial: Trial) -> None:
     settings, events = trial.settings, trial.scenario.events
     lengths = [len(request.prompt) + request.max_new_tokens for request in trial.scenario.requests]
+    lengths += [query.n * query.max_new_tokens for query in trial.queries]
     insist(lengths, "it submits no request")
     seats = max(settings.max_num_seqs, *settings.capture_sizes)
     seat = (settings.max_model_len or max(lengths)) + settings.page_size + settings.shape.num_draft_tokens
@@ -137,13 +145,22 @@ def _check_size(trial: Trial) -> None:
         insist(size <= MOST_TOKENS, f"{what}: {size:,} is above the limit of {MOST_TOKENS:,}")
 
 
+def _query(stored: dict[str, Any], place: str) -> Query:
+    """A chat is read apart, so that an error in it names its own key."""
+    if not isinstance(prompt := stored.get("prompt"), dict):
+        return validated(Query, stored, place)
+    return replace(validated(Query, stored | {"prompt": "-"}, place), prompt=validated(Chat, prompt, f"{place}.prompt"))
+
+
 def _trial(stored: Any, bundled: bool) -> Trial:
     insist(isinstance(stored, dict) and stored.get("kind") == KIND, f'it is no replay file: its "kind" is not "{KIND}"')
     check_schema(stored, SCHEMA)
     file = unvalidated(_ReplayFile, stored) if bundled else validated(_ReplayFile, stored)
     insist(file.settings.attention is None, "a replay file may not name code to run; give --attention instead")
-    insist(len(file.events) <= MOST_EVENTS, f"{len(file.events):,} events are above the limit of {MOST_EVENTS:,}")
-    trial = Trial(file.settings, Scenario(tuple(one.event for one in file.events)))
+    count = len(file.events) + len(file.queries)
+    insist(count <= MOST_EVENTS, f"{count:,} events are above the limit of {MOST_EVENTS:,}")
+    queries = tuple(_query(one, f"queries[{number}]") for number, one in enumerate(file.queries))
+    trial = Trial(file.settings, Scenario(tuple(one.event for one in file.events)), queries)
     _check_size(trial)
     return trial
 
@@ -169,18 +186,18 @@ def load_trial(path: Path) -> Trial:
         raise InputError(f"{path}: a value is nested too deeply or has too many digits") from error
 
 
-def find_replay_files(paths: Sequence[Path]) -> list[Path]:
+def find_replay_files(paths: Sequence[Path], may_be_empty: bool = False) -> list[Path]:
     """A folder stands for the JSON files in it, without the hidden ones that editors and archivers leave."""
     found = []
     for path in paths:
         files = [file for file in sorted(path.glob("[!.]*")) if file.suffix.lower() == ".json"]
-        insist(files or not path.is_dir(), f"{path} holds no replay file (*.json)")
-        found += files or [path]
+        insist(files or may_be_empty or not path.is_dir(), f"{path} holds no replay file (*.json)")
+        found += files if path.is_dir() else [path]
     return list(dict.fromkeys(found))
 
 
 def replay_command(path: Path, options: Options) -> str:
     """The command that replays a file on the same engine."""
     word = os.path.join(os.curdir, path) if str(path).startswith("-") else str(path)
-    engine = Options(**{name: getattr(options, name) for name in (*OF_THE_ENGINE, *OF_ITS_MODELS)})
+    engine = Options(**{name: getattr(options, name) for name in (*OF_THE_ENGINE, *OF_ITS_MODELS, *OF_SERVERS)})
     return shlex.join(["specparity", "replay", word, *as_public_flags(engine)])

@@ -26,6 +26,8 @@ class Waiver:
     """The last day on which it holds."""
     claim: str = ""
     """Only a failure whose reason contains this is waived, so that a second bug is not hidden."""
+    needs: tuple[str, ...] = ()
+    """For `explore`, whose scenarios have no ids: what one must have to meet the bug. Empty waives nothing there."""
 
     def __post_init__(self) -> None:
         insist(self.reason and self.link, "it needs a reason and a link")
@@ -44,6 +46,8 @@ def _waiver(entry: dict[str, Any], place: str) -> Waiver:
         except ValueError:
             raise InputError(f"{place}: expires = {entry['expires']!r} is not a date such as 2027-01-31") from None
     try:
+        if "needs" in entry:
+            typed["needs"] = strings(entry["needs"], "needs")
         return validated(Waiver, entry | typed | {"cases": strings(entry.get("cases"), "cases")})
     except InputError as error:
         raise InputError(f"{place}: {error}") from error

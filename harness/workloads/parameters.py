@@ -10,6 +10,7 @@ from specparity.harness.core.features import EngineInfo, Feature
 Fields = dict[str, Any]
 NARROWED: Fields = {"temperature": 1, "top_p": 1e-6}
 """Takes the sampler's path, and leaves it only the best token."""
+NARROWING = ("top_k", "top_p", "min_p", "top_n_sigma")
 LATER = 5
 """A position that drafts reach."""
 

@@ -1,5 +1,6 @@
 """The ready configurations on both engines as released, and with one bug planted at a time."""
 
+import json
 import shutil
 from collections.abc import Iterator
 from functools import partial
@@ -8,8 +9,9 @@ from itertools import product
 from rigs.cpu.engines import ENGINES, SGLANG, VLLM, Engine, launcher
 from rigs.cpu.overlays import Edit
 from rigs.cpu.plants import PLANTS, Plant
-from rigs.trial import BROKEN, Outcome, RigRun, Runner, expect, expect_failure, expect_pass
+from rigs.trial import BROKEN, RigRun, Runner, expect, expect_failure, expect_pass
 from specparity.harness.core.checkpoints import FAMILIES
+from specparity.harness.judging.trial import load_trial
 
 DEEP_TREES = {"suites/test_acceptance.py::test_batched[topk=4,num_steps=5,num_draft_tokens=16]"}
 KNOWN_BUGS = {("vllm", "qwen3_5")}
@@ -17,16 +19,16 @@ NEED_A_GPU = {("sglang", "qwen3"), ("sglang", "gemma4")}
 """docs/families.md gives the reasons for both."""
 
 
-def _run(runner: Runner, engine: Engine, planted: tuple[Edit, ...] = (), *selectors: str) -> Outcome:
+def _config(runner: Runner, engine: Engine, planted: tuple[Edit, ...]) -> str:
     models = runner.reports / "models"
     shutil.rmtree(models, ignore_errors=True)
     expect(runner.call("models", models).status == 0, "the models were not written")
     runner.programs = launcher(runner.kit, engine, planted)
-    return runner.run(f"--config={models / f'{engine.name}-cpu.toml'}", *selectors)
+    return f"--config={models / f'{engine.name}-cpu.toml'}"
 
 
 def _as_released(engine: Engine, waived: set[str], runner: Runner) -> None:
-    outcome = _run(runner, engine)
+    outcome = runner.run(_config(runner, engine, ()))
     expect_pass(outcome)
     expect(outcome.having(("waived",)) == waived, f"the waived cases must be {sorted(waived)}")
     others = sorted(outcome.cases.keys() - waived - outcome.having(("passed",)))
@@ -34,11 +36,21 @@ def _as_released(engine: Engine, waived: set[str], runner: Runner) -> None:
 
 
 def _planted(plant: Plant, runner: Runner) -> None:
-    outcome = _run(runner, plant.engine, (plant.edit,), plant.case)
+    outcome = runner.run(_config(runner, plant.engine, (plant.edit,)), plant.case)
     reasons = [outcome.cases[case]["reason"] for case in outcome.having(BROKEN)]
     expect(outcome.status == 1 and reasons, f"{plant.case} must go red")
     print(f"  {reasons[0]}", flush=True)
     expect(plant.claim in reasons[0], f"the failure must say: {plant.claim}")
+
+
+def _explored(plant: Plant, runner: Runner) -> None:
+    """It is told neither the case nor the settings."""
+    shutil.rmtree(found := runner.reports / "found", ignore_errors=True)
+    outcome = runner.call("explore", _config(runner, plant.engine, (plant.edit,)), "--minutes=10", f"--out={found}")
+    expect(outcome.status == 1, f"it must be found within 10 minutes: {outcome}")
+    (path,) = found.glob("*.json")
+    print(f"  {outcome}: {json.loads(path.read_bytes())['note']}", flush=True)
+    expect(len(load_trial(path).scenario.requests) <= 3, "it must be narrowed to at most three requests")
 
 
 def _family(engine: Engine, family: str, runner: Runner) -> None:
@@ -60,3 +72,4 @@ def trials() -> Iterator[RigRun]:
             yield RigRun(f"{engine.name}-family-{family}", partial(_family, engine, family))
     for plant in PLANTS:
         yield RigRun(f"{plant.engine.name}-planted-{plant.name}", partial(_planted, plant))
+        yield RigRun(f"{plant.engine.name}-explored-{plant.name}", partial(_explored, plant))

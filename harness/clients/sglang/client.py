@@ -55,6 +55,7 @@ _NEUTRAL = {
 """Settings that change acceptance, with the values beside None that do not."""
 _BACKENDS = {"torch_native": "torch", "triton": "triton"}
 _HINTS = {
+    Feature.SAMPLING: "a GPU, as a sampled request ends a CPU server that speculates",
     Feature.LORA: "--lora-paths NAME=FOLDER",
     Feature.SEED: "--enable-deterministic-inference",
     Feature.GRAPHS: "--enable-metrics",
@@ -103,6 +104,7 @@ class SGLangClient(Client):
             Feature.LORA: adapters,
             Feature.PREFIX_CACHE: not server["disable_radix_cache"],
             Feature.SEED: server["enable_deterministic_inference"],
+            Feature.SAMPLING: server["device"] != "cpu" or not server["speculative_algorithm"],
             Feature.ROUTES: True,
             Feature.UPKEEP: self.connection.may_flush,
         }

@@ -1,8 +1,9 @@
 """The loop of `explore`: it chooses trials that reach new combinations of behaviours, and saves those that fail."""
 
+import textwrap
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,11 +13,13 @@ from specparity.engine.requests import Request
 from specparity.engine.scenario import Scenario
 from specparity.engine.settings import Settings
 from specparity.harness.checks.judged_run import JudgedRun
+from specparity.harness.checks.subject import Subject
 from specparity.harness.commands.explore import behaviours, session
 from specparity.harness.commands.explore.behaviours import Behaviours, Combination
 from specparity.harness.commands.explore.scenarios import scenario_for
 from specparity.harness.commands.explore.settings import SeededRandom, capacities, features, varied
 from specparity.harness.core.evidence import FROM_OUTSIDE, Evidence
+from specparity.harness.core.text import counted
 from specparity.harness.core.verdicts import Crash, EngineError, Failure, Unsupported
 from specparity.harness.judging.by_oracle import OracleSubject
 from specparity.harness.judging.case_runner import CaseRunner
@@ -119,7 +122,8 @@ def _cause(error: Exception) -> str:
 
 
 class Explorer:
-    def __init__(self, subject: OracleSubject, limits: ExploreLimits, on_failure: Callable[[Case], None]) -> None:
+    def __init__(self, subject: Subject, limits: ExploreLimits, on_failure: Callable[[Case], None]) -> None:
+        assert isinstance(subject, OracleSubject)
         self.subject, self.limits, self.on_failure = subject, limits, on_failure
         self.play, self.tally = CaseRunner(subject).judged, Tally()
         self.steering = Steering(subject, subject.options.seed)
@@ -170,3 +174,18 @@ class Explorer:
             if path != whole:
                 whole.unlink(missing_ok=True)
         return session.failed(path, error, self.subject.options)
+
+    def coverage(self) -> Iterator[str]:
+        tally, steering = self.tally, self.steering
+        for name, counts in tally.axes.items():
+            yield f"{name}: " + ", ".join(f"{value} ({count:,})" for value, count in counts.most_common())
+        yield "scenarios with:"
+        yield from (f"{count:>8,}  {name}" for name, count in tally.exercised.most_common())
+        yield "scenarios with a request that:"
+        yield from (f"{count:>8,}  {name}" for name, count in steering.histories.most_common())
+        yield f"{counted(len(steering.reached), 'combination')} of such a history with up to two features"
+        if never := tally.not_exercised(self.subject.options.observe):
+            yield textwrap.fill("never exercised: " + "; ".join(never), 120, subsequent_indent="  ")
+        if tally.unjudged:
+            count = counted(tally.unjudged, "scenario")
+            yield f"not judged: {count} in which a near-tie in routing explains a difference"

@@ -23,7 +23,7 @@ from specparity.harness.workloads.builder import Builder
 _ADAPTER_NAMES = ("x", "y", "z")
 
 
-class _Script:
+class Script:
     def __init__(self, requests: Requests) -> None:
         self.requests, self.choose, self.make = requests, requests.choose, requests.make
         self.with_adapters = self.choose.one_in(2 if requests.settings.graphs else 3) or bool(self.make.default_adapter)
@@ -34,7 +34,7 @@ class _Script:
     def adapter(self) -> Iterator[ScenarioEvent]:
         """Sometimes loads a LoRA adapter. A name may be bound again, and the same weights may have two names."""
         sources = (*self.make.info.adapters, *filter(None, [self.make.default_adapter] * 4))
-        if self.with_adapters and (not self.loaded or self.choose.one_in(3)):
+        if self.with_adapters and sources and (not self.loaded or self.choose.one_in(3)):
             name, source = self.choose.among(_ADAPTER_NAMES), self.choose.among(sources)
             self.loaded[name] = source
             yield LoadAdapter(name, source)
@@ -93,4 +93,4 @@ def scenario_for(
     choose: SeededRandom, settings: Settings, make: Builder, greedy: Callable[[Request, str | None], Tokens]
 ) -> Scenario:
     longest_output = choose.among((11, 11, 22))
-    return Scenario(tuple(_Script(Requests(choose, settings, make, greedy, longest_output)).events()))
+    return Scenario(tuple(Script(Requests(choose, settings, make, greedy, longest_output)).events()))

@@ -7,19 +7,20 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from specparity.harness.checks.subject import Subject
 from specparity.harness.core import hardware
 from specparity.harness.core.options import Options
-from specparity.harness.judging.by_oracle import OracleSubject, reference_subject
+from specparity.harness.judging.open import open_subject
 from specparity.harness.judging.trial import replay_command
 from specparity.harness.plugin import outcomes
 from specparity.harness.reports.records import Case
 
 
 @contextmanager
-def opened(options: Options) -> Iterator[OracleSubject]:
-    if not options.model and "OMP_NUM_THREADS" not in os.environ:
+def opened(options: Options) -> Iterator[Subject]:
+    if not (options.model or options.outside) and "OMP_NUM_THREADS" not in os.environ:
         hardware.use_one_thread()
-    with closing(reference_subject(options)) as subject:
+    with closing(open_subject(options)) as subject:
         yield subject
 
 

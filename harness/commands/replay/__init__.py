@@ -7,7 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from specparity.engine.errors import InputError
-from specparity.harness.core.options import OF_ITS_MODELS, OF_THE_ENGINE, add_flags, as_public_flags, options_from
+from specparity.harness.core.options import (
+    OF_ITS_MODELS,
+    OF_SERVERS,
+    OF_THE_ENGINE,
+    add_flags,
+    as_public_flags,
+    options_from,
+)
 from specparity.harness.core.text import one_line
 from specparity.harness.core.verdicts import Status
 from specparity.harness.reports import store, terminal
@@ -21,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("paths", nargs="+", type=Path, metavar="FILE_OR_FOLDER", help="replay files, or folders of them")
     add("--report", type=Path, metavar="DIR", help="write JSON, JUnit XML, Markdown and HTML there")
     add("-v", "--verbose", action="store_true", help="print every case's verdict")
-    add_flags(add, only=("narrow", "narrow_to", *OF_THE_ENGINE, *OF_ITS_MODELS))
+    add_flags(add, only=("narrow", "narrow_to", *OF_THE_ENGINE, *OF_ITS_MODELS, *OF_SERVERS))
 
 
 def main(args: argparse.Namespace) -> int:
@@ -55,16 +62,17 @@ def main(args: argparse.Namespace) -> int:
         return save(complete=True).status
 
     from specparity.harness.commands.explore import session
-    from specparity.harness.commands.replay.replayer import Replayer
+    from specparity.harness.commands.replay.replayer import Replayer, ServerReplayer
 
-    if not session.has_device(options.device):
+    if not (options.outside or session.has_device(options.device)):
         print(f"specparity: --device {options.device}: torch sees no GPU", file=sys.stderr)
         return Status.UNDECIDED
     progress = terminal.Progress(sys.stdout, len(trials), args.verbose)
     # The replayer narrows a whole trial, so the case runner is not asked to narrow each run of it.
     with session.opened(replace(options, narrow=False, narrow_to=None)) as subject:
         given = [name for name in _NUMERICS if args.device or getattr(args, name)]
-        replayer = Replayer(subject, options, {name: getattr(subject.settings, name) for name in (*given, "attention")})
+        overrides = {name: getattr(subject.settings, name) for name in (*given, "attention")}
+        replayer = (ServerReplayer if options.outside else Replayer)(subject, options, overrides)
         try:
             for path, trial in trials.items():
                 try:

@@ -78,6 +78,10 @@ class ServedDriver:
         self._case = case_id
         self._asked.clear()
 
+    def forget_runs(self) -> None:
+        """For a caller that knows that no case will start over."""
+        self._kept.clear()
+
     def next_turn(self) -> None:
         self.pool.next_turn()
 

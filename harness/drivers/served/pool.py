@@ -67,6 +67,11 @@ class ServerPool:
         return self.config.bundled and self._candidate.command is not None
 
     @property
+    def room(self) -> int:
+        """How many candidates may be up at once."""
+        return len(self._slots)
+
+    @property
     def one_model(self) -> bool:
         return self._baseline is None
 
@@ -110,6 +115,15 @@ class ServerPool:
         self._waiting.clear()
         self._demand.clear()
         self.turn, self.starts = self.turn + bool(places), self.starts + len(places)
+
+    def last_exceptions(self) -> list[str]:
+        """The last exception in the log of each server of ours that has died."""
+        return [line for slot in (*self._slots, self._baseline) if slot for line in slot.last_exception()]
+
+    def forgive(self) -> None:
+        """Forgets earlier crashes and hangs, for a caller that provokes them on purpose."""
+        for slot in self._slots:
+            slot.stalls = slot.restarts = 0
 
     def close(self) -> None:
         self._stop([*self._slots, *filter(None, [self._baseline])])
@@ -201,7 +215,7 @@ class Endpoint:
         self._log_name = f"{self.role}-{slot + 1}.log" if slot else f"{self.role}.log"
         self._traces = ExitStack()
         self._delegates = False
-        self._stalls = self._restarts = 0
+        self.stalls = self.restarts = 0
 
     def connect(self, words: Words) -> CheckedClient:
         """The client for this command. A server of ours that died or hung is started again."""
@@ -228,16 +242,20 @@ class Endpoint:
                 server.stop()
             self._traces.close()
 
+    def last_exception(self) -> list[str]:
+        broke = self._checked is not None and self._checked.broke
+        return self._server.exceptions()[-1:] if self._server and not self._server.alive(DYING_SECONDS * broke) else []
+
     def _recover(self, checked: CheckedClient, words: Words) -> None:
         stalled, broke = checked.stalled, checked.broke
-        self._stalls = (0 if checked.generated else self._stalls) + stalled
+        self.stalls = (0 if checked.generated else self.stalls) + stalled
         checked.stalled = checked.broke = checked.generated = False
-        if self._stalls >= MAX_STALLS:
+        if self.stalls >= MAX_STALLS:
             self._failed[words] = f"{self.role}: not asked, as its last {MAX_STALLS} calls got no answer in time"
         if self._server is not None and (stalled or not self._server.alive(DYING_SECONDS * broke)):
-            self._restarts += 1
-            if self._restarts > MAX_RESTARTS:
-                self._failed[words] = f"{self.role}: it died or hung {self._restarts} times; see {self._server.log}"
+            self.restarts += 1
+            if self.restarts > MAX_RESTARTS:
+                self._failed[words] = f"{self.role}: it died or hung {self.restarts} times; see {self._server.log}"
             self.stop()
 
     def _start(self, words: Words) -> CheckedClient:

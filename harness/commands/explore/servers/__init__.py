@@ -1,0 +1,1 @@
+"""`explore` on other engines."""

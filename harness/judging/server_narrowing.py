@@ -1,0 +1,119 @@
+"""Narrowing on a server, where a start is slow and a failure may come and go. Only the same failure counts."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from specparity.engine.errors import InputError
+from specparity.engine.settings import Settings
+from specparity.harness.clients.calls import Refused, Stalled
+from specparity.harness.core.text import counted
+from specparity.harness.core.verdicts import EngineError, Failure, NotExercised, Unsupported
+from specparity.harness.judging.narrowing import Narrowed, simplified
+from specparity.harness.judging.simplifications import (
+    Simplification,
+    Stage,
+    events_dropped,
+    extras,
+    leaps,
+    queries_simplified,
+    requests_shortened,
+)
+from specparity.harness.judging.trial import Trial
+
+SECONDS = 300.0
+STEADY, REPEATS = 3, 8
+"""A failure that comes so often in a row is taken to come always. Any other is repeated so often for its rate."""
+MOST_TRIES = 6
+_OFF = {"graphs": False, "overlap": False, "prefix_cache": False, "page_size": 1, "topk": 1, "num_draft_tokens": None}
+_OFF |= dict.fromkeys(("chunk_size", "max_total_tokens", "max_loras"))
+
+
+def cause(error: Exception) -> str:
+    """What makes two failures the same. A crash shows in many ways, so errors are only told apart coarsely."""
+    if isinstance(error, Failure):
+        return error.finding.title
+    side = "baseline" if str(error).startswith(("baseline", "the baseline")) else "candidate"
+    if "did not start" in str(error).partition("\n")[0]:
+        return f"the {side} did not start"
+    return f"the {side} {'hung' if isinstance(error, Stalled) else 'crashed or answered nonsense'}"
+
+
+def plainest(usual: Settings, axes: Iterable[str]) -> dict[str, Any]:
+    """For each setting that can be changed, the value that switches it off, or else its usual one."""
+    return {name: _OFF.get(name, getattr(usual, name)) for name in sorted(axes)}
+
+
+def _words(settings: Settings, plain: Mapping[str, Any]) -> Iterator[str]:
+    for name, off in plain.items():
+        if (value := getattr(settings, name)) != off:
+            yield "topk > 1" if name == "topk" else name if value is True else f"{name}={value}"
+
+
+def _set(trial: Trial, values: Mapping[str, Any]) -> Trial:
+    resized: dict[str, Any] = {"num_draft_tokens": None} if values.keys() & {"topk", "num_steps"} else {}
+    return replace(trial, settings=replace(trial.settings, **{**resized, **values}))
+
+
+class ServerNarrowing:
+    """`play` raises a trial's failure. `plain` is from `plainest`, and `restart` gives a fresh server if it can."""
+
+    def __init__(
+        self, play: Callable[[Trial], object], plain: Mapping[str, Any], restart: Callable[[], None] | None = None
+    ) -> None:
+        self._play, self._plain, self._restart = play, plain, restart
+        self._cause, self._runs = "", 0
+
+    def as_it_is(self, trial: Trial, error: Exception) -> Narrowed:
+        return Narrowed(trial, error, finished=True, settings=tuple(_words(trial.settings, self._plain)))
+
+    def narrow(self, trial: Trial, error: Exception, seconds: float) -> Narrowed:
+        """Requests go first, and settings last, since each of those costs a start."""
+        self._cause, self._runs, deadline = cause(error), 0, time.monotonic() + seconds
+        steady = STEADY if isinstance(error, Failure) else 1  # A crash costs a start too.
+        best, (failed, runs) = Narrowed(trial, error, finished=True), self._rate(trial, steady, deadline)
+        if failed:
+            fails = partial(self._fails, tries=1 if failed == runs else min(math.ceil(2 * runs / failed), MOST_TRIES))
+            stages: list[Stage] = [leaps, events_dropped, queries_simplified, self._extras, requests_shortened]
+            if not isinstance(error, Failure):  # Each shorter request that still crashes would cost another start.
+                stages = stages[:-1]
+            # Half of the time is kept for the settings, if there are any to try.
+            share = 0.5 if any(_words(trial.settings, self._plain)) else 1
+            best = simplified(best, stages, fails, deadline - (1 - share) * seconds)
+            whole = simplified(best, [self._settings_off], fails, deadline)
+            best = replace(whole, finished=whole.finished and best.finished)
+            if self._restart:
+                self._restart()
+            failed, runs = self._rate(best.trial, steady, max(deadline, time.monotonic() + seconds / 4))
+        rate = f"it failed in {failed} of {counted(runs, 'repeat')}"
+        return replace(best, runs=self._runs, settings=tuple(_words(best.trial.settings, self._plain)), rate=rate)
+
+    def _rate(self, trial: Trial, steady: int, deadline: float) -> tuple[int, int]:
+        failed = runs = 0
+        while runs < (steady if failed == runs else REPEATS) and (not runs or time.monotonic() < deadline):
+            failed, runs = failed + bool(self._fails(trial, 1)), runs + 1
+        return failed, runs
+
+    def _fails(self, trial: Trial, tries: int) -> Exception | None:
+        for _ in range(tries):
+            self._runs += 1
+            try:
+                self._play(trial)
+            except (InputError, Unsupported, NotExercised, Refused):
+                break
+            except (Failure, EngineError) as error:
+                if cause(error) == self._cause:
+                    return error
+        return None
+
+    @staticmethod
+    def _extras(trial: Trial) -> Iterable[Simplification]:
+        return extras(trial).values()
+
+    def _settings_off(self, trial: Trial) -> Iterator[Simplification]:
+        """All at once first: many bugs need no setting."""
+        yield partial(_set, values=self._plain)
+        yield from (partial(_set, values={name: value}) for name, value in self._plain.items())
