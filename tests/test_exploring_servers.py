@@ -60,6 +60,7 @@ def test_a_server_that_never_drafts_is_undecided(on):
         ("prompt:60", "needs only one request; it failed in 3 of 3 repeats"),
         ("penalty", "needs a penalty and one request"),
         ("stream", "needs a stream and one request"),
+        ("cold", "needs only two requests that arrive apart"),
         ("chat", "needs a chat and one request"),
         ("dies:60", "needs only one request; it failed in 1 of 1 repeat"),
     ],

@@ -5,7 +5,7 @@ Its model writes letters and copies what it has seen, so that n-gram drafts get 
 WRONG is when it emits a wrong token: late:N (from the Nth new token), prompt:N (over N tokens), exactly:N (of N
 tokens), load:N (N requests at once), flaky:N (as prompt:N, one time in three), penalty (under one), both:N (that, or as
 prompt:N), stream, chat, choices, tools, reasoning, or flush (after a slot was erased).
-Or what else goes wrong: dies:N (at a prompt over N tokens),
+Or what else goes wrong: dies:N (at a prompt over N tokens), cold (it reuses no prefix),
 schema and logit_bias (they are not applied to drafts), picky (the latter, and it refuses a
 bias above 0), leak (a stream passes its stop), endless (it has no finish reason), usage (it omits drafts), twins
 (sampled choices share their draws), and drafts that are lost: useless (all), tired:N (from the Nth new token), far:N
@@ -137,6 +137,7 @@ def native(state, body):
     slot = body["id_slot"] if "id_slot" in body else next(state.slots)
     held, state.caches[slot] = state.caches.get(slot, []), prompt + tokens[:-1]
     timings["cache_n"] = len(os.path.commonprefix([held, prompt[:-1]])) * body["cache_prompt"]  # noqa: RUF071
+    timings["cache_n"] *= state.wrong != "cold"
     reply = {"content": text, "tokens": tokens, "id_slot": slot, "stop": True, "timings": timings}
     reply |= {
         "stop_type": "word" if stopped else "limit",

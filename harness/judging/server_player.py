@@ -10,10 +10,12 @@ from weakref import WeakKeyDictionary
 from specparity.engine.requests import Request
 from specparity.engine.scenario import Scenario
 from specparity.engine.settings import Settings
+from specparity.harness.checks.asserts.caching import assert_a_repeat_hits, surely_cached
 from specparity.harness.checks.judge import judge
 from specparity.harness.checks.subject import Subject
 from specparity.harness.clients.checked import CheckedClient
 from specparity.harness.clients.queries import Query
+from specparity.harness.core.features import Feature
 from specparity.harness.core.options import Options
 from specparity.harness.core.protocol import Run
 from specparity.harness.core.verdicts import Deferred, EngineError, Failure, Finding, Ledger, NotExercised, Unsupported
@@ -103,7 +105,9 @@ class ServerPlayer:
 
     def _once(self, trial: Trial, ledger: Ledger) -> None:
         if trial.scenario.requests:
-            self._runner.candidate(ledger, trial.settings, trial.scenario)
+            run = self._runner.candidate(ledger, trial.settings, trial.scenario)
+            if Feature.PREFIX_CACHE in (info := self.pool.candidate(trial.settings).info).features:
+                assert_a_repeat_hits(run, surely_cached(info))
         if trial.queries:
             if self.asker is None:
                 raise Unsupported("a query in text needs a running baseline")

@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import takewhile
 
 from specparity.engine.requests import Request
-from specparity.engine.scenario import Scenario, Submit, Wait
+from specparity.engine.scenario import Scenario, Submit, Upkeep, Wait
 from specparity.harness.checks.asserts.same import loss
 from specparity.harness.checks.judged_run import JudgedRun, RequestStory
+from specparity.harness.core.features import EngineInfo
 from specparity.harness.core.verdicts import EngineError, Failure, Finding, Phase
+
+_LEAST_UNIT = 16
 
 
 def _shared(story: RequestStory, other: RequestStory) -> int:
@@ -44,6 +48,21 @@ def assert_hits_are_whole(run: JudgedRun, plain: JudgedRun) -> None:
             claim = "a hit is shorter than without speculation" if hit < least else "a hit is longer than was cached"
             expected = f"{max(least, 0)} to {most} tokens"
             raise Failure(story.finding(Phase.CACHE_REUSE, claim, expected=expected, actual=str(hit)))
+
+
+def surely_cached(info: EngineInfo) -> int:
+    """A prompt's length that every prefix cache reuses some of: three of its largest units, and off their end."""
+    return 3 * max(_LEAST_UNIT, info.boundaries.get("block", 0), info.boundaries.get("state page", 0)) + 5
+
+
+def assert_a_repeat_hits(run: JudgedRun, least: int) -> None:
+    """If the run is one prompt of `least` tokens, twice in turn, the second reuses something."""
+    if len(run.stories) == 2 and run.settings.prefix_cache:
+        (first, _, _), (second, ended, _) = _with_history(run)
+        plain = replace(first.request, id=second.request.id) == second.request and not second.request.prompt_logprobs
+        whole = first.output.finish_reason != "abort" and Upkeep not in map(type, run.played.scenario.events)
+        if ended and plain and whole and len(first.request.prompt) == least and second.output.cached_tokens == 0:
+            raise Failure(second.finding(Phase.CACHE_REUSE, "a prompt that comes again gets no hit"))
 
 
 def assert_repeats_accept_as_many(run: JudgedRun) -> None:

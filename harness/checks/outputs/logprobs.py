@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from specparity.engine.requests import Request
+from specparity.engine.scenario import Abort
 from specparity.harness.checks.judged_run import JudgedRun, RequestStory
 from specparity.harness.checks.numbers import at_ranks, difference, token_ranks
 from specparity.harness.core.evidence import Evidence
@@ -16,6 +17,11 @@ from specparity.harness.core.verdicts import Finding, Phase
 def _miscounted(story: RequestStory, what: str, expected: int, actual: int) -> Finding:
     claim, last = f"the number of {what} is wrong", len(story.output.tokens) - 1
     return story.finding_at(Phase.STOP, claim, last, expected=str(expected), actual=str(actual))
+
+
+def _abandoned(run: JudgedRun, story: RequestStory) -> bool:
+    """A server's stream that is to be aborted is not read for logprobs, even if it ends before that."""
+    return not run.trace and Abort(story.request.id) in run.played.scenario.events
 
 
 def _phase(index: int) -> Phase:
@@ -34,7 +40,7 @@ def _returned(run: JudgedRun, story: RequestStory) -> Scores:
 def logprobs_match(run: JudgedRun) -> Iterator[Finding]:
     for story in run.stories.values():
         output = story.output
-        dropped = output.finish_reason == "abort" and output.logprobs is None and not run.trace
+        dropped = output.logprobs is None and _abandoned(run, story)
         if story.request.logprobs is None or not output.tokens or dropped:
             continue
         if output.logprobs is None or len(output.logprobs) != len(output.tokens):
@@ -76,7 +82,8 @@ def _top_logprobs_match(run: JudgedRun, story: RequestStory) -> Iterator[Finding
 def prompt_logprobs_match(run: JudgedRun) -> Iterator[Finding]:
     for story in run.stories.values():
         prompt, actual = story.request.prompt, story.output.prompt_logprobs
-        if not story.request.prompt_logprobs or story.output.finish_reason == "abort":
+        unread = story.output.prompt_logprobs is None and _abandoned(run, story)
+        if not story.request.prompt_logprobs or story.output.finish_reason == "abort" or unread:
             continue
         if actual is None or len(actual) != len(prompt) - 1:
             yield _miscounted(story, "prompt logprobs", len(prompt) - 1, len(actual or ()))

@@ -8,6 +8,7 @@ from specparity.engine.requests import PARAMETERS, Request, Tokens, without
 from specparity.engine.scenario import Abort, Scenario, ScenarioEvent, Submit, Upkeep, Wait
 from specparity.engine.settings import Settings
 from specparity.harness.baseline.scorer import BaselineScorer
+from specparity.harness.checks.asserts.caching import surely_cached
 from specparity.harness.checks.subject import HasOracle
 from specparity.harness.clients.calls import Call
 from specparity.harness.clients.queries import Query
@@ -90,6 +91,7 @@ class Trials:
             info = replace(live, features=info.features & live.features | {Feature.ORACLE}, adapters=adapters)
             info = replace(info, options={}, vocab_size=subject.driver.describe().vocab_size)
         self._make = Builder(subject.prompts, info, subject.decode, settings.drafter)
+        self._fresh = True
         self._routes = player.asker is not None and Feature.ROUTES in info.features and player.asker.has_baseline
 
     @property
@@ -98,6 +100,9 @@ class Trials:
         return Trial(self._settings, Scenario.together(request))
 
     def draw(self) -> Trial:
+        if self._fresh:  # One prompt twice: any other hit may be missed for a good reason.
+            self._fresh, prompt = False, Reach.of(self._make, full=False).document(surely_cached(self._make.info))
+            return Trial(self._settings, Scenario.in_turn(*(Request(id, prompt, 8) for id in ("cold", "again"))))
         if self._routes and self._choose.one_in(3):
             queries = (self._query() for _ in range(self._choose.between(1, 4)))
             return Trial(self._settings, Scenario(()), tuple(dict.fromkeys(queries)))
