@@ -15,6 +15,7 @@ from specparity.engine.scenario import Scenario
 from specparity.engine.settings import Settings
 from specparity.harness import Chat, Message, Query
 from specparity.harness.clients.calls import Stalled
+from specparity.harness.commands.explore.servers import reproduction
 from specparity.harness.commands.explore.servers.starts import Starts
 from specparity.harness.commands.explore.settings import SeededRandom
 from specparity.harness.commands.models import write_ready
@@ -72,8 +73,31 @@ def test_a_bug_is_found_narrowed_and_replayed(on, project, wrong, needs):
     assert [on(server, "replay", path).status for server in (wrong, "no")] == [1, 0]
 
 
-def test_a_failure_that_comes_and_goes_has_its_rate(on):
-    assert re.search("needs only one request; it failed in [23] of 8 repeats", on("flaky:20", "explore").out)
+def test_a_failure_that_comes_and_goes_has_its_rate_and_is_replayed_often_enough(on, project):
+    assert re.search("it failed in [2-7] of 8 repeats", on("flaky:20", "explore").out)
+    assert found(project)[0][1].plays > 4 and on("flaky:20", "replay", "found").status == 1
+
+
+def test_a_refusal_that_the_baseline_does_not_share_is_a_finding(on):
+    assert "the candidate refused a request" in on("mute", "explore", "--shrink=0").out
+
+
+def test_a_known_trial_that_fails_in_another_way_is_new(on):
+    on("prompt:20", "explore", "--out=first")
+    result = on("dies:20", "explore", "--known=first", "--shrink=0")
+    assert result.status == 1 and "the candidate crashed" in result.out
+
+
+def test_a_servers_script_holds_no_secret_and_says_what_its_command_said(project, monkeypatch):
+    monkeypatch.setenv("SPECPARITY_API_KEY", "first-key")
+    words = ["echo", "~/m", '{"$ref": 1}', "a'b; c", "-c", "x first-key", "--api-key", "k2", "k3", "--port={port}"]
+    env = '{ GH_TOKEN = "k4", PROXY = "http://me:k5@host" }'
+    (project.root / "c.toml").write_text(f'engine = "vllm"\n[candidate]\ncommand = {json.dumps(words)}\nenv = {env}')
+    config = load_config(Options(config=project.root / "c.toml"))
+    script = reproduction._server(config.candidate.command, config, config.settings, 80)
+    assert not re.search("first-key|k[2-5]", script.replace(str(project.root), ""))
+    printed = subprocess.check_output(["sh", "-c", script], env={"SECRET": "S", "HOME": "/h"}, text=True)
+    assert printed == """/h/m {"$ref": 1} a'b; c -c x S --api-key S S --port=80\n"""
 
 
 def test_acceptance_that_decays_is_found(on):
@@ -118,6 +142,9 @@ def test_run_narrows_a_servers_failure(on, project):
     result = on("prompt:60", "run", "test_conversation", "--narrow-to=found")
     ((_, trial),) = found(project)
     assert "--config=pair.toml" in result.out and 60 < len(trial.scenario.requests[0].prompt) < 80
+    assert (
+        "needs a stream and one request" in on("stream", "run", "test_chunks_join_to_the_whole_answer", "--narrow").out
+    )
 
 
 def test_narrowing_keeps_its_failure_and_leaves_the_settings_to_the_last():

@@ -5,7 +5,7 @@ Its model writes letters and copies what it has seen, so that n-gram drafts get 
 WRONG is when it emits a wrong token: late:N (from the Nth new token), prompt:N (over N tokens), exactly:N (of N
 tokens), load:N (N requests at once), flaky:N (as prompt:N, one time in three), penalty (under one), both:N (that, or as
 prompt:N), stream, chat, choices, tools, reasoning, or flush (after a slot was erased).
-Or what else goes wrong: dies:N (at a prompt over N tokens), cold (it reuses no prefix),
+Or what else goes wrong: dies:N (at a prompt over N tokens), cold (it reuses no prefix), mute (it refuses chats),
 schema and logit_bias (they are not applied to drafts), picky (the latter, and it refuses a
 bias above 0), leak (a stream passes its stop), endless (it has no finish reason), usage (it omits drafts), twins
 (sampled choices share their draws), and drafts that are lost: useless (all), tired:N (from the Nth new token), far:N
@@ -185,7 +185,7 @@ def pieces(whole):
 
 def openai(state, body):
     chat = "messages" in body
-    if state.wrong == "picky" and 100 in body.get("logit_bias", {}).values():
+    if (state.wrong == "picky" and 100 in body.get("logit_bias", {}).values()) or (state.wrong == "mute" and chat):
         return None
     prompt = list(("".join(turn["content"] for turn in body["messages"]) if chat else body["prompt"]).encode())
     choices, chunks, total = [], [], 0

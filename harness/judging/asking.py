@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache, partial
 
 from specparity.engine.errors import insist
+from specparity.engine.scenario import Scenario
 from specparity.engine.settings import Settings
 from specparity.harness.checks.judged_run import JudgedRun
 from specparity.harness.clients.calls import EXACT_PRECISIONS, Refused, Stalled
@@ -13,10 +14,14 @@ from specparity.harness.clients.queries import Answer, Choice, Query
 from specparity.harness.clients.threads import results, started
 from specparity.harness.core.evidence import NOT_JUDGED, NOT_SEEN, Evidence
 from specparity.harness.core.features import Feature, check_offered
+from specparity.harness.core.options import Options
 from specparity.harness.core.verdicts import EngineError, Failure, Finding, Ledger, NotExercised, Phase, Unsupported
 from specparity.harness.judging import answers
 from specparity.harness.judging.answers import Breach, Tie
 from specparity.harness.judging.by_baseline import BaselineSubject
+from specparity.harness.judging.narrowing import explain
+from specparity.harness.judging.server_narrowing import SECONDS, ServerNarrowing
+from specparity.harness.judging.trial import Trial
 
 DEPTHS = (20, 5)
 """How many logprobs the baseline is asked for where two answers differ. OpenAI's own limit is the second."""
@@ -69,6 +74,12 @@ class Asker:
         if not accepted:
             ledger.stand_ins["accepted drafts in the answers to some queries"] = NOT_SEEN
         return found
+
+    def explain(self, settings: Settings, queries: tuple[Query, ...], failure: Failure, options: Options) -> None:
+        """What `--narrow` does."""
+        trial = Trial(settings, Scenario(()), queries)
+        server = ServerNarrowing(lambda one: self.candidate(Ledger(), settings, *one.queries), {})
+        explain(server.narrow(trial, failure, SECONDS), trial, failure, options)
 
     def speed_up(self, run: JudgedRun) -> float | None:
         """The candidate's tokens a second over the baseline's, which plays the same scenario without logprobs."""

@@ -27,7 +27,7 @@ from specparity.harness.core.options import Options
 from specparity.harness.core.protocol import Run
 from specparity.harness.core.verdicts import REACH, EngineError, Failure, Ledger, NotExercised
 from specparity.harness.judging import narrowing, server_narrowing
-from specparity.harness.judging.narrowing import Narrowed, explain, narrow
+from specparity.harness.judging.narrowing import explain, narrow
 from specparity.harness.judging.server_narrowing import ServerNarrowing
 from specparity.harness.judging.trial import Trial, compare_with_bare
 
@@ -78,13 +78,13 @@ class CaseRunner:
 
     def _explain(self, trial: Trial, error: Exception) -> None:
         """Other cases share a server, so its settings are left as they are, and it is not crashed again."""
+        server = ServerNarrowing(lambda one: self._judged(one.settings, one.scenario), {})
         if not self.options.outside:
             narrowed = narrow(trial, error, self._judged, narrowing.SECONDS)
         elif isinstance(error, Failure):
-            server = ServerNarrowing(lambda one: self._judged(one.settings, one.scenario), {})
             narrowed = server.narrow(trial, error, server_narrowing.SECONDS)
         else:
-            narrowed = Narrowed(trial, error, finished=True, settings=())
+            narrowed = server.as_it_is(trial, error)
         explain(narrowed, trial, error, self.options)
 
     def _judged(

@@ -19,15 +19,18 @@ from specparity.harness.judging.simplifications import (
     events_dropped,
     extras,
     leaps,
+    only_request,
     queries_simplified,
     requests_shortened,
 )
-from specparity.harness.judging.trial import Trial
+from specparity.harness.judging.trial import MOST_PLAYS, Trial
 
 SECONDS = 300.0
 STEADY, REPEATS = 3, 8
 """A failure that comes so often in a row is taken to come always. Any other is repeated so often for its rate."""
 MOST_TRIES = 6
+SURE = 4
+"""A replay is repeated until it should have failed this often. It then misses its bug about one time in 50."""
 _OFF = {"graphs": False, "overlap": False, "prefix_cache": False, "page_size": 1, "topk": 1, "num_draft_tokens": None}
 _OFF |= dict.fromkeys(("chunk_size", "max_total_tokens", "max_loras"))
 
@@ -37,6 +40,8 @@ def cause(error: Exception) -> str:
     if isinstance(error, Failure):
         return error.finding.title
     side = "baseline" if str(error).startswith(("baseline", "the baseline")) else "candidate"
+    if isinstance(error, Refused):
+        return f"the {side} refused a request"
     if "did not start" in str(error).partition("\n")[0]:
         return f"the {side} did not start"
     return f"the {side} {'hung' if isinstance(error, Stalled) else 'crashed or answered nonsense'}"
@@ -68,28 +73,41 @@ class ServerNarrowing:
         self._cause, self._runs = "", 0
 
     def as_it_is(self, trial: Trial, error: Exception) -> Narrowed:
-        return Narrowed(trial, error, finished=True, settings=tuple(_words(trial.settings, self._plain)))
+        settings = tuple(_words(trial.settings, self._plain))
+        return Narrowed(replace(trial, cause=cause(error)), error, finished=True, settings=settings)
 
     def narrow(self, trial: Trial, error: Exception, seconds: float) -> Narrowed:
-        """Requests go first, and settings last, since each of those costs a start."""
         self._cause, self._runs, deadline = cause(error), 0, time.monotonic() + seconds
-        steady = STEADY if isinstance(error, Failure) else 1  # A crash costs a start too.
-        best, (failed, runs) = Narrowed(trial, error, finished=True), self._rate(trial, steady, deadline)
+        steady = STEADY if isinstance(error, Failure) else 1  # A crash costs a start.
+        first = Narrowed(trial, error, finished=True)
+        if isinstance(error, Failure) and error.finding.request:  # Repeats are quicker if it is alone.
+            alone = partial(only_request, id=error.finding.request)
+            first = simplified(first, [lambda _: [alone]], partial(self._always_fails, times=2), deadline)
+        best, (failed, runs) = first, self._rate(first.trial, steady, deadline - seconds / 2)
         if failed:
-            fails = partial(self._fails, tries=1 if failed == runs else min(math.ceil(2 * runs / failed), MOST_TRIES))
-            stages: list[Stage] = [leaps, events_dropped, queries_simplified, self._extras, requests_shortened]
-            if not isinstance(error, Failure):  # Each shorter request that still crashes would cost another start.
-                stages = stages[:-1]
-            # Half of the time is kept for the settings, if there are any to try.
-            share = 0.5 if any(_words(trial.settings, self._plain)) else 1
-            best = simplified(best, stages, fails, deadline - (1 - share) * seconds)
-            whole = simplified(best, [self._settings_off], fails, deadline)
-            best = replace(whole, finished=whole.finished and best.finished)
+            fails = partial(self._fails, tries=min(math.ceil(2 * runs / failed), MOST_TRIES))
+            if failed == runs:
+                fails = partial(self._always_fails, times=min(steady, 2))
+            small = self._shrunk(first, fails, deadline)
             if self._restart:
                 self._restart()
-            failed, runs = self._rate(best.trial, steady, max(deadline, time.monotonic() + seconds / 4))
-        rate = f"it failed in {failed} of {counted(runs, 'repeat')}"
-        return replace(best, runs=self._runs, settings=tuple(_words(best.trial.settings, self._plain)), rate=rate)
+            # If it no longer comes, it had come to depend on what earlier runs left in the server.
+            if (rate := self._rate(small.trial, steady, max(deadline, time.monotonic() + seconds / 4)))[0]:
+                best, (failed, runs) = small, rate
+        plays = 1 if failed == runs else min(math.ceil(SURE * runs / max(failed, 1)), MOST_PLAYS)
+        whole = self.as_it_is(replace(best.trial, plays=plays), best.error)
+        words = f"it failed in {failed} of {counted(runs, 'repeat')}"
+        return replace(whole, runs=self._runs, finished=best.finished, rate=words)
+
+    def _shrunk(self, best: Narrowed, fails: Callable[[Trial], Exception | None], deadline: float) -> Narrowed:
+        """Requests go first. Settings go last, since each costs a start, and get a third of the time."""
+        stages: list[Stage] = [leaps, events_dropped, queries_simplified, self._extras]
+        if isinstance(best.error, Failure):  # Each shorter request that still crashes would cost a start too.
+            stages.append(requests_shortened)
+        kept = (deadline - time.monotonic()) / 3 if any(_words(best.trial.settings, self._plain)) else 0
+        best = simplified(replace(best, finished=False), stages, fails, deadline - kept)
+        whole = simplified(replace(best, finished=False), [self._settings_off], fails, deadline)
+        return replace(whole, finished=whole.finished and best.finished)
 
     def _rate(self, trial: Trial, steady: int, deadline: float) -> tuple[int, int]:
         failed = runs = 0
@@ -97,12 +115,20 @@ class ServerNarrowing:
             failed, runs = failed + bool(self._fails(trial, 1)), runs + 1
         return failed, runs
 
+    def _always_fails(self, trial: Trial, times: int) -> Exception | None:
+        """A steady failure is not traded for one that comes by luck."""
+        error = None
+        for _ in range(times):
+            if (error := self._fails(trial, 1)) is None:
+                break
+        return error
+
     def _fails(self, trial: Trial, tries: int) -> Exception | None:
         for _ in range(tries):
             self._runs += 1
             try:
                 self._play(trial)
-            except (InputError, Unsupported, NotExercised, Refused):
+            except (InputError, Unsupported, NotExercised):
                 break
             except (Failure, EngineError) as error:
                 if cause(error) == self._cause:

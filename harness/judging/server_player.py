@@ -13,6 +13,7 @@ from specparity.engine.settings import Settings
 from specparity.harness.checks.asserts.caching import assert_a_repeat_hits, surely_cached
 from specparity.harness.checks.judge import judge
 from specparity.harness.checks.subject import Subject
+from specparity.harness.clients.calls import Refused
 from specparity.harness.clients.checked import CheckedClient
 from specparity.harness.clients.queries import Query
 from specparity.harness.core.features import Feature
@@ -24,6 +25,7 @@ from specparity.harness.judging.asking import Asker
 from specparity.harness.judging.by_baseline import BaselineSubject
 from specparity.harness.judging.case_runner import CaseRunner
 from specparity.harness.judging.server_narrowing import ServerNarrowing, plainest
+from specparity.harness.judging.simplifications import FIELD, extras
 from specparity.harness.judging.trial import Trial
 
 T = TypeVar("T")
@@ -85,11 +87,22 @@ class ServerPlayer:
             if ledger.wrong_counts:
                 raise Failure(ledger.wrong_counts)
         except (Failure, EngineError) as error:
+            if isinstance(error, Refused) and (self.asker is None or _without_own_parameters(trial) != trial):
+                if self.asker:  # Engines refuse some of those under speculation by design, and must take the rest.
+                    self.play(_without_own_parameters(trial), ledger)
+                raise Unsupported(f"it is refused: {error}") from error
             self._failed[error] = self.commands
             for line in self.pool.last_exceptions() if isinstance(error, EngineError) else ():
                 error.add_note(f"the last exception in its log: {line}")
             raise
         return ledger
+
+    def replay(self, trial: Trial, ledger: Ledger | None = None) -> None:
+        """Plays a stored trial as often as its failure's rate asks for."""
+        if not trial.plays:
+            raise Unsupported("its failure shows only after many other requests; explore the server again")
+        for _ in range(trial.plays):
+            self.play(trial, ledger)
 
     def run(self, trial: Trial) -> Run:
         """Plays the scenario, and judges nothing."""
@@ -125,3 +138,9 @@ class ServerPlayer:
             except Deferred:
                 self.pool.next_turn()
         raise NotExercised(f"its servers were still not up after {MOST_TURNS} turns")
+
+
+def _without_own_parameters(trial: Trial) -> Trial:
+    for name, step in extras(trial).items():
+        trial = step(trial) if name == "an option" or name.startswith(FIELD) else trial
+    return trial

@@ -96,6 +96,31 @@ def features_off(trial: Trial) -> Iterator[Simplification]:
     yield from (partial(_edit, edit=edit) for edit in _WITHOUT.values())
 
 
+def only_request(trial: Trial, id: str) -> Trial:
+    return _drop_requests(trial, [request.id for request in trial.scenario.requests if request.id != id])
+
+
+def _sizes(trial: Trial) -> dict[str | Query, int]:
+    sizes: dict[str | Query, int] = {one.id: len(one.prompt) + one.max_new_tokens for one in trial.scenario.requests}
+    for query in trial.queries:
+        turns = [query.prompt] if isinstance(query.prompt, str) else [turn.content for turn in query.prompt.messages]
+        sizes[query] = sum(map(len, turns)) + query.max_new_tokens
+    return sizes
+
+
+def longest(trial: Trial) -> int:
+    """Its longest request with its output, in tokens. A query's text counts in characters."""
+    return max(_sizes(trial).values())
+
+
+def shorter_than(trial: Trial, size: int) -> Trial | None:
+    """The trial with only such requests, if it has any."""
+    if len(long := [key for key, length in _sizes(trial).items() if length >= size]) == len(_sizes(trial)):
+        return None
+    trial = _drop_requests(trial, [key for key in long if isinstance(key, str)])
+    return replace(trial, queries=tuple(query for query in trial.queries if query not in long))
+
+
 def _only(trial: Trial, extra: str | None) -> Trial:
     for name, step in extras(trial).items():
         trial = trial if name == extra else step(trial)
@@ -104,9 +129,7 @@ def _only(trial: Trial, extra: str | None) -> Trial:
 
 def leaps(trial: Trial) -> Iterator[Simplification]:
     """The simplest trials first: one request alone, or one extra. Where a failure costs a start, few should fail."""
-    ids = [request.id for request in trial.scenario.requests]
-    for kept in ids[-_MOST_ALONE:]:
-        yield partial(_drop_requests, ids=[id for id in ids if id != kept])
+    yield from (partial(only_request, id=request.id) for request in trial.scenario.requests[-_MOST_ALONE:])
     yield from (partial(_only, extra=name) for name in (None, *extras(trial)))
 
 

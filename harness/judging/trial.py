@@ -44,6 +44,7 @@ SCHEMA = 1
 KIND = "specparity replay"
 MOST_BYTES = 1 << 22
 MOST_EVENTS = 4096
+MOST_PLAYS = 64
 MOST_TOKENS = 1 << 18
 """A replay file's limit for the tokens of all requests, of a pool and of a batch, and for the steps of a wait."""
 
@@ -54,6 +55,10 @@ class Trial:
     scenario: Scenario
     queries: tuple[Query, ...] = ()
     """On a server with a baseline, these are asked together after the scenario."""
+    cause: str = field(default="", compare=False)
+    """On a server: how it failed when it was saved."""
+    plays: int = field(default=1, compare=False)
+    """How often to play it before it counts as mended. 0 for a failure that it cannot show by itself."""
 
     def examine(self, play: Play) -> JudgedRun:
         run = play(self.settings, self.scenario)
@@ -98,6 +103,8 @@ class _ReplayFile:
     settings: Settings = field(default_factory=Settings)
     note: Any = ""
     queries: tuple[dict[str, Any], ...] = ()
+    cause: str = ""
+    plays: int = 1
 
 
 def _stored(event: ScenarioEvent) -> str:
@@ -120,6 +127,8 @@ def save_trial(trial: Trial, note: str, folder: Path) -> Path:
     if queries := ",\n  ".join(json.dumps(without_defaults(query)) for query in trial.queries):
         body += f',\n "queries": [\n  {queries}\n ]'
     path = folder / f"{hashlib.sha256(body.encode()).hexdigest()[:12]}.json"
+    if trial.cause:
+        body = f' "cause": {json.dumps(trial.cause)}, "plays": {trial.plays},\n{body}'
     try:
         folder.mkdir(parents=True, exist_ok=True)
         write_whole(path, f'{{"kind": "{KIND}", "schema": {SCHEMA},\n "note": {json.dumps(note)},\n{body}}}\n')
@@ -160,7 +169,8 @@ def _trial(stored: Any, bundled: bool) -> Trial:
     count = len(file.events) + len(file.queries)
     insist(count <= MOST_EVENTS, f"{count:,} events are above the limit of {MOST_EVENTS:,}")
     queries = tuple(_query(one, f"queries[{number}]") for number, one in enumerate(file.queries))
-    trial = Trial(file.settings, Scenario(tuple(one.event for one in file.events)), queries)
+    trial = Trial(file.settings, Scenario(tuple(one.event for one in file.events)), queries, file.cause, file.plays)
+    insist(0 <= trial.plays <= MOST_PLAYS, f"plays must lie from 0 to {MOST_PLAYS}")
     _check_size(trial)
     return trial
 

@@ -12,7 +12,7 @@ from specparity.engine.settings import Settings
 from specparity.harness.clients.queries import Answer, Query
 from specparity.harness.core.evidence import Evidence
 from specparity.harness.core.text import counted
-from specparity.harness.core.verdicts import Ledger, Unsupported
+from specparity.harness.core.verdicts import Failure, Ledger, Unsupported
 from specparity.harness.plugin.stash import ENVIRONMENT
 from specparity.harness.workloads import Workloads, parameters
 from specparity.harness.workloads.sizes import Reach
@@ -48,7 +48,11 @@ def ask_baseline(specparity_asker: Asker) -> Callable[[Query], Answer]:
 
 @pytest.fixture
 def ask(
-    specparity_asker: Asker, ledger: Ledger, run: Callable[..., JudgedRun], workloads: Workloads
+    specparity_asker: Asker,
+    specparity_runner: CaseRunner,
+    ledger: Ledger,
+    run: Callable[..., JudgedRun],
+    workloads: Workloads,
 ) -> Callable[..., list[Answer]]:
     """`ask(settings, *queries)` sends them to the candidate at once, and holds each `Answer` to the baseline's.
 
@@ -56,7 +60,12 @@ def ask(
     """
 
     def asked(settings: Settings, *queries: Query) -> list[Answer]:
-        answers = specparity_asker.candidate(ledger, settings, *queries)
+        try:
+            answers = specparity_asker.candidate(ledger, settings, *queries)
+        except Failure as failure:
+            if specparity_runner.options.narrows:
+                specparity_asker.explain(settings, queries, failure, specparity_runner.options)
+            raise
         if not ledger.evidence[Evidence.ACCEPTED_DRAFTS]:
             run(settings, workloads.scenario(workloads.witness("witness", 1)))
         return answers

@@ -111,8 +111,8 @@ def main(args: argparse.Namespace) -> int:
     if (tally.tokens or options.outside) and (args.keep_going or not tally.causes):
         print(*explorer.coverage(), sep="\n")
     speculated = tally.exercised[Evidence.ACCEPTED_DRAFTS] or (options.assume_speculation and tally.tokens)
-    if options.outside and not (tally.causes or speculated):
-        print("specparity: no scenario that was judged had an accepted draft", file=sys.stderr)
+    if tally.cut_short or (options.outside and not (tally.causes or speculated)):
+        print(f"specparity: {tally.cut_short or 'no scenario that was judged had an accepted draft'}", file=sys.stderr)
         status = Status.UNDECIDED
     for cause, count in tally.causes.items():
         print(one_line(f"failed in {counted(count, 'scenario')}: {cause}"))

@@ -108,6 +108,8 @@ class Tally:
     axes: dict[str, Counter[str]] = field(default_factory=lambda: {name: Counter() for name in _AXES_SHOWN})
     causes: Counter[str] = field(default_factory=Counter)
     unjudged: int = 0
+    cut_short: str = ""
+    """Why a run on servers could not go on."""
 
     def not_exercised(self, observe: str) -> list[Evidence]:
         impossible = (*_NEVER_GENERATED, *(_OUTSIDE_ONLY if observe == "trace" else _INSIDE_ONLY))

@@ -68,7 +68,7 @@ class ServerReplayer(Replayer):
         self.player = ServerPlayer(subject, options)
 
     def play(self, ledger: Ledger, trial: Trial) -> None:
-        self.player.play(trial, ledger)
+        self.player.replay(trial, ledger)
 
     def narrowed(self, trial: Trial, error: Exception) -> Narrowed:
         return self.player.narrowing.narrow(trial, error, server_narrowing.SECONDS)

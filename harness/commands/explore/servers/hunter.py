@@ -9,7 +9,6 @@ from pathlib import Path
 
 from specparity.engine.requests import Output
 from specparity.engine.settings import Settings
-from specparity.harness.clients.calls import Refused
 from specparity.harness.commands.explore import session
 from specparity.harness.commands.explore.explorer import ExploreLimits, Tally
 from specparity.harness.commands.explore.servers.known import Known
@@ -32,7 +31,7 @@ MOST_ALIKE = 3
 """After so many findings with one claim, the next are only counted."""
 MOST_DUDS = 20
 """So many starts in a row on which nothing is judged end the run."""
-_UNJUDGED = (Unsupported, NotExercised, Refused)
+_UNJUDGED = (Unsupported, NotExercised)
 
 
 class _Over(Exception):
@@ -63,11 +62,15 @@ class Hunter:
         """Plays an earlier run's findings. Those that still fail are known from here on."""
         for path, trial in trials:
             try:
-                self.player.play(trial := self.player.fitted(trial))
+                self.player.replay(trial := self.player.fitted(trial))
                 self.earlier.append(f"no longer fails: {path}")
             except _UNJUDGED as reason:
                 self.earlier.append(f"not judged: {path}: {_brief(reason)}")
             except (Failure, EngineError) as error:
+                if cause(error) != trial.cause:
+                    self.earlier.append(f"fails in another way: {path}")
+                    self._settle(trial, error)
+                    continue
                 self.earlier.append(f"still fails: {path}: {cause(error)}")
                 save_trial(trial, str(error).partition("\n")[0], self.limits.out)
                 self.known.append(Known.found(self.player.narrowing.as_it_is(trial, error), f"known: {path}"))
@@ -75,10 +78,13 @@ class Hunter:
     def explore(self, deadline: float, on_scenario: Callable[[Tally], None]) -> None:
         self._deadline, duds = deadline, 0
         with suppress(_Over):
+            if self.tally.causes:
+                self._stop_if_done()
             while duds < MOST_DUDS:
-                before = self.tally.scenarios - self.tally.unjudged
+                before = self.tally.tokens
                 self._round(on_scenario)
-                duds = 0 if self.tally.scenarios - self.tally.unjudged > before else duds + 1
+                duds = 0 if self.tally.tokens > before else duds + 1
+            self.tally.cut_short = f"nothing could be judged in {MOST_DUDS} rounds"
 
     def _round(self, on_scenario: Callable[[Tally], None]) -> None:
         """A narrowing ends the round, since it has put other servers in the place of these."""
@@ -97,6 +103,7 @@ class Hunter:
                     return
             if not self._starts.values:
                 if not live:
+                    self.tally.cut_short = "the server no longer answers"
                     raise _Over
                 if number == 0:
                     self._watch_canary(live[drawn[0]].canary)
@@ -155,9 +162,9 @@ class Hunter:
 
     def _report(self, trial: Trial, error: Exception, seconds: float) -> None:
         """It is saved before it is narrowed, so that an interruption loses nothing."""
-        whole = save_trial(trial, str(error).partition("\n")[0], self.limits.out)
         narrowing, commands = self.player.narrowing, self.player.commands
         narrowed = narrowing.as_it_is(trial, error)
+        whole = save_trial(narrowed.trial, narrowed.note, self.limits.out)
         if seconds and self.player.answers(trial.settings, or_never_did=True):
             narrowed = narrowing.narrow(trial, error, seconds)
             commands = self.player.commands_of(narrowed.error) or commands
@@ -181,7 +188,7 @@ class Hunter:
                     actual = f"{now} after {counted(self.tally.scenarios, 'scenario')}"
                     finding = Finding(Phase.DRAFT, claim, expected=f"{before} accepted drafts", actual=actual)
                     self.tally.causes[finding.title] += 1
-                    self._report(trial, Failure(replace(finding, reproduce=output.reproduce)), 0)
+                    self._report(replace(trial, plays=0), Failure(replace(finding, reproduce=output.reproduce)), 0)
         self._stop_if_done()
 
     def coverage(self) -> Iterator[str]:

@@ -10,7 +10,7 @@ from specparity.engine.errors import insist
 from specparity.engine.settings import Settings
 from specparity.harness.judging.narrowing import Narrowed
 from specparity.harness.judging.server_narrowing import cause
-from specparity.harness.judging.simplifications import EXTRAS, FIELD, extras
+from specparity.harness.judging.simplifications import EXTRAS, FIELD, extras, longest, shorter_than
 from specparity.harness.judging.trial import Trial
 from specparity.harness.reports.waivers import read_waivers
 
@@ -24,19 +24,23 @@ class Known:
     needs: tuple[str, ...]
     """Words of a narrowed failure, such as `a penalty`, `graphs`, `drafter=eagle3` or `num_steps > 2`."""
     label: str
+    size: int = 0
+    """The least length of a request that meets it: a little under that of the narrowed one."""
 
     @classmethod
     def found(cls, narrowed: Narrowed, label: str) -> "Known":
         """Any size of a chunk, page or pool counts as the one with which it was found."""
         sizes = (re.sub(r"^(\w+_size|max_\w+)=\d+$", r"\1 > 1", need) for need in narrowed.settings or ())
-        return cls(cause(narrowed.error), (*sizes, *extras(narrowed.trial)), label)
+        return cls(cause(narrowed.error), (*sizes, *extras(narrowed.trial)), label, int(0.7 * longest(narrowed.trial)))
 
     def explains(self, trial: Trial, error: Exception) -> bool:
         claimed = self.claim in cause(error) or self.claim in str(error).partition("\n")[0]
         return claimed and self.fits(trial)
 
     def fits(self, trial: Trial) -> bool:
-        return all(need in extras(trial) or _has(trial.settings, need) for need in self.needs)
+        return longest(trial) >= self.size and all(
+            need in extras(trial) or _has(trial.settings, need) for need in self.needs
+        )
 
     def comes_with(self, settings: Settings) -> bool:
         """Whether these settings alone provoke it."""
@@ -45,7 +49,10 @@ class Known:
     def avoided(self, trial: Trial) -> Trial | None:
         """The trial without one thing that the bug needs. None if that would take another server."""
         steps = extras(trial)
-        return next((steps[need](trial) for need in reversed(self.needs) if need in steps), None)
+        if need := next((need for need in reversed(self.needs) if need in steps), None):
+            return steps[need](trial)
+        rest = shorter_than(trial, self.size)
+        return None if rest == trial else rest
 
 
 def _has(settings: Settings, need: str) -> bool:
@@ -67,5 +74,6 @@ def waived(path: Path) -> Iterator[Known]:
                 f"{path}, waiver {number}: needs {need[:40]!r}, which is neither a setting, as in 'topk > 1', "
                 f"nor '{FIELD}NAME', nor one of: {', '.join(EXTRAS)}",
             )
+        insist(waiver.claim or not needs, f"{path}, waiver {number}: needs must come with a claim")
         if needs and (waiver.expires is None or date.today() <= waiver.expires):
             yield Known(waiver.claim, needs, f"waived: {waiver}")

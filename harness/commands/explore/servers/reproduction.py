@@ -1,10 +1,11 @@
 """A folder that shows a finding without specparity: the servers' commands, the requests, and a report to file."""
 
+import os
 import re
 import shlex
 import shutil
-from collections.abc import Iterator, Mapping
-from itertools import pairwise
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
 from specparity.engine.errors import InputError
@@ -12,16 +13,19 @@ from specparity.engine.scenario import Abort, Submit, Upkeep, Wait
 from specparity.engine.settings import Settings
 from specparity.harness.clients.queries import Query
 from specparity.harness.core.files import write_whole
-from specparity.harness.core.keys import without_keys
+from specparity.harness.core.keys import keys_in
 from specparity.harness.core.verdicts import Failure
-from specparity.harness.drivers.served.command import PORT, Command
+from specparity.harness.drivers.served.command import PORT, Command, Words
+from specparity.harness.drivers.served.config import ServersConfig
 from specparity.harness.judging.narrowing import Narrowed
 from specparity.harness.judging.server_narrowing import cause
 from specparity.harness.judging.server_player import ServerPlayer
 from specparity.harness.judging.trial import Trial
 
 _URL = re.compile(r"^curl -s ('?)https?://[^/ ]+")
-_VARIABLE = re.compile(r"\$\{?(\w+)\}?")
+_VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
+_KEY = re.compile(r"(keys?|secret|passw(or)?d|credentials?|[_-]token)$", re.IGNORECASE)
+_PASSWORD = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 _SENDER = """#!/bin/sh
 # usage: sh requests.sh [URL]
 # Each answer is printed after its name. A second run on one server may hit the first one's cache.
@@ -34,20 +38,35 @@ rm -r "$answers"
 """
 
 
-def _word(word: str) -> str:
-    """Quoted, but for the port and the variables that the configuration names."""
-    parts = _VARIABLE.split(word.replace(PORT, "$PORT"))
-    return "".join(f'"${{{part}}}"' if n % 2 else part and shlex.quote(part) for n, part in enumerate(parts)) or "''"
+def _word(word: str, secrets: Iterable[str]) -> str:
+    """Quoted, but for the port, the home folder and the variables that were set. A secret becomes a variable."""
+    word = _PASSWORD.sub("\0SECRET\0", word.replace(PORT, "\0PORT\0"))
+    for secret in secrets:
+        word = re.sub(rf"(?<![\w\0]){re.escape(secret)}(?![\w\0])", "\0SECRET\0", word)
+    word = _VARIABLE.sub(lambda one: f"\0{name}\0" if (name := one[1] or one[2]) in os.environ else one[0], word)
+    parts = re.sub("^~(?=/|$)", "\0HOME\0", word).split("\0")
+    return "".join(f'"${{{part}:?}}"' if n % 2 else part and shlex.quote(part) for n, part in enumerate(parts)) or "''"
 
 
-def _server(command: Command, settings: Settings, port: int, beside: bool) -> str:
-    words, folder = command.render(settings), '"$(dirname "$0")"' if beside else shlex.quote(str(command.folder))
-    named = {flag.lstrip("-"): value for flag, value in pairwise(words) if flag.startswith("-")}
-    named |= {flag: value for flag, _, value in (word.lstrip("-").partition("=") for word in words) if value}
-    keys = {name: value for name, value in {**named, **command.env}.items() if not _VARIABLE.fullmatch(value)}
-    env = (f"export {name}={_word(value)}" for name, value in command.env.items() if name.isidentifier())
-    lines = ("#!/bin/sh", f"PORT=${{1:-{port}}}", f"cd {folder} || exit", *env, " ".join(["exec", *map(_word, words)]))
-    return without_keys("\n".join(lines), keys) + "\n"
+def _secrets(words: Words, env: Mapping[str, str], variables: Words) -> list[str]:
+    """The API keys, and whatever follows a flag or a variable that is named like a key, also inside `sh -c`."""
+    found, named = [os.environ.get(name, "").strip() for name in variables], False
+    text = " ".join((*words, *(f"-{name}={value}" for name, value in env.items())))
+    for word in (part.strip("'\"") for part in text.split()):
+        if word.startswith("-"):
+            flag, _, word = word.partition("=")
+            named = bool(_KEY.search(flag))
+        found += [word] if named and not _VARIABLE.fullmatch(word) else keys_in(word)
+    return sorted(filter(None, found), key=len, reverse=True)
+
+
+def _server(command: Command, config: ServersConfig, settings: Settings, port: int) -> str:
+    words = command.render(settings)
+    folder = '"$(dirname "$0")"' if config.bundled else shlex.quote(str(command.folder))
+    quoted = partial(_word, secrets=_secrets(words, command.env, config.key_variables))
+    env = (f"export {name}={quoted(value)}" for name, value in command.env.items() if name.isidentifier())
+    lines = ("#!/bin/sh", f"PORT=${{1:-{port}}}", f"cd {folder} || exit", *env, " ".join(["exec", *map(quoted, words)]))
+    return "\n".join(lines) + "\n"
 
 
 def _requests(trial: Trial, commands: Mapping[str | Query, str]) -> Iterator[str]:
@@ -103,9 +122,7 @@ def write_reproduction(
 ) -> Path:
     config, settings = player.pool.config, narrowed.trial.settings
     sides = {"serve.sh": (config.candidate.command, 8000), "baseline.sh": (config.baseline.command, 8001)}
-    files = {
-        name: _server(command, settings, port, config.bundled) for name, (command, port) in sides.items() if command
-    }
+    files = {name: _server(command, config, settings, port) for name, (command, port) in sides.items() if command}
     files["README.md"] = "\n\n".join(_report(narrowed, player, list(files))) + "\n"
     files["requests.sh"] = _SENDER + "".join(f"{line}\n" for line in _requests(narrowed.trial, commands)) + _PRINTER
     try:

@@ -91,7 +91,7 @@ class Trials:
             info = replace(live, features=info.features & live.features | {Feature.ORACLE}, adapters=adapters)
             info = replace(info, options={}, vocab_size=subject.driver.describe().vocab_size)
         self._make = Builder(subject.prompts, info, subject.decode, settings.drafter)
-        self._fresh = True
+        self._drawn = 0
         self._routes = player.asker is not None and Feature.ROUTES in info.features and player.asker.has_baseline
 
     @property
@@ -100,15 +100,20 @@ class Trials:
         return Trial(self._settings, Scenario.together(request))
 
     def draw(self) -> Trial:
-        if self._fresh:  # One prompt twice: any other hit may be missed for a good reason.
-            self._fresh, prompt = False, Reach.of(self._make, full=False).document(surely_cached(self._make.info))
-            return Trial(self._settings, Scenario.in_turn(*(Request(id, prompt, 8) for id in ("cold", "again"))))
+        """Small trials come first, as a failure in one is quicker to narrow."""
+        self._drawn += 1
+        if self._drawn == 1:  # One prompt twice: any other hit may be missed for a good reason.
+            text = Reach.of(self._make, full=False).document(surely_cached(self._make.info))
+            return Trial(self._settings, Scenario.in_turn(*(Request(id, text, 8) for id in ("cold", "again"))))
         if self._routes and self._choose.one_in(3):
             queries = (self._query() for _ in range(self._choose.between(1, 4)))
             return Trial(self._settings, Scenario(()), tuple(dict.fromkeys(queries)))
         choose, info = self._choose, self._make.info
         room = ((info.context or 1 << 20) - 8) // 4
-        output, prompt = min(choose.among(_OUTPUTS), room // 2), min(choose.among(_PROMPTS), 2 * room)
+        output, prompt = (
+            min(choose.among(_OUTPUTS[: self._drawn]), room // 2),
+            min(choose.among(_PROMPTS[: self._drawn]), 2 * room),
+        )
         events = list(Script(_Requests(choose, self._settings, self._make, self._greedy, output, prompt)).events())
         for extra in (self._crowd(), self._upkeep()):
             at = choose.between(0, len(events))
@@ -117,7 +122,7 @@ class Trials:
         return Trial(self._settings, Scenario(tuple(kept)))
 
     def _crowd(self) -> Iterator[ScenarioEvent]:
-        if self._choose.one_in(10):
+        if self._drawn > len(_OUTPUTS) and self._choose.one_in(8):
             size = self._choose.among([size for size in self._make.info.batch_sizes if size < _MOST_AT_ONCE] or [8])
             crowd = Reach.of(self._make, full=False).crowd("crowd", size + self._choose.between(0, 2))
             yield from map(Submit, crowd)
