@@ -104,7 +104,8 @@ def text_prompts(
     own = file.tokens if file else ()
 
     def encoded(*texts: str) -> list[Tokens]:
-        return [tokenizer.encode(text)[-room:] for text in texts if text.isascii() or not text_only]
+        """A text in a script that the vocabulary lacks may have no tokens."""
+        return list(filter(None, (tokenizer.encode(text)[-room:] for text in texts if text.isascii() or not text_only)))
 
     ours, repetitive = encoded(*builtin.SHORT, *builtin.LONG), encoded(*builtin.REPETITIVE)
     # A byte-level vocabulary makes every text long.
