@@ -121,7 +121,8 @@ def shorter_than(trial: Trial, size: int) -> Trial | None:
     return replace(trial, queries=tuple(query for query in trial.queries if query not in long))
 
 
-def _only(trial: Trial, extra: str | None) -> Trial:
+def with_only(trial: Trial, extra: str | None) -> Trial:
+    """Without its other extras."""
     for name, step in extras(trial).items():
         trial = trial if name == extra else step(trial)
     return trial
@@ -130,7 +131,7 @@ def _only(trial: Trial, extra: str | None) -> Trial:
 def leaps(trial: Trial) -> Iterator[Simplification]:
     """The simplest trials first: one request alone, or one extra. Where a failure costs a start, few should fail."""
     yield from (partial(only_request, id=request.id) for request in trial.scenario.requests[-_MOST_ALONE:])
-    yield from (partial(_only, extra=name) for name in (None, *extras(trial)))
+    yield from (partial(with_only, extra=name) for name in (None, *extras(trial)))
 
 
 def events_dropped(trial: Trial) -> Iterator[Simplification]:

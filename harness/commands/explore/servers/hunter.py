@@ -22,6 +22,7 @@ from specparity.harness.core.tolerance import loss_limit
 from specparity.harness.core.verdicts import EngineError, Failure, Finding, NotExercised, Phase, Unsupported
 from specparity.harness.judging.server_narrowing import cause
 from specparity.harness.judging.server_player import ServerPlayer
+from specparity.harness.judging.simplifications import with_only
 from specparity.harness.judging.trial import Trial, save_trial
 from specparity.harness.reports.records import Case
 
@@ -124,7 +125,13 @@ class Hunter:
             trial = live[settings].draw()
             for bug in self._crashes:
                 trial = (bug.fits(trial) and bug.avoided(trial)) or trial
-            self._judge(trial)
+            try:
+                self._judge(trial)
+            except _UNJUDGED as reason:  # One parameter that it lacks should not cost the rest of the trial.
+                if (plain := with_only(trial, None)) == trial:
+                    raise
+                self.unjudged[_brief(reason)] += 1
+                self._judge(trial := plain)
         except _UNJUDGED as reason:
             self.tally.unjudged += 1
             self.unjudged[_brief(reason)] += 1
