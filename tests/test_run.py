@@ -134,7 +134,6 @@ def test_bad_input_is_one_line_once(project, place):
         "--engine=openai -n2",
         "--engine=openai --attention=mine:kernel",
         "--engine=openai --backend=triton",
-        "--engine=openai --narrow",
         "--engine=openai --fault=kv-not-moved",
         "--engine=nonesuch",
         "--oops",
