@@ -51,6 +51,7 @@ def _explored(plant: Plant, runner: Runner) -> None:
     (path,) = found.glob("*.json")
     print(f"  {outcome}: {json.loads(path.read_bytes())['note']}", flush=True)
     expect(len(load_trial(path).scenario.requests) <= 3, "it must be narrowed to at most three requests")
+    expect(runner.call("replay", path, _config(runner, plant.engine, ())).status == 0, "the release must not have it")
 
 
 def _family(engine: Engine, family: str, runner: Runner) -> None:

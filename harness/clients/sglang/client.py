@@ -120,6 +120,7 @@ class SGLangClient(Client):
             identity={"model": PurePath(server["model_path"]).name.lower()},
             context=server["max_req_input_len"],
             device=server["device"],
+            logprobs_after_penalties=True,
             head_conventions=frozenset({QUERY_BEFORE_ROOT}),
             boundaries=boundaries,
             batch_sizes=tuple(sorted(filter(None, sizes))),
