@@ -25,7 +25,7 @@ from specparity.harness.judging.asking import Asker
 from specparity.harness.judging.by_baseline import BaselineSubject
 from specparity.harness.judging.case_runner import CaseRunner
 from specparity.harness.judging.server_narrowing import ServerNarrowing, plainest
-from specparity.harness.judging.simplifications import FIELD, extras
+from specparity.harness.judging.simplifications import FIELD, without_extras
 from specparity.harness.judging.trial import Trial
 
 T = TypeVar("T")
@@ -87,10 +87,8 @@ class ServerPlayer:
             if ledger.wrong_counts:
                 raise Failure(ledger.wrong_counts)
         except (Failure, EngineError) as error:
-            if isinstance(error, Refused) and (self.asker is None or _without_own_parameters(trial) != trial):
-                if self.asker:  # Engines refuse some of those under speculation by design, and must take the rest.
-                    self.play(_without_own_parameters(trial), ledger)
-                raise Unsupported(f"it is refused: {error}") from error
+            if isinstance(error, Refused):
+                self._excuse_refusal(trial, ledger, error)
             self._failed[error] = self.commands
             for line in self.pool.last_exceptions() if isinstance(error, EngineError) else ():
                 error.add_note(f"the last exception in its log: {line}")
@@ -116,6 +114,14 @@ class ServerPlayer:
                 return failure.finding
         return None
 
+    def _excuse_refusal(self, trial: Trial, ledger: Ledger, refusal: Refused) -> None:
+        """Raises `Unsupported` if there is no baseline, or if the server takes the trial without its own parameters."""
+        if self.asker:  # Engines refuse some of those under speculation by design.
+            if (rest := without_extras(trial, lambda name: name == "an option" or name.startswith(FIELD))) == trial:
+                return
+            self.play(rest, ledger)
+        raise Unsupported(f"it is refused: {refusal}") from refusal
+
     def _once(self, trial: Trial, ledger: Ledger) -> None:
         if trial.scenario.requests:
             run = self._runner.candidate(ledger, trial.settings, trial.scenario)
@@ -138,9 +144,3 @@ class ServerPlayer:
             except Deferred:
                 self.pool.next_turn()
         raise NotExercised(f"its servers were still not up after {MOST_TURNS} turns")
-
-
-def _without_own_parameters(trial: Trial) -> Trial:
-    for name, step in extras(trial).items():
-        trial = step(trial) if name == "an option" or name.startswith(FIELD) else trial
-    return trial

@@ -121,11 +121,15 @@ def shorter_than(trial: Trial, size: int) -> Trial | None:
     return replace(trial, queries=tuple(query for query in trial.queries if query not in long))
 
 
+def without_extras(trial: Trial, unwanted: Callable[[str], bool]) -> Trial:
+    for name, step in extras(trial).items():
+        trial = step(trial) if unwanted(name) else trial
+    return trial
+
+
 def with_only(trial: Trial, extra: str | None) -> Trial:
     """Without its other extras."""
-    for name, step in extras(trial).items():
-        trial = trial if name == extra else step(trial)
-    return trial
+    return without_extras(trial, lambda name: name != extra)
 
 
 def leaps(trial: Trial) -> Iterator[Simplification]:

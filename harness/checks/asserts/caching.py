@@ -11,8 +11,7 @@ from specparity.harness.checks.asserts.same import loss
 from specparity.harness.checks.judged_run import JudgedRun, RequestStory
 from specparity.harness.core.features import EngineInfo
 from specparity.harness.core.verdicts import EngineError, Failure, Finding, Phase
-
-_LEAST_UNIT = 16
+from specparity.harness.workloads.builder import USUAL_BLOCK
 
 
 def _shared(story: RequestStory, other: RequestStory) -> int:
@@ -52,7 +51,7 @@ def assert_hits_are_whole(run: JudgedRun, plain: JudgedRun) -> None:
 
 def surely_cached(info: EngineInfo) -> int:
     """A prompt's length that every prefix cache reuses some of: three of its largest units, and off their end."""
-    return 3 * max(_LEAST_UNIT, info.boundaries.get("block", 0), info.boundaries.get("state page", 0)) + 5
+    return 3 * max(USUAL_BLOCK, info.boundaries.get("block", 0), info.boundaries.get("state page", 0)) + 5
 
 
 def assert_a_repeat_hits(run: JudgedRun, least: int) -> None:

@@ -111,6 +111,19 @@ class Tally:
     cut_short: str = ""
     """Why a run on servers could not go on."""
 
+    def note(self, settings: Settings, tokens: int, evidence: Counter[str]) -> None:
+        """Counts a scenario that passed."""
+        self.tokens += tokens
+        self.exercised.update((+evidence).keys())
+        for name, counts in self.axes.items():
+            counts[str(getattr(settings, name))] += 1
+
+    def lines(self) -> Iterator[str]:
+        for name, counts in self.axes.items():
+            yield f"{name}: " + ", ".join(f"{value} ({count:,})" for value, count in counts.most_common())
+        yield "scenarios with:"
+        yield from (f"{count:>8,}  {name}" for name, count in self.exercised.most_common())
+
     def not_exercised(self, observe: str) -> list[Evidence]:
         impossible = (*_NEVER_GENERATED, *(_OUTSIDE_ONLY if observe == "trace" else _INSIDE_ONLY))
         return [one for one in Evidence if not self.exercised[one] and one not in impossible]
@@ -158,10 +171,7 @@ class Explorer:
                 self.on_failure(self.saved(trial, error))
             return
         self.steering.note(trial, run)
-        tally.tokens += sum(len(output.tokens) for output in run.outputs.values())
-        tally.exercised.update((+run.evidence).keys())
-        for name, counts in tally.axes.items():
-            counts[str(getattr(trial.settings, name))] += 1
+        tally.note(trial.settings, sum(len(output.tokens) for output in run.outputs.values()), run.evidence)
 
     def saved(self, trial: Trial, error: Exception) -> Case:
         """Saves and shrinks a failing trial. It is saved first, so that an interruption loses nothing."""
@@ -179,10 +189,7 @@ class Explorer:
 
     def coverage(self) -> Iterator[str]:
         tally, steering = self.tally, self.steering
-        for name, counts in tally.axes.items():
-            yield f"{name}: " + ", ".join(f"{value} ({count:,})" for value, count in counts.most_common())
-        yield "scenarios with:"
-        yield from (f"{count:>8,}  {name}" for name, count in tally.exercised.most_common())
+        yield from tally.lines()
         yield "scenarios with a request that:"
         yield from (f"{count:>8,}  {name}" for name, count in steering.histories.most_common())
         yield f"{counted(len(steering.reached), 'combination')} of such a history with up to two features"

@@ -142,10 +142,7 @@ class Hunter:
 
     def _judge(self, trial: Trial) -> None:
         ledger = self.player.play(trial)
-        self.tally.tokens += ledger.tokens_compared
-        self.tally.exercised.update((+ledger.evidence).keys())
-        for name, counts in self.tally.axes.items():
-            counts[str(getattr(trial.settings, name))] += 1
+        self.tally.note(trial.settings, ledger.tokens_compared, ledger.evidence)
 
     def _settle(self, trial: Trial, error: Exception) -> None:
         """A trial that meets a known bug is played again without what that needs, so that it hides no other."""
@@ -199,10 +196,7 @@ class Hunter:
         self._stop_if_done()
 
     def coverage(self) -> Iterator[str]:
-        for name, counts in self.tally.axes.items():
-            yield f"{name}: " + ", ".join(f"{value} ({count:,})" for value, count in counts.most_common())
-        yield "scenarios with:"
-        yield from (f"{count:>8,}  {name}" for name, count in self.tally.exercised.most_common())
+        yield from self.tally.lines()
         yield from (f"not judged in {counted(count, 'scenario')}: {why}" for why, count in self.unjudged.most_common(8))
         yield from (one_line(f"met in {counted(count, 'scenario')}, {label}") for label, count in self.met.items())
         yield from map(one_line, self.earlier)
