@@ -38,9 +38,8 @@ class Known:
         return claimed and self.fits(trial)
 
     def fits(self, trial: Trial) -> bool:
-        return longest(trial) >= self.size and all(
-            need in extras(trial) or _has(trial.settings, need) for need in self.needs
-        )
+        held = extras(trial)
+        return longest(trial) >= self.size and all(need in held or _has(trial.settings, need) for need in self.needs)
 
     def comes_with(self, settings: Settings) -> bool:
         """Whether these settings alone provoke it."""

@@ -104,7 +104,9 @@ def _report(narrowed: Narrowed, player: ServerPlayer, scripts: list[str]) -> Ite
     yield "## To see it"
     steps = [f"sh {name} &" for name in scripts] or ["# Start the server on port 8000."]
     steps += ["# Wait until it answers.", "sh requests.sh"]
-    yield _block("\n".join(steps + ["sh requests.sh http://127.0.0.1:8001"] * ("baseline.sh" in scripts)))
+    if "baseline.sh" in scripts:
+        steps.append("sh requests.sh http://127.0.0.1:8001")
+    yield _block("\n".join(steps))
     yield "## Expected and actual"
     source = "a plain PyTorch pass over the same weights" if config.by_oracle else "the server without speculation"
     yield f"What is expected comes from {source}. Positions count from 0 and include the prompt."
