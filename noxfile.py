@@ -17,7 +17,7 @@ nox.options.reuse_venv = "yes"
 
 ROOT = Path(__file__).resolve().parent
 FOLDERS = ("kernels", "engine", "harness", "suites", "golden")
-SCRIPT_FOLDERS = ("benchmarks", "rigs", "tools")
+SCRIPT_FOLDERS = ("benchmarks", "findings", "rigs", "tools")
 LINKS = ROOT / ".nox" / "links"
 PINS = ROOT / "requirements-dev.txt"
 TORCH = next(line for line in PINS.read_text().splitlines() if line.startswith("torch=="))
