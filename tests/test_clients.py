@@ -73,6 +73,18 @@ class TestLlamaCpp(Served):
         for row, shaped in zip(engine.score(call, done.tokens, range(6)), done.shaped, strict=True):
             assert all(score == pytest.approx(shaped[token], abs=1e-3) for token, score in row)
 
+    def test_a_score_never_makes_a_slot_step_back_from_its_end(self, monkeypatch):
+        with serving(dialect="llamacpp") as server, closing(LlamaCppClient(Connection(url=server.url))) as client:
+            info, answer, cached = client.describe(), client._web.answer, []
+
+            def noting(route, body):
+                cached.append(body["cache_prompt"])
+                return answer(route, body)
+
+            monkeypatch.setattr(client._web, "answer", noting)
+            client.score(Call(Request("r", (65, 66, 67, 68), 2), cache="key"), (69, 70), (0, 0, 1), info)
+        assert cached == [False, False, True]
+
     def test_the_reproduction_sends_the_same_request(self, engine, call):
         output = engine.generate(call.asking(stop_strings=("'; echo \"$(x)",)))
         again = subprocess.run(f"no_proxy=* {output.reproduce}", shell=True, capture_output=True, check=True)

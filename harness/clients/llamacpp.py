@@ -231,6 +231,9 @@ class LlamaCppClient(Client):
         call = call.asking(logprobs=self.depth, stop_strings=(), ignore_eos=False)
         filler = min(self._fillers, key=call.request.prompt.count)
         body = self._body(call) | extras
+        # A slot that holds just this prompt must step back a token, which ends build 9222 if the model is a hybrid.
+        if body["cache_prompt"] and self._slots[body["id_slot"]][1] == call.request.prompt:
+            body["cache_prompt"] = False
         body["logit_bias"] = [*body.get("logit_bias", ()), [filler, _FORCING_BIAS]]
         with self._completion(call, body) as reply:
             return filler, _top(reply["completion_probabilities"][0])
