@@ -166,11 +166,6 @@ _VLLM = Engine(
                 ("qwen3_vl", "qwen3_vl.video_processing_qwen3_vl", "(\n    smart_resize as video_smart_resize,", "("),
             )
         ),
-        # The kernels that move recurrent states refuse a CPU, although the interpreter runs them.
-        *(
-            Edit(f"vllm/model_executor/layers/mamba/ops/{name}.py", "assert state.is_cuda or", "True or")
-            for name in ("gather_initial_states", "scatter_states")
-        ),
         Edit("vllm/third_party/flash_linear_attention/ops/op.py", "", _LATE_MATHS),
         # The interpreter's loop variable is a plain int.
         Edit(
@@ -200,14 +195,19 @@ _VLLM = Engine(
 )
 
 
-def _vllm(version: str, condition: str, kernel: str) -> Engine:
+def _vllm(version: str, condition: str, kernel: str, *edits: Edit) -> Engine:
     """The interpreter cannot run vLLM's kernel for top-k and top-p, and it has them in torch too."""
     then = f":\n        return {kernel}("
     in_torch = Edit("vllm/v1/sample/ops/topk_topp_sampler.py", condition + then, "False" + then)
-    return replace(_VLLM, version=version, edits=(*_VLLM.edits, in_torch))
+    return replace(_VLLM, version=version, edits=(*_VLLM.edits, in_torch, *edits))
 
 
-VLLM = _vllm(_VLLM.version, "HAS_TRITON", "apply_top_k_top_p_triton")
+# This release's kernels that move recurrent states refuse a CPU, although the interpreter runs them.
+_MOVE_STATES = (
+    Edit(f"vllm/model_executor/layers/mamba/ops/{name}.py", "assert state.is_cuda or", "True or")
+    for name in ("gather_initial_states", "scatter_states")
+)
+VLLM = _vllm(_VLLM.version, "HAS_TRITON", "apply_top_k_top_p_triton", *_MOVE_STATES)
 NEWER = (
     replace(SGLANG, version="1.0.1"),
     _vllm("0.36.0", "topk_topp_triton.is_supported(logits.shape[-1])", "topk_topp_triton.apply_top_k_top_p_triton"),
