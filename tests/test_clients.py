@@ -16,6 +16,7 @@ from specparity import golden
 from specparity.engine.errors import InputError
 from specparity.engine.requests import PARAMETERS, Output, Request, Sampling
 from specparity.engine.scenario import Scenario
+from specparity.harness.checks.asserts.caching import surely_cached
 from specparity.harness.clients import llamacpp, parameters
 from specparity.harness.clients.calls import Call
 from specparity.harness.clients.checked import CheckedClient
@@ -72,6 +73,9 @@ class TestLlamaCpp(Served):
         done = toy_engine.Engine().run(toy_engine.Job([*call.request.prompt], 6, repetition=1.7, presence=0.5))
         for row, shaped in zip(engine.score(call, done.tokens, range(6)), done.shaped, strict=True):
             assert all(score == pytest.approx(shaped[token], abs=1e-3) for token, score in row)
+
+    def test_no_hit_is_required_of_a_prompt_that_a_hybrid_does_not_save(self, engine):
+        assert surely_cached(engine.info) > 64
 
     def test_a_score_never_makes_a_slot_step_back_from_its_end(self, monkeypatch):
         with serving(dialect="llamacpp") as server, closing(LlamaCppClient(Connection(url=server.url))) as client:

@@ -28,8 +28,8 @@ HINTS = {
     Feature.LORA: "--lora FILE on both servers",
     Feature.UPKEEP: "--allow-flush, and a server with --slot-save-path",
 }
-_BATCHES = {"micro-batch": 512}
-"""The server does not show its --ubatch-size, so this is the default."""
+_BOUNDARIES = {"micro-batch": 512, "shortest hit": 64}
+"""The default of --ubatch-size, which the server does not show, and the shortest prompt whose state a hybrid saves."""
 # The server parses its output as a chat message, and answers HTTP 500 unless it is UTF-8. This parser reads nothing.
 _NO_PARSER = {"chat_parser": json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})}
 _FORCING_BIAS = 50.0
@@ -126,7 +126,7 @@ class LlamaCppClient(Client):
             identity_of(model["meta"]),
             model["meta"]["n_vocab"],
             defaults["n_ctx"],
-            boundaries=_BATCHES,
+            boundaries=_BOUNDARIES,
             batch_sizes=(self._slot_count,) if self._slot_count else (),
             parameters=(*defaults["params"], "logit_bias", "stop") if "params" in defaults else (),
             upkeep=("flush",) if offered[Feature.UPKEEP] else (),
