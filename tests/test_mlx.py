@@ -2,11 +2,13 @@
 
 import shlex
 from contextlib import closing
+from unittest.mock import MagicMock
 
 import pytest
 
 from specparity.engine.errors import InputError
 from specparity.harness import Acceptance, Connection, Request, Sampling, Unsupported
+from specparity.harness.clients.mlx import worker
 from specparity.harness.clients.mlx.client import MlxClient, acceptance_of
 from specparity.harness.clients.mlx.keywords import command, keywords_of, options_for
 
@@ -76,3 +78,13 @@ def test_a_missing_library_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     with closing(MlxClient(Connection(model="m"))) as client, pytest.raises(InputError, match="pip install mlx-lm"):
         client.describe()
+
+
+def test_a_model_that_cannot_take_drafts_back_is_refused_when_it_loads(monkeypatch):
+    library = MagicMock()
+    library.load.return_value = (MagicMock(),) * 3
+    library.can_trim_prompt_cache.return_value = False
+    monkeypatch.setattr(worker, "import_module", lambda name: library)
+    worker.MlxModels().load("hybrid", None, "float32")
+    with pytest.raises(ValueError, match="cannot be trimmed"):
+        worker.MlxModels().load("hybrid", "draft", "float32")

@@ -1,5 +1,6 @@
 """A request to transformers must not depend on those before it: its reproduction starts from fresh models."""
 
+import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config
 
 from specparity.harness.clients.transformers.worker import LoadedModel
@@ -23,6 +24,19 @@ def test_sampling_does_not_spoil_a_drafter_of_another_vocabulary(tmp_path):
     first = generate(do_sample=False)
     assert len(generate(do_sample=True)["tokens"]) == 8
     assert generate(do_sample=False) == first
+
+
+def test_a_failed_early_exit_leaves_the_model_whole():
+    worker = LoadedModel()
+    worker.load(str(MODELS / "dense"), None, [], "float32", "cpu")
+
+    def generate(**keywords):
+        return worker.generate(list(range(40, 50)), keywords | {"max_new_tokens": 8, "pad_token_id": 0}, None, 0, 0)
+
+    first = generate()
+    with worker.model.lm_head.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        generate(assistant_early_exit=1)
+    assert generate() == first
 
 
 def test_a_multimodal_target_takes_an_assistant(monkeypatch):

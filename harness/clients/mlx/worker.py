@@ -21,6 +21,9 @@ class MlxModels:
         self.vocab_size = self._width(self.model)
         if self.draft_model is not None and self._width(self.draft_model) > self.vocab_size:
             raise ValueError("the draft model has tokens that the model lacks")
+        caches = import_module("mlx_lm.models.cache")
+        if self.draft_model is not None and not caches.can_trim_prompt_cache(caches.make_prompt_cache(self.model)):
+            raise ValueError("its cache cannot be trimmed, as in a hybrid, so it takes no draft model")
         for one in (self.model, self.draft_model):
             if one is not None:
                 one.set_dtype(getattr(self.mx, dtype))

@@ -187,7 +187,13 @@ class LoadedModel:
             keywords["sequence_bias"] = {tuple(tokens): bias for tokens, bias in keywords["sequence_bias"]}
         ids = self._ids(prompt)
         mask = self.torch.ones_like(ids)
-        return self.model.generate(ids, attention_mask=mask, return_dict_in_generate=True, **keywords)
+        config = self.model.base_model.config
+        layers = config.num_hidden_layers if "assistant_early_exit" in keywords else None
+        try:
+            return self.model.generate(ids, attention_mask=mask, return_dict_in_generate=True, **keywords)
+        finally:
+            if layers is not None:  # An exception in an early exit leaves the model without its later layers.
+                config.num_hidden_layers = layers
 
     def _use(self, adapter: str | None) -> None:
         if adapter is not None:
