@@ -128,6 +128,12 @@ def test_the_server_describes_itself(replayed, engine, version, own):
     assert (usual | own | {"max_total_tokens": 1024, "prefix_cache": True}).items() <= client.stated().items()
 
 
+def test_only_a_hybrid_on_sglang_has_a_state_page(replayed):
+    hybrid = ('"uses_mamba_radix_cache": false', '"uses_mamba_radix_cache": true')
+    assert "state page" not in replayed("sglang").describe().boundaries
+    assert replayed("sglang", hybrid).describe().boundaries["state page"] == 256
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_the_servers_steps_are_read(replayed, monkeypatch, engine):
     client, seen = replayed(engine), []

@@ -6,6 +6,7 @@ from itertools import product
 from pathlib import Path
 
 import pytest
+import torch
 
 from specparity.engine.settings import TreeShape
 from specparity.harness import Acceptance, Client, ClientTests, Connection, EngineInfo, Feature, Output
@@ -35,7 +36,9 @@ class Conventional(Client):
     def generate(self, call):
         request, candidate = call.request, self.connection.role == "candidate"
         does, length = self.does if candidate else self.baseline_does, request.max_new_tokens
-        following = oracle().generate(replace(request, max_new_tokens=length + 4, ignore_eos=True), None)
+        assert not request.sampling.temperature or request.sampling.top_k == 1
+        greedy = replace(request, sampling=replace(request.sampling, temperature=0.0, top_k=None))
+        following = oracle().generate(replace(greedy, max_new_tokens=length + 4, ignore_eos=True), None)
         tokens = following[:length]
         if not request.ignore_eos and 2 in tokens:
             tokens = tokens[: tokens.index(2) + 1]
@@ -43,6 +46,8 @@ class Conventional(Client):
         if request.logprobs is not None:
             scores = oracle().score(request, tokens, None)
             values = scores.logprobs if "logprobs_after_penalties" in does else scores.raw
+            if "logprobs_after_temperature" in does and not request.sampling.greedy:
+                values = torch.tensor(values / request.sampling.temperature).log_softmax(1)
             pairs = (zip(*row, strict=True) for row in zip(scores.ids.tolist(), values.tolist(), strict=True))
             rows = [sorted(row, key=lambda one: -one[1]) for row in pairs]
             own = tuple(dict(row)[token] for row, token in zip(rows, tokens, strict=True))
@@ -68,6 +73,10 @@ def judge(project, monkeypatch):
             asked = dict(sampling=Sampling(repetition_penalty=0.5), logprobs=2)
             run(settings, workloads.scenario(workloads.requests("r", workloads.prompts.repetitive[:1], 0.6, **asked)))
 
+        def test_tempered_logprobs(run, settings, workloads):
+            asked = dict(sampling=Sampling(temperature=0.6, top_k=1), logprobs=2)
+            run(settings, workloads.scenario(workloads.requests("r", workloads.prompts.repetitive[:1], 0.6, **asked)))
+
         def test_counts(run, settings, workloads):
             requests = workloads.requests("r", workloads.revealing[:4], 0.3, ignore_eos=True)
             assert_acceptance_is_the_oracles(run(settings, workloads.scenario(requests)))
@@ -78,7 +87,7 @@ def judge(project, monkeypatch):
         for name, value in fields.items():
             monkeypatch.setattr(Conventional, name, value)
         Path("engine.toml").write_text(f'engine = "{__name__}:Conventional"\n{side}')
-        return project.run("--config=engine.toml", *cases).status
+        return project.run("--config=engine.toml", *(cases or (LOGPROBS, "test_counts"))).status
 
     return run
 
@@ -87,6 +96,13 @@ def judge(project, monkeypatch):
 def test_against_the_oracle_a_convention_must_be_declared(judge, convention):
     assert judge("bundled = true", does={convention}) == 1
     assert judge("bundled = true", declares={convention}) == 0
+
+
+def test_logprobs_that_follow_the_temperature_must_be_declared(judge):
+    tempered, case = {"logprobs_after_temperature"}, ("bundled = true", "test_tempered_logprobs")
+    assert judge(*case, does=tempered, features=Conventional.features | {Feature.SAMPLING}) == 1
+    assert judge(*case, declares=tempered) == 0
+    assert judge(*case, does=set()) == 1
 
 
 @pytest.mark.parametrize(("baseline", "candidate"), [*product((False, True), repeat=2)])

@@ -110,6 +110,8 @@ class EngineInfo:
     """The fields of a request, from its own schema or signature. Those that no case covers are reported."""
     upkeep: tuple[str, ...] = ()
     """The kinds of `Upkeep` that it offers. List none unless `Connection.may_flush` is set."""
+    logprobs_after_temperature: bool = False
+    """Set this if the logprobs of a sampled request are taken after its temperature, and before top-k and top-p."""
 
 
 _FOR_EVENT = {Abort: Feature.ABORT, Evict: Feature.EVICT, LoadAdapter: Feature.LORA, Upkeep: Feature.UPKEEP}

@@ -208,8 +208,9 @@ _MOVE_STATES = (
     for name in ("gather_initial_states", "scatter_states")
 )
 VLLM = _vllm(_VLLM.version, "HAS_TRITON", "apply_top_k_top_p_triton", *_MOVE_STATES)
+_PLAIN_INDEX = Edit("sglang/kernels/ops/attention/fla/chunk_delta_h.py", "i_t.to(tl.int64)", "i_t", times=4)
 NEWER = (
-    replace(SGLANG, version="1.0.1"),
+    replace(SGLANG, version="1.0.1", edits=(*SGLANG.edits, _PLAIN_INDEX)),
     _vllm("0.36.0", "topk_topp_triton.is_supported(logits.shape[-1])", "topk_topp_triton.apply_top_k_top_p_triton"),
 )
 ENGINES = {"sglang": SGLANG, "vllm": VLLM} | {f"{one.name}-{one.version}": one for one in NEWER}

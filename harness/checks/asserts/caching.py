@@ -51,7 +51,8 @@ def assert_hits_are_whole(run: JudgedRun, plain: JudgedRun) -> None:
 
 def surely_cached(info: EngineInfo) -> int:
     """A prompt's length that every prefix cache reuses some of: three of its largest units, and off their end."""
-    return 3 * max(USUAL_BLOCK, info.boundaries.get("block", 0), info.boundaries.get("state page", 0)) + 5
+    unit = max(USUAL_BLOCK, info.boundaries.get("block", 0), info.boundaries.get("state page", 0))
+    return max(3 * unit, info.boundaries.get("shortest hit", 0)) + 5
 
 
 def assert_a_repeat_hits(run: JudgedRun, least: int) -> None:

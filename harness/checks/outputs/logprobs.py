@@ -8,7 +8,7 @@ import numpy as np
 from specparity.engine.requests import Request
 from specparity.engine.scenario import Abort
 from specparity.harness.checks.judged_run import JudgedRun, RequestStory
-from specparity.harness.checks.numbers import at_ranks, difference, token_ranks
+from specparity.harness.checks.numbers import at_ranks, difference, tempered, token_ranks
 from specparity.harness.core.evidence import Evidence
 from specparity.harness.core.protocol import Scores
 from specparity.harness.core.verdicts import Finding, Phase
@@ -31,10 +31,15 @@ def _phase(index: int) -> Phase:
 def _returned(run: JudgedRun, story: RequestStory) -> Scores:
     """The story's scores, whose `raw` holds the logprobs that this engine's convention calls for."""
     scores = run.scores(story)
-    if scores.returned is not None:
-        return replace(scores, raw=scores.returned)
     after = run.info.logprobs_after_penalties and story.request.sampling.penalized
-    return replace(scores, raw=scores.logprobs) if after else scores
+    rows = scores.returned if scores.returned is not None else scores.logprobs if after else scores.raw
+    return replace(scores, raw=tempered(rows, _temperature(run, story)))
+
+
+def _temperature(run: JudgedRun, story: RequestStory) -> float:
+    """What the engine divides the logits by before it takes their logprobs. It divides their error too."""
+    sampling = story.request.sampling
+    return sampling.temperature if run.info.logprobs_after_temperature and not sampling.greedy else 1.0
 
 
 def logprobs_match(run: JudgedRun) -> Iterator[Finding]:
@@ -51,7 +56,8 @@ def logprobs_match(run: JudgedRun) -> Iterator[Finding]:
         known = ~np.isnan(expected) & np.array([value is not None for value in output.logprobs])
         run.evidence[Evidence.LOGPROBS] += int(known.sum())
         actual = np.array(output.logprobs, dtype=float)
-        if wrong := difference(np.where(known, expected, 0), np.where(known, actual, 0), run.tolerance.logprob):
+        limit = run.tolerance.logprob / _temperature(run, story)
+        if wrong := difference(np.where(known, expected, 0), np.where(known, actual, 0), limit):
             yield story.finding_at(_phase(wrong[0]), "a logprob is not the reference's", wrong[0], **wrong[1])
         elif output.top_logprobs is not None:
             yield from _top_logprobs_match(run, story)
@@ -74,7 +80,7 @@ def _top_logprobs_match(run: JudgedRun, story: RequestStory) -> Iterator[Finding
         listed = dict(zip(ids[~np.isnan(raw)], raw[~np.isnan(raw)], strict=True))
         of_tokens = [listed.get(token, value) for token, value in row]
         expected, actual = np.array([of_tokens, -np.sort(-raw)[:wanted]]), np.array([value for _, value in row])
-        if wrong := difference(expected, np.stack([actual, actual]), run.tolerance.logprob):
+        if wrong := difference(expected, np.stack([actual, actual]), run.tolerance.logprob / _temperature(run, story)):
             yield story.finding_at(_phase(index), "the top logprobs are not the reference's", index, **wrong[1])
             return
 

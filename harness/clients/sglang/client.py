@@ -62,6 +62,7 @@ _HINTS = {
     Feature.UPKEEP: "--allow-flush",
 }
 _PASSES = "sglang:cuda_graph_passes_total"
+_STATE_CHUNK = 64
 
 
 class SGLangClient(Client):
@@ -79,6 +80,7 @@ class SGLangClient(Client):
         "PP + speculative decoding (MTP) is only supported",
         "speculative_eagle_topk > 1 with page_size > 1 is only supported",
         "only supports topk = 1",
+        "extra_buffer requires platform support",
     )
 
     def __init__(self, connection: Connection) -> None:
@@ -91,10 +93,12 @@ class SGLangClient(Client):
         server = self._server = said | said["internal_states"][0]
         folder = tokenizer_folder(self.connection.model or server["tokenizer_path"])
         self._tokenizer = FolderTokenizer(folder)
+        hybrid = server.get("uses_mamba_radix_cache")
         boundaries = model_boundaries(folder) | stated_boundaries(
             block=server["page_size"],
             chunk=server["chunked_prefill_size"],
-            state_page=server.get("mamba_track_interval"),
+            state_page=hybrid and server.get("mamba_track_interval"),
+            shortest_hit=hybrid and _shortest_hit(server),
             drafter_window=server.get("speculative_draft_window_size"),
         )
         sizes = {*(server["decode_cuda_graph_bs"] or ()), server.get("max_running_requests")}
@@ -121,6 +125,7 @@ class SGLangClient(Client):
             context=server["max_req_input_len"],
             device=server["device"],
             logprobs_after_penalties=True,
+            logprobs_after_temperature=True,
             head_conventions=frozenset({QUERY_BEFORE_ROOT}),
             boundaries=boundaries,
             batch_sizes=tuple(sorted(filter(None, sizes))),
@@ -262,3 +267,8 @@ class SGLangClient(Client):
 
 def _scores(entries: list[Any]) -> tuple[float, ...]:
     return tuple(score for score, _, _ in entries)
+
+
+def _shortest_hit(server: Mapping[str, Any]) -> int | None:
+    """A prefill saves a hybrid's state only after a whole chunk of its kernel, so under smaller chunks nothing hits."""
+    return server["max_req_input_len"] if 0 < server["chunked_prefill_size"] < _STATE_CHUNK else None

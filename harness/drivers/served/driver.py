@@ -34,6 +34,7 @@ _KNOWN_ONCE_UP = (
     "version",
     "device",
     "logprobs_after_penalties",
+    "logprobs_after_temperature",
     "clips_last_step",
     "drafts_in_first_pass",
     "head_conventions",

@@ -122,8 +122,8 @@ class ServerPool:
 
     def forgive(self) -> None:
         """Forgets earlier crashes and hangs, for a caller that provokes them on purpose."""
-        for slot in self._slots:
-            slot.stalls = slot.restarts = 0
+        for endpoint in filter(None, (*self._slots, self._baseline)):
+            endpoint.stalls = endpoint.restarts = 0
 
     def close(self) -> None:
         self._stop([*self._slots, *filter(None, [self._baseline])])

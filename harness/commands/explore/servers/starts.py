@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import combinations_with_replacement
+from itertools import combinations_with_replacement, islice
 from typing import Any
 
 from specparity.engine.errors import InputError
@@ -42,7 +42,7 @@ class Starts:
         """Up to that many, all different. Each is the one of a few that has the most new pairs of values."""
         drawn = []
         for _ in range(count):
-            candidates = [one for one, _ in zip(self._valid(), range(_CANDIDATES), strict=False)]
+            candidates = list(islice(self._valid(), _CANDIDATES))
             if not self._choose.one_in(4):
                 candidates = [one for one in candidates if not self._spoilt(one)] or candidates
             drawn.append(max(candidates, key=lambda one: len(self._pairs(one) - self._seen), default=self._usual))

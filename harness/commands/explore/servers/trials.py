@@ -102,14 +102,15 @@ class Trials:
     def draw(self) -> Trial:
         """Small trials come first, as a failure in one is quicker to narrow."""
         self._drawn += 1
-        if self._drawn == 1:  # One prompt twice: any other hit may be missed for a good reason.
-            text = Reach.of(self._make, full=False).document(surely_cached(self._make.info))
+        choose, info = self._choose, self._make.info
+        context = info.context or 1 << 20
+        if self._drawn == 1 and surely_cached(info) < context:  # Any other hit may be missed for a good reason.
+            text = Reach.of(self._make, full=False).document(surely_cached(info))
             return Trial(self._settings, Scenario.in_turn(*(Request(id, text, 8) for id in ("cold", "again"))))
         if self._routes and self._choose.one_in(3):
             queries = (self._query() for _ in range(self._choose.between(1, 4)))
             return Trial(self._settings, Scenario(()), tuple(dict.fromkeys(queries)))
-        choose, info = self._choose, self._make.info
-        room = ((info.context or 1 << 20) - 8) // 4
+        room = (context - 8) // 4
         output, prompt = (
             min(choose.among(_OUTPUTS[: self._drawn]), room // 2),
             min(choose.among(_PROMPTS[: self._drawn]), 2 * room),
