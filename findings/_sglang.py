@@ -88,8 +88,8 @@ def wrong_logprobs(server: Server, prompt: list[int], count: int) -> tuple[list[
 def teach_a_fork(server: Server, prompt: list[int], answer: list[int]) -> None:
     """Forks NGRAM's first tree for this prompt: the longest match drafts a wrong token, and the shortest the answer."""
     server.text("/flush_cache?timeout=60")
-    generate(server, [*prompt, answer[0], answer[1] ^ 1], 1)
-    generate(server, answer, 1)
+    generate(server, [*prompt, answer[0], answer[1] ^ 1], 2)
+    generate(server, answer, 2)
 
 
 def nearest(states: list[list[float]], among: list[list[float]]) -> list[int | None]:

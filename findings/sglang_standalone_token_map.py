@@ -2,7 +2,8 @@
 
 `StandaloneDraftWorker` loads the map, but its `init_lm_head` does not cut the head down to the map's tokens as EAGLE's
 does. `draft_forward` then uses an id of the whole vocabulary as an index into the map. An id within the map's length
-becomes another token, and any other is out of bounds. EAGLE with the same map is the control.
+becomes another token, and any other is out of bounds. On a GPU it fails sooner, since the map stays on the CPU. EAGLE
+with the same map is the control.
 
 Models: `specparity models DIR`.
 """
