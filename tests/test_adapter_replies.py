@@ -22,8 +22,8 @@ from specparity.harness import (
     assert_acceptance_is_the_oracles,
 )
 from specparity.harness.checks.judge import judge
-from specparity.harness.clients.client import Passes
-from specparity.harness.clients.openai.client import OpenAIClient
+from specparity.harness.clients.client import Connection, Passes
+from specparity.harness.clients.openai.client import OpenAIClient, served_tokenizer
 from specparity.harness.clients.openai.replies import acceptance
 from specparity.harness.clients.web import Web
 from specparity.harness.core.checkpoints import MODELS
@@ -126,6 +126,11 @@ def test_the_server_describes_itself(replayed, engine, version, own):
     assert (Feature.SAMPLING in info.features) == (engine == "vllm")
     usual = {"drafter": "eagle", "num_steps": 3, "graphs": False, "overlap": False, "chunk_size": None, "tp": 1}
     assert (usual | own | {"max_total_tokens": 1024, "prefix_cache": True}).items() <= client.stated().items()
+
+
+def test_a_servers_relative_tokenizer_lies_in_the_folder_in_which_it_runs():
+    assert served_tokenizer(Connection(folder=MODELS), "dense") == MODELS / "dense"
+    assert served_tokenizer(Connection(model=str(MODELS / "moe"), folder=MODELS), "dense") == MODELS / "moe"
 
 
 def test_only_a_hybrid_on_sglang_has_a_state_page(replayed):

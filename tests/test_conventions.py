@@ -16,7 +16,7 @@ from specparity.harness.prompts import FolderTokenizer
 
 CONVENTIONS = ("logprobs_after_penalties", "clips_last_step", "drafts_in_first_pass")
 LOGPROBS = "test_penalized_logprobs"
-oracle = cache(lambda: Oracle(MODELS / "dense"))
+oracle = cache(lambda penalizes_prompt=True: Oracle(MODELS / "dense", penalizes_prompt=penalizes_prompt))
 
 
 class Conventional(Client):
@@ -38,16 +38,17 @@ class Conventional(Client):
         does, length = self.does if candidate else self.baseline_does, request.max_new_tokens
         assert not request.sampling.temperature or request.sampling.top_k == 1
         greedy = replace(request, sampling=replace(request.sampling, temperature=0.0, top_k=None))
-        following = oracle().generate(replace(greedy, max_new_tokens=length + 4, ignore_eos=True), None)
+        model = oracle("repetition_skips_prompt" not in does)
+        following = model.generate(replace(greedy, max_new_tokens=length + 4, ignore_eos=True), None)
         tokens = following[:length]
         if not request.ignore_eos and 2 in tokens:
             tokens = tokens[: tokens.index(2) + 1]
         output = Output(tokens, "stop" if tokens[-1] == 2 and not request.ignore_eos else "length")
         if request.logprobs is not None:
-            scores = oracle().score(request, tokens, None)
+            scores = model.score(request, tokens, None)
             values = scores.logprobs if "logprobs_after_penalties" in does else scores.raw
             if "logprobs_after_temperature" in does and not request.sampling.greedy:
-                values = torch.tensor(values / request.sampling.temperature).log_softmax(1)
+                values = torch.tensor(values / request.sampling.temperature).float().softmax(1).log().clamp(min=-1e38)
             pairs = (zip(*row, strict=True) for row in zip(scores.ids.tolist(), values.tolist(), strict=True))
             rows = [sorted(row, key=lambda one: -one[1]) for row in pairs]
             own = tuple(dict(row)[token] for row, token in zip(rows, tokens, strict=True))
@@ -74,8 +75,9 @@ def judge(project, monkeypatch):
             run(settings, workloads.scenario(workloads.requests("r", workloads.prompts.repetitive[:1], 0.6, **asked)))
 
         def test_tempered_logprobs(run, settings, workloads):
-            asked = dict(sampling=Sampling(temperature=0.6, top_k=1), logprobs=2)
-            run(settings, workloads.scenario(workloads.requests("r", workloads.prompts.repetitive[:1], 0.6, **asked)))
+            for value in (0.6, 0.01):
+                asked, prompts = dict(sampling=Sampling(value, top_k=1), logprobs=2), workloads.prompts.repetitive[:1]
+                run(settings, workloads.scenario(workloads.requests("r", prompts, 0.6, **asked)))
 
         def test_counts(run, settings, workloads):
             requests = workloads.requests("r", workloads.revealing[:4], 0.3, ignore_eos=True)
@@ -92,7 +94,7 @@ def judge(project, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("convention", CONVENTIONS)
+@pytest.mark.parametrize("convention", [*CONVENTIONS, "repetition_skips_prompt"])
 def test_against_the_oracle_a_convention_must_be_declared(judge, convention):
     assert judge("bundled = true", does={convention}) == 1
     assert judge("bundled = true", declares={convention}) == 0

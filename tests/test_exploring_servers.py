@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -14,14 +15,16 @@ from specparity.engine.requests import Request
 from specparity.engine.scenario import Scenario
 from specparity.engine.settings import Settings
 from specparity.harness import Chat, Message, Query
-from specparity.harness.clients.calls import Stalled
+from specparity.harness.clients.calls import Call, Stalled
 from specparity.harness.commands.explore.servers import reproduction
+from specparity.harness.commands.explore.servers.known import Known
 from specparity.harness.commands.explore.servers.starts import Starts
 from specparity.harness.commands.explore.settings import SeededRandom
 from specparity.harness.commands.models import write_ready
 from specparity.harness.core.options import Options
-from specparity.harness.core.verdicts import Failure, Finding, Phase
+from specparity.harness.core.verdicts import EngineError, Failure, Finding, Phase
 from specparity.harness.drivers.served.config import load_config
+from specparity.harness.drivers.served.pool import MAX_RESTARTS, ServerPool
 from specparity.harness.judging.server_narrowing import ServerNarrowing, plainest
 from specparity.harness.judging.trial import Trial, load_trial, save_trial
 
@@ -31,8 +34,8 @@ WAIVER = '[[waiver]]\ncases = "x"\nclaim = "token"\nreason = "Known"\nlink = "he
 
 @pytest.fixture
 def on(project):
-    def call(wrong, command, *args, drafts="4"):
-        sides = {"baseline": ["0", "no"], "candidate": [drafts, wrong]}
+    def call(wrong, command, *args, drafts="4", baseline="no"):
+        sides = {"baseline": ["0", baseline], "candidate": [drafts, wrong]}
         tables = (f"[{side}]\ncommand = {json.dumps([*SERVER, *words])}" for side, words in sides.items())
         (project.root / "pair.toml").write_text("\n".join(['engine = "llamacpp"', *tables]))
         limits = ("--minutes=10", "--scenarios=40", "--out=found") if command == "explore" else ()
@@ -128,6 +131,27 @@ def test_a_waived_bug_neither_stops_it_nor_hides_another(on, project):
     assert "needs only one request" in on("both:60", "explore", "--waivers=waivers.toml").out
     (project.root / "waivers.toml").write_text(WAIVER + '"a penalti"')
     assert "needs 'a penalti', which is neither" in on("no", "explore", "--waivers=waivers.toml").err
+
+
+def test_a_bug_of_draft_models_is_known_for_the_target_as_its_own_drafter():
+    bug = Known("a claim", ("drafter=draft_model",), "a label")
+    assert bug.comes_with(Settings(drafter="target")) and not bug.comes_with(Settings(drafter="eagle"))
+
+
+def test_a_baseline_that_crashes_before_the_first_scenario_is_named(on):
+    result = on("no", "explore", baseline="dies:1")
+    assert result.status == 3 and "specparity: baseline: " in result.err
+
+
+def test_a_baseline_may_crash_again_and_again(tmp_path):
+    command = json.dumps([*SERVER, "0", "dies:30"])
+    sides = "".join(f"[{side}]\ncommand = {command}\n" for side in ("baseline", "candidate"))
+    (path := tmp_path / "pair.toml").write_text(f'engine = "llamacpp"\n{sides}')
+    with closing(ServerPool(load_config(Options(config=path)), baseline_optional=False)) as pool:
+        for _ in range(MAX_RESTARTS + 2):
+            pool.forgive()
+            with pytest.raises(EngineError, match="broke off"):
+                pool.baseline().generate(Call(Request("long", (97,) * 40, 1)))
 
 
 def test_two_bugs_with_one_claim_are_two_findings_and_known_the_next_time(on, project):

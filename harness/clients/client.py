@@ -64,6 +64,8 @@ class Connection:
     """The file that gets the server's output, if specparity started it."""
     trace: Path | None = None
     """The folder into which a probe in the server writes, if one was asked for."""
+    folder: Path | None = None
+    """The folder in which the server runs, if specparity started it."""
 
 
 @dataclass(frozen=True)

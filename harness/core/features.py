@@ -112,6 +112,8 @@ class EngineInfo:
     """The kinds of `Upkeep` that it offers. List none unless `Connection.may_flush` is set."""
     logprobs_after_temperature: bool = False
     """Set this if the logprobs of a sampled request are taken after its temperature, and before top-k and top-p."""
+    repetition_skips_prompt: bool = False
+    """Set this if its repetition penalty counts only the output's tokens. The oracle then does the same."""
 
 
 _FOR_EVENT = {Abort: Feature.ABORT, Evict: Feature.EVICT, LoadAdapter: Feature.LORA, Upkeep: Feature.UPKEEP}

@@ -73,7 +73,9 @@ class OracleSubject:
 
     def oracle(self, settings: Settings) -> Oracle:
         dtype = "float64" if self.bundled or settings.dtype == "float64" else "float32"
-        return self._oracle(self.folders.of_target(settings), dtype, MODELS, "cpu" if self._tiny else settings.device)
+        device = "cpu" if self._tiny else settings.device
+        skips = self.options.outside and self.driver.describe().repetition_skips_prompt
+        return self._oracle(self.folders.of_target(settings), dtype, MODELS, device, not skips)
 
     scorer = oracle
 

@@ -10,7 +10,7 @@ from specparity.engine.requests import Request
 
 
 class Rules:
-    def __init__(self, request: Request, vocab_size: int, like: Tensor) -> None:
+    def __init__(self, request: Request, vocab_size: int, like: Tensor, penalizes_prompt: bool = True) -> None:
         insist(not request.options, f"the oracle has no generation option {', '.join(dict(request.options))}")
         self._sampling = request.sampling
         self._edges = [dict(edges) for edges in request.constraint.edges] if request.constraint else []
@@ -19,7 +19,7 @@ class Rules:
         self._state = 0
         self._counts = like.new_zeros(vocab_size)
         self._in_prompt = torch.zeros_like(self._counts, dtype=torch.bool)
-        self._in_prompt[list(request.prompt)] = True
+        self._in_prompt[list(request.prompt)] = penalizes_prompt
 
     def apply(self, logits: Tensor) -> Tensor:
         """[vocab] for the next token."""

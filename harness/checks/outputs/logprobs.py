@@ -1,7 +1,10 @@
 """There is a logprob for each token, and each is the scorer's."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,6 +15,11 @@ from specparity.harness.checks.numbers import at_ranks, difference, tempered, to
 from specparity.harness.core.evidence import Evidence
 from specparity.harness.core.protocol import Scores
 from specparity.harness.core.verdicts import Finding, Phase
+
+if TYPE_CHECKING:
+    from specparity.engine.trace import Array
+
+_UNDERFLOW = np.log(np.finfo(np.float32).tiny)
 
 
 def _miscounted(story: RequestStory, what: str, expected: int, actual: int) -> Finding:
@@ -37,9 +45,18 @@ def _returned(run: JudgedRun, story: RequestStory) -> Scores:
 
 
 def _temperature(run: JudgedRun, story: RequestStory) -> float:
-    """What the engine divides the logits by before it takes their logprobs. It divides their error too."""
+    """What the engine divides the logits by before it takes their logprobs."""
     sampling = story.request.sampling
     return sampling.temperature if run.info.logprobs_after_temperature and not sampling.greedy else 1.0
+
+
+def _difference(
+    run: JudgedRun, story: RequestStory, expected: Array, actual: Array
+) -> tuple[int, dict[str, Any]] | None:
+    """A temperature divides the error too, and a low one makes probabilities underflow."""
+    if (temperature := _temperature(run, story)) != 1:
+        expected, actual = np.maximum(expected, _UNDERFLOW), np.maximum(actual, _UNDERFLOW)
+    return difference(expected, actual, run.tolerance.logprob / temperature)
 
 
 def logprobs_match(run: JudgedRun) -> Iterator[Finding]:
@@ -56,8 +73,7 @@ def logprobs_match(run: JudgedRun) -> Iterator[Finding]:
         known = ~np.isnan(expected) & np.array([value is not None for value in output.logprobs])
         run.evidence[Evidence.LOGPROBS] += int(known.sum())
         actual = np.array(output.logprobs, dtype=float)
-        limit = run.tolerance.logprob / _temperature(run, story)
-        if wrong := difference(np.where(known, expected, 0), np.where(known, actual, 0), limit):
+        if wrong := _difference(run, story, np.where(known, expected, 0), np.where(known, actual, 0)):
             yield story.finding_at(_phase(wrong[0]), "a logprob is not the reference's", wrong[0], **wrong[1])
         elif output.top_logprobs is not None:
             yield from _top_logprobs_match(run, story)
@@ -80,7 +96,7 @@ def _top_logprobs_match(run: JudgedRun, story: RequestStory) -> Iterator[Finding
         listed = dict(zip(ids[~np.isnan(raw)], raw[~np.isnan(raw)], strict=True))
         of_tokens = [listed.get(token, value) for token, value in row]
         expected, actual = np.array([of_tokens, -np.sort(-raw)[:wanted]]), np.array([value for _, value in row])
-        if wrong := difference(expected, np.stack([actual, actual]), run.tolerance.logprob / _temperature(run, story)):
+        if wrong := _difference(run, story, expected, np.stack([actual, actual])):
             yield story.finding_at(_phase(index), "the top logprobs are not the reference's", index, **wrong[1])
             return
 

@@ -270,6 +270,13 @@ def tokenizer_folder(name: str) -> Path:
     return Path(name) if Path(name).is_dir() else _download(name)
 
 
+def served_tokenizer(connection: Connection, stated: str) -> Path:
+    """That of `--model`, or else the one that the server names, as seen from the folder in which it runs."""
+    if connection.model is None and connection.folder and (connection.folder / stated).is_dir():
+        return connection.folder / stated
+    return tokenizer_folder(connection.model or stated)
+
+
 def _download(name: str) -> Path:
     from huggingface_hub import snapshot_download
 

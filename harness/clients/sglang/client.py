@@ -11,7 +11,7 @@ from specparity.harness.clients.boundaries import model_boundaries, stated_bound
 from specparity.harness.clients.calls import Call, fresh_cache
 from specparity.harness.clients.client import WHOLE_CACHES, Client, Connection, Passes, not_neutral
 from specparity.harness.clients.openai import routes
-from specparity.harness.clients.openai.client import comparable_text, tokenizer_folder
+from specparity.harness.clients.openai.client import comparable_text, served_tokenizer
 from specparity.harness.clients.parameters import passed_on
 from specparity.harness.clients.queries import Answer, Query
 from specparity.harness.clients.web import Web, counter_total
@@ -91,7 +91,7 @@ class SGLangClient(Client):
         said = self._web.get("/server_info")
         # The scheduler may have changed what the launcher decided.
         server = self._server = said | said["internal_states"][0]
-        folder = tokenizer_folder(self.connection.model or server["tokenizer_path"])
+        folder = served_tokenizer(self.connection, server["tokenizer_path"])
         self._tokenizer = FolderTokenizer(folder)
         hybrid = server.get("uses_mamba_radix_cache")
         boundaries = model_boundaries(folder) | stated_boundaries(
@@ -126,6 +126,7 @@ class SGLangClient(Client):
             device=server["device"],
             logprobs_after_penalties=True,
             logprobs_after_temperature=True,
+            repetition_skips_prompt=True,
             head_conventions=frozenset({QUERY_BEFORE_ROOT}),
             boundaries=boundaries,
             batch_sizes=tuple(sorted(filter(None, sizes))),

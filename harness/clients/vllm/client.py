@@ -14,7 +14,7 @@ from specparity.engine.settings import OWN_DRAFTER
 from specparity.harness.clients.boundaries import stated_boundaries
 from specparity.harness.clients.calls import Call, Refused
 from specparity.harness.clients.client import WHOLE_CACHES, Connection, Passes, not_neutral
-from specparity.harness.clients.openai.client import OpenAIClient, tokenizer_folder
+from specparity.harness.clients.openai.client import OpenAIClient, served_tokenizer
 from specparity.harness.clients.openai.dialect import Dialect
 from specparity.harness.clients.web import counter_total
 from specparity.harness.core.features import BLANK_FIRST_EMBEDDING, QUERY_BEFORE_ROOT, EngineInfo, Feature
@@ -208,7 +208,7 @@ class VllmClient(OpenAIClient):
 
     def _tokenizer_folder(self, card: dict[str, Any], required: bool) -> Path:
         own = self._config["model_config"]["tokenizer"] if self._config else card["root"]
-        return tokenizer_folder(self.connection.model or own)
+        return served_tokenizer(self.connection, own)
 
 
 class GraphLog:

@@ -267,7 +267,9 @@ class Endpoint:
                     folder = Path(self._traces.enter_context(tempfile.TemporaryDirectory(prefix="specparity-trace-")))
                     command = replace(command, env=with_probe(command.env, self._kind.probe, folder))
                     connection = replace(connection, trace=folder)
-                connection = replace(connection, url=self._healthy(command, words, log).url, log=log)
+                connection = replace(
+                    connection, url=self._healthy(command, words, log).url, log=log, folder=command.folder
+                )
             client = self._client(connection)
             return CheckedClient(client, self._config.options.precision)
         except BaseException as error:

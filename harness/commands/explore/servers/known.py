@@ -8,6 +8,7 @@ from pathlib import Path
 
 from specparity.engine.errors import insist
 from specparity.engine.settings import Settings
+from specparity.harness.drivers.served.driver import same_drafter
 from specparity.harness.judging.narrowing import Narrowed
 from specparity.harness.judging.server_narrowing import cause
 from specparity.harness.judging.simplifications import EXTRAS, FIELD, extras, longest, shorter_than
@@ -58,6 +59,8 @@ def _has(settings: Settings, need: str) -> bool:
     if not (parts := _OF_SETTINGS.fullmatch(need)) or parts[1] not in _SETTINGS:
         return False
     value = getattr(settings, parts[1])
+    if parts[1] == "drafter" and parts[2] and same_drafter(value, parts[2]):
+        return True
     if parts[3]:
         return isinstance(value, int) and value > int(parts[3])
     return str(value).lower() == parts[2].lower() if parts[2] else bool(value)
