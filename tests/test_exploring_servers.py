@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -25,6 +26,7 @@ from specparity.harness.core.options import Options
 from specparity.harness.core.verdicts import EngineError, Failure, Finding, Phase
 from specparity.harness.drivers.served.config import load_config
 from specparity.harness.drivers.served.pool import MAX_RESTARTS, ServerPool
+from specparity.harness.judging import server_narrowing
 from specparity.harness.judging.server_narrowing import ServerNarrowing, plainest
 from specparity.harness.judging.trial import Trial, load_trial, save_trial
 
@@ -186,6 +188,20 @@ def test_narrowing_keeps_its_failure_and_leaves_the_settings_to_the_last():
     narrowed = narrowing.narrow(trial, Failure(Finding(Phase.ACCEPT, "this")), 60)
     assert narrowed.needs == "needs topk > 1 and two requests; it failed in 3 of 3 repeats"
     assert all(len(one.scenario.requests) == 2 for one in played if one.settings != trial.settings)
+
+
+def test_a_slow_start_leaves_time_to_repeat_a_failure_that_needs_a_used_server(monkeypatch):
+    server, failure = SimpleNamespace(now=0, plays=1), Failure(Finding(Phase.PREFILL, "a slot is not cleared"))
+    monkeypatch.setattr(server_narrowing.time, "monotonic", lambda: server.now)
+
+    def play(trial):
+        server.now, server.plays = server.now + (1 if server.plays else 500), server.plays + 1
+        if server.plays > 1:
+            raise failure
+
+    narrowing = ServerNarrowing(play, {}, restart=lambda: setattr(server, "plays", 0))
+    trial = Trial(Settings(), Scenario.together(*(Request(name, (5,), 1) for name in "abcd")))
+    assert narrowing.narrow(trial, failure, 100).needs == "needs only one request; it failed in 7 of 8 repeats"
 
 
 def test_only_settings_with_flags_are_drawn(tmp_path):

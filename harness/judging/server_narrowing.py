@@ -83,16 +83,18 @@ class ServerNarrowing:
         if isinstance(error, Failure) and error.finding.request:  # Repeats are quicker if it is alone.
             alone = partial(only_request, id=error.finding.request)
             first = simplified(first, [lambda _: [alone]], partial(self._always_fails, times=2), deadline)
-        best, (failed, runs) = first, self._rate(first.trial, steady, deadline - seconds / 2)
+        best, (failed, runs) = first, self._rate(first.trial, steady, deadline - seconds / 2 - time.monotonic())
         if failed:
             fails = partial(self._fails, tries=min(math.ceil(2 * runs / failed), MOST_TRIES))
             if failed == runs:
                 fails = partial(self._always_fails, times=min(steady, 2))
+            else:  # One try each drops most requests, and leaves fewer steps that need many.
+                first = simplified(first, [leaps, events_dropped], partial(self._fails, tries=1), deadline)
             small = self._shrunk(first, fails, deadline)
             if self._restart:
                 self._restart()
             # If it no longer comes, it had come to depend on what earlier runs left in the server.
-            if (rate := self._rate(small.trial, steady, max(deadline, time.monotonic() + seconds / 4)))[0]:
+            if (rate := self._rate(small.trial, steady, max(deadline - time.monotonic(), seconds / 4)))[0]:
                 best, (failed, runs) = small, rate
         plays = 1 if failed == runs else min(math.ceil(SURE * runs / max(failed, 1)), MOST_PLAYS)
         whole = self.as_it_is(replace(best.trial, plays=plays), best.error)
@@ -109,9 +111,11 @@ class ServerNarrowing:
         whole = simplified(replace(best, finished=False), [self._settings_off], fails, deadline)
         return replace(whole, finished=whole.finished and best.finished)
 
-    def _rate(self, trial: Trial, steady: int, deadline: float) -> tuple[int, int]:
-        failed = runs = 0
-        while runs < (steady if failed == runs else REPEATS) and (not runs or time.monotonic() < deadline):
+    def _rate(self, trial: Trial, steady: int, seconds: float) -> tuple[int, int]:
+        """The seconds count from the end of the first run, which may have to wait for a start."""
+        failed, runs = int(bool(self._fails(trial, 1))), 1
+        deadline = time.monotonic() + seconds
+        while runs < (steady if failed == runs else REPEATS) and time.monotonic() < deadline:
             failed, runs = failed + bool(self._fails(trial, 1)), runs + 1
         return failed, runs
 
