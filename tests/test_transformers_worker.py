@@ -3,6 +3,8 @@
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config
 
+from specparity.harness import Request, Unsupported
+from specparity.harness.clients.transformers.keywords import keywords_of
 from specparity.harness.clients.transformers.worker import LoadedModel
 from specparity.harness.core.checkpoints import MODELS
 
@@ -48,3 +50,9 @@ def test_a_multimodal_target_takes_an_assistant(monkeypatch):
     worker = LoadedModel()
     worker.load(str(MODELS / "dense"), "assistant", [], "float32", "cpu")
     assert (worker.describe()["two_tokenizers"], worker.describe()["context"]) == (False, 99)
+
+
+def test_a_length_penalty_is_not_aimed_at_the_token_that_cannot_come():
+    request = Request("r", (5,), 4, ignore_eos=True, options=(("exponential_decay_length_penalty", "[4, 2.0]"),))
+    with pytest.raises(Unsupported, match="needs a token that stops"):
+        keywords_of(request, (2,), 256)

@@ -15,6 +15,8 @@ def keywords_of(request: Request, eos_tokens: Tokens, vocab_size: int) -> dict[s
     if sampling.frequency_penalty or sampling.presence_penalty:
         raise Unsupported("transformers has a repetition penalty only")
     stops = [*(() if request.ignore_eos else eos_tokens), *request.stop_tokens]
+    if not stops and "exponential_decay_length_penalty" in dict(request.options):
+        raise Unsupported("exponential_decay_length_penalty needs a token that stops the request")
     keywords: dict[str, Any] = {
         "max_new_tokens": request.max_new_tokens,
         "do_sample": not sampling.greedy,
