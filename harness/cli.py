@@ -18,7 +18,7 @@ from typing import NoReturn
 from specparity.engine.errors import InputError
 from specparity.harness import commands
 from specparity.harness.core.text import one_line
-from specparity.harness.core.verdicts import EngineError, Status
+from specparity.harness.core.verdicts import EngineError, NotExercised, Status
 from specparity.harness.reports.folder import held, named_folder
 
 _WRITE_A_REPORT = ("run", "replay", "merge")
@@ -118,7 +118,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except InputError as error:
         print(f"specparity: {one_line(str(error))}", file=sys.stderr)
         return Status.BAD_INPUT
-    except EngineError as error:  # Inside a case it is that case's verdict.
+    except (EngineError, NotExercised) as error:  # Inside a case it is that case's verdict.
         print(f"specparity: {one_line(str(error))}", file=sys.stderr)
         return Status.UNDECIDED
     except KeyboardInterrupt:

@@ -15,8 +15,9 @@ from specparity.harness.oracle import Oracle, accepted_path
 from specparity.harness.prompts import FolderTokenizer
 
 CONVENTIONS = ("logprobs_after_penalties", "clips_last_step", "drafts_in_first_pass")
+OF_PENALTIES = frozenset({"repetition_skips_prompt", "repetition_last"})
 LOGPROBS = "test_penalized_logprobs"
-oracle = cache(lambda penalizes_prompt=True: Oracle(MODELS / "dense", penalizes_prompt=penalizes_prompt))
+oracle = cache(lambda conventions=frozenset(): Oracle(MODELS / "dense", penalty_conventions=conventions))
 
 
 class Conventional(Client):
@@ -27,7 +28,9 @@ class Conventional(Client):
     does = baseline_does = declares = frozenset()
 
     def describe(self):
-        declared = dict.fromkeys(self.declares, True)
+        declared = dict.fromkeys(self.declares - OF_PENALTIES, True) | {
+            "penalty_conventions": OF_PENALTIES & self.declares
+        }
         return EngineInfo("conventional", "0", "dense", self.features, "float32", (2,), vocab_size=256, **declared)
 
     def tokenizer(self):
@@ -38,7 +41,7 @@ class Conventional(Client):
         does, length = self.does if candidate else self.baseline_does, request.max_new_tokens
         assert not request.sampling.temperature or request.sampling.top_k == 1
         greedy = replace(request, sampling=replace(request.sampling, temperature=0.0, top_k=None))
-        model = oracle("repetition_skips_prompt" not in does)
+        model = oracle(OF_PENALTIES & does)
         following = model.generate(replace(greedy, max_new_tokens=length + 4, ignore_eos=True), None)
         tokens = following[:length]
         if not request.ignore_eos and 2 in tokens:
@@ -71,7 +74,7 @@ def judge(project, monkeypatch):
         from specparity.harness import Sampling, assert_acceptance_is_the_oracles
 
         def {LOGPROBS}(run, settings, workloads):
-            asked = dict(sampling=Sampling(repetition_penalty=0.5), logprobs=2)
+            asked = dict(sampling=Sampling(repetition_penalty=0.5, frequency_penalty=0.8), logprobs=2)
             run(settings, workloads.scenario(workloads.requests("r", workloads.prompts.repetitive[:1], 0.6, **asked)))
 
         def test_tempered_logprobs(run, settings, workloads):
@@ -94,7 +97,7 @@ def judge(project, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("convention", [*CONVENTIONS, "repetition_skips_prompt"])
+@pytest.mark.parametrize("convention", [*CONVENTIONS, *sorted(OF_PENALTIES)])
 def test_against_the_oracle_a_convention_must_be_declared(judge, convention):
     assert judge("bundled = true", does={convention}) == 1
     assert judge("bundled = true", declares={convention}) == 0

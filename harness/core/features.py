@@ -13,6 +13,8 @@ from specparity.harness.core.verdicts import Unsupported
 
 BLANK_FIRST_EMBEDDING, QUERY_BEFORE_ROOT = "blank_first_embedding", "query_before_root"
 """The values of `EngineInfo.head_conventions`."""
+REPETITION_SKIPS_PROMPT, REPETITION_LAST = "repetition_skips_prompt", "repetition_last"
+"""The values of `EngineInfo.penalty_conventions`."""
 
 
 class Feature(StrEnum):
@@ -112,8 +114,12 @@ class EngineInfo:
     """The kinds of `Upkeep` that it offers. List none unless `Connection.may_flush` is set."""
     logprobs_after_temperature: bool = False
     """Set this if the logprobs of a sampled request are taken after its temperature, and before top-k and top-p."""
-    repetition_skips_prompt: bool = False
-    """Set this if its repetition penalty counts only the output's tokens. The oracle then does the same."""
+    penalty_conventions: frozenset[str] = frozenset()
+    """Where its penalties differ from those of `Sampling`, by design. The oracle then does the same.
+
+    `repetition_skips_prompt`: the repetition penalty counts only the output's tokens.
+    `repetition_last`: it comes after the frequency and presence penalties.
+    """
 
 
 _FOR_EVENT = {Abort: Feature.ABORT, Evict: Feature.EVICT, LoadAdapter: Feature.LORA, Upkeep: Feature.UPKEEP}

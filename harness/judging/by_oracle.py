@@ -74,8 +74,8 @@ class OracleSubject:
     def oracle(self, settings: Settings) -> Oracle:
         dtype = "float64" if self.bundled or settings.dtype == "float64" else "float32"
         device = "cpu" if self._tiny else settings.device
-        skips = self.options.outside and self.driver.describe().repetition_skips_prompt
-        return self._oracle(self.folders.of_target(settings), dtype, MODELS, device, not skips)
+        conventions = self.driver.describe().penalty_conventions if self.options.outside else frozenset()
+        return self._oracle(self.folders.of_target(settings), dtype, MODELS, device, conventions)
 
     scorer = oracle
 

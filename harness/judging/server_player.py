@@ -52,7 +52,9 @@ class ServerPlayer:
         return replace(trial, settings=replace(config.settings, **own))
 
     def least(self, settings: Settings) -> Trial:
-        return Trial(settings, Scenario.together(Request("first", self.subject.prompts.short[0], 2)))
+        """A prompt of one token is an edge, at which a server that is well may still fail."""
+        prompt = max(self.subject.prompts.short, key=lambda one: len(one) > 1)
+        return Trial(settings, Scenario.together(Request("first", prompt, 2)))
 
     def answers(self, settings: Settings, or_never_did: bool = False) -> bool:
         """Whether the server is alive, or could be started again. `or_never_did` counts one whose start fails."""

@@ -54,7 +54,7 @@ class Oracle:
         dtype: str = "float64",
         adapters: Path | None = None,
         device: str = "cpu",
-        penalizes_prompt: bool = True,
+        penalty_conventions: frozenset[str] = frozenset(),
     ) -> None:
         insist(dtype in ("float64", "float32"), f"the oracle runs in float64 or float32, not in {dtype}")
         config, number = CheckpointConfig.read(target / "config.json"), getattr(torch, dtype)
@@ -65,7 +65,7 @@ class Oracle:
         )
         self.vocab_size = self.target.decoder.arch.vocab_size
         self.eos_tokens = _eos_tokens(target)
-        self._penalizes_prompt = penalizes_prompt
+        self._penalty_conventions = penalty_conventions
         self._scores: Memo[Scores] = Memo(megabytes=64)
         self._outputs: Memo[Tokens] = Memo(megabytes=8)
         self._drafters: dict[Hashable, DraftOracle] = {}
@@ -97,7 +97,7 @@ class Oracle:
         hidden = self.target.state(-1, request.prompt + tokens[:-1], adapter, routing)
         logits = self.target.decoder.logits(hidden[len(request.prompt) - 1 :][: len(tokens)])
         raw = logprobs = logits.log_softmax(1)
-        rules = Rules(request, self.vocab_size, logits, self._penalizes_prompt)
+        rules = Rules(request, self.vocab_size, logits, self._penalty_conventions)
         if parameters_set(request, SHAPING):
             for row, token in zip(logits, tokens, strict=True):
                 row.copy_(rules.apply(row))
@@ -119,7 +119,7 @@ class Oracle:
             return known
         steps = self.target.decode(request.prompt, adapter)
         logits = next(steps)
-        rules = Rules(request, self.vocab_size, logits, self._penalizes_prompt)
+        rules = Rules(request, self.vocab_size, logits, self._penalty_conventions)
         output: list[int] = []
         while True:
             token = int(rules.apply(logits).argmax())

@@ -7,10 +7,13 @@ from torch import Tensor
 
 from specparity.engine.errors import insist
 from specparity.engine.requests import Request
+from specparity.harness.core.features import REPETITION_LAST, REPETITION_SKIPS_PROMPT
 
 
 class Rules:
-    def __init__(self, request: Request, vocab_size: int, like: Tensor, penalizes_prompt: bool = True) -> None:
+    def __init__(
+        self, request: Request, vocab_size: int, like: Tensor, conventions: frozenset[str] = frozenset()
+    ) -> None:
         insist(not request.options, f"the oracle has no generation option {', '.join(dict(request.options))}")
         self._sampling = request.sampling
         self._edges = [dict(edges) for edges in request.constraint.edges] if request.constraint else []
@@ -19,15 +22,18 @@ class Rules:
         self._state = 0
         self._counts = like.new_zeros(vocab_size)
         self._in_prompt = torch.zeros_like(self._counts, dtype=torch.bool)
-        self._in_prompt[list(request.prompt)] = penalizes_prompt
+        self._in_prompt[list(request.prompt)] = REPETITION_SKIPS_PROMPT not in conventions
+        self._repetition_last = REPETITION_LAST in conventions
 
     def apply(self, logits: Tensor) -> Tensor:
         """[vocab] for the next token."""
         if (sampling := self._sampling).penalized:
             factor, present = sampling.repetition_penalty, self._counts.sign()
+            added = -sampling.frequency_penalty * self._counts - sampling.presence_penalty * present
+            logits = logits + added if self._repetition_last else logits
             shrunk = torch.where(logits > 0, logits / factor, logits * factor)
             logits = torch.where(self._in_prompt | (present > 0), shrunk, logits)
-            logits = logits - sampling.frequency_penalty * self._counts - sampling.presence_penalty * present
+            logits = logits if self._repetition_last else logits + added
         if self._edges:
             mask = torch.full_like(logits, -math.inf)
             mask[list(self._edges[self._state])] = 0

@@ -198,7 +198,7 @@ def assert_company_costs_nothing(run: JudgedRun, play_alone: Callable[[Settings,
     """Neither a batch nor a cache hit may lower a request's acceptance below that of the request alone."""
     whole = (story for story in run.stories.values() if story.output.finish_reason != "abort")
     stories = [story for story in whole if story.request.sampling.greedy and story.output.acceptance]
-    if len(run.stories) > 1:
+    if len(run.stories) > 1 and not run.played.acceptance_settings:
         stories.sort(key=lambda story: -len(story.output.tokens))
         settings = run.played.asked or run.settings
         others = {story.request.id: play_alone(settings, alone(story)) for story in stories[:MOST_ALONE]}

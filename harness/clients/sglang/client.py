@@ -15,7 +15,13 @@ from specparity.harness.clients.openai.client import comparable_text, served_tok
 from specparity.harness.clients.parameters import passed_on
 from specparity.harness.clients.queries import Answer, Query
 from specparity.harness.clients.web import Web, counter_total
-from specparity.harness.core.features import QUERY_BEFORE_ROOT, EngineInfo, Feature
+from specparity.harness.core.features import (
+    QUERY_BEFORE_ROOT,
+    REPETITION_LAST,
+    REPETITION_SKIPS_PROMPT,
+    EngineInfo,
+    Feature,
+)
 from specparity.harness.core.verdicts import EngineError, Unsupported
 from specparity.harness.prompts import FolderTokenizer
 
@@ -126,7 +132,7 @@ class SGLangClient(Client):
             device=server["device"],
             logprobs_after_penalties=True,
             logprobs_after_temperature=True,
-            repetition_skips_prompt=True,
+            penalty_conventions=frozenset({REPETITION_SKIPS_PROMPT, REPETITION_LAST}),
             head_conventions=frozenset({QUERY_BEFORE_ROOT}),
             boundaries=boundaries,
             batch_sizes=tuple(sorted(filter(None, sizes))),

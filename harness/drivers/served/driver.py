@@ -35,7 +35,7 @@ _KNOWN_ONCE_UP = (
     "device",
     "logprobs_after_penalties",
     "logprobs_after_temperature",
-    "repetition_skips_prompt",
+    "penalty_conventions",
     "clips_last_step",
     "drafts_in_first_pass",
     "head_conventions",
