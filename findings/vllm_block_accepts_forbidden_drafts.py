@@ -1,8 +1,8 @@
 """Block verification accepts a draft that the request forbids, if no token may follow that draft.
 
 Here a grammar and `allowed_token_ids` together leave only one answer, and the drafts spell the other. The row of logits
-after the first draft is all -inf, so its residual mass is NaN. `_rejection_kernel` then takes the branch for a zero
-denominator, which accepts with certainty. The control is standard rejection sampling.
+after the first draft is all -inf, so `_compute_global_logsumexp` gives NaN. `_compute_cumulative_log_p_kernel` and
+`_rejection_kernel` each turn that NaN into a probability of 1. The control is standard rejection sampling.
 
 Models: `specparity models DIR`.
 """
