@@ -77,6 +77,20 @@ class TestLlamaCpp(Served):
     def test_no_hit_is_required_of_a_prompt_that_a_hybrid_does_not_save(self, engine):
         assert surely_cached(engine.info) > 64
 
+    @pytest.mark.parametrize(("drafters", "judged"), [("none,ngram-mod", False), ("none,ngram-simple", True)])
+    def test_acceptance_is_not_judged_if_the_drafter_remembers_requests(self, monkeypatch, drafters, judged):
+        with serving(dialect="llamacpp") as server, closing(LlamaCppClient(Connection(url=server.url))) as client:
+            post = client._web.post
+
+            def naming(route, body):
+                reply = post(route, body)
+                reply.get("generation_settings", {})["speculative.types"] = drafters
+                return reply
+
+            monkeypatch.setattr(client._web, "post", naming)
+            client.describe()
+            assert (not client.acceptance_settings()) == judged
+
     def test_a_score_never_makes_a_slot_step_back_from_its_end(self, monkeypatch):
         with serving(dialect="llamacpp") as server, closing(LlamaCppClient(Connection(url=server.url))) as client:
             info, answer, cached = client.describe(), client._web.answer, []

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import PurePath
@@ -97,6 +97,7 @@ class LlamaCppClient(Client):
         self._extras: dict[str, Any] = dict(connection.args)
         self._fillers: Tokens = ()
         self._slot_count = 0
+        self._drafters: list[str] = []
         self._slots: dict[int, tuple[str | None, Tokens]] = {}
         """The cache key and the tokens of the last request in each slot."""
 
@@ -181,11 +182,15 @@ class LlamaCppClient(Client):
             return score_by_continuing(self.generate, call, tokens, positions, self.depth, row)
         return list(map(row, positions))
 
+    def acceptance_settings(self) -> Mapping[str, Any]:
+        """`ngram-mod` has one table for all requests, so it drafts an answer better the second time."""
+        return {"spec_type": "ngram-mod"} if "ngram-mod" in self._drafters else {}
+
     def close(self) -> None:
         self._web.close()
 
     def _probe(self, word: int) -> Tokens:
-        """Learn whether the server takes our parser, and which tokens end generation: those that it bans on request."""
+        """Learn the drafters, whether our parser is taken, and which tokens end generation: those banned on request."""
         body = self._body(Call(Request("probe", (word,), 1, ignore_eos=True)))
         try:
             reply = self._web.post("/completion", body | _NO_PARSER)
@@ -194,7 +199,9 @@ class LlamaCppClient(Client):
             raise
         except EngineError:
             reply = self._web.post("/completion", body)
-        return tuple(entry["token"] for entry in reply["generation_settings"]["logit_bias"] if entry["bias"] is None)
+        settings = reply["generation_settings"]
+        self._drafters = str(settings.get("speculative.types", "")).split(",")
+        return tuple(entry["token"] for entry in settings["logit_bias"] if entry["bias"] is None)
 
     def _body(self, call: Call) -> dict[str, Any]:
         body = _completion(call.request) | self._extras | {"cache_prompt": False}
