@@ -21,6 +21,7 @@ from specparity.harness import (
     Submit,
     assert_acceptance_is_the_oracles,
 )
+from specparity.harness.checks.asserts.caching import surely_cached
 from specparity.harness.checks.judge import judge
 from specparity.harness.clients.client import Connection, Passes
 from specparity.harness.clients.openai.client import OpenAIClient, served_tokenizer
@@ -137,6 +138,8 @@ def test_only_a_hybrid_on_sglang_has_a_state_page(replayed):
     hybrid = ('"uses_mamba_radix_cache": false', '"uses_mamba_radix_cache": true')
     assert "state page" not in replayed("sglang").describe().boundaries
     assert replayed("sglang", hybrid).describe().boundaries["state page"] == 256
+    chunked = replayed("sglang", hybrid, ('"chunked_prefill_size": -1', '"chunked_prefill_size": 16')).describe()
+    assert surely_cached(chunked) > chunked.context == chunked.boundaries["shortest hit"]
 
 
 @pytest.mark.parametrize("engine", ENGINES)

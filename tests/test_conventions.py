@@ -39,8 +39,8 @@ class Conventional(Client):
     def generate(self, call):
         request, candidate = call.request, self.connection.role == "candidate"
         does, length = self.does if candidate else self.baseline_does, request.max_new_tokens
-        assert not request.sampling.temperature or request.sampling.top_k == 1
-        greedy = replace(request, sampling=replace(request.sampling, temperature=0.0, top_k=None))
+        assert not request.sampling.temperature or request.sampling.top_p < 0.001
+        greedy = replace(request, sampling=replace(request.sampling, temperature=0.0, top_p=1.0))
         model = oracle(OF_PENALTIES & does)
         following = model.generate(replace(greedy, max_new_tokens=length + 4, ignore_eos=True), None)
         tokens = following[:length]
@@ -61,7 +61,8 @@ class Conventional(Client):
             drafter, root = oracle().drafter("draft_model", MODELS / "draft_model"), len(request.prompt) + made - 1
             (proposal,) = drafter.trees(request.prompt + following, None, (root,), TreeShape.of(3, 1))
             known = following[made : length - 1] if "clips_last_step" in does else following[made:]
-            steps.append(len(accepted_path(proposal.tree, known)))
+            astray = "drafts_follow_sampling" in does and request.sampling.penalized
+            steps.append(3 if astray and len(known) > 3 else len(accepted_path(proposal.tree, known)))
             made += steps[-1] + 1
         return replace(output, acceptance=Acceptance(sum(steps), per_step=tuple(steps)))
 
@@ -79,7 +80,8 @@ def judge(project, monkeypatch):
 
         def test_tempered_logprobs(run, settings, workloads):
             for value in (0.6, 0.01):
-                asked, prompts = dict(sampling=Sampling(value, top_k=1), logprobs=2), workloads.prompts.repetitive[:1]
+                asked = dict(sampling=Sampling(value, top_p=0.0001), logprobs=2)
+                prompts = workloads.prompts.repetitive[:1]
                 run(settings, workloads.scenario(workloads.requests("r", prompts, 0.6, **asked)))
 
         def test_counts(run, settings, workloads):
@@ -97,7 +99,7 @@ def judge(project, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("convention", [*CONVENTIONS, *sorted(OF_PENALTIES)])
+@pytest.mark.parametrize("convention", [*CONVENTIONS, *sorted(OF_PENALTIES), "drafts_follow_sampling"])
 def test_against_the_oracle_a_convention_must_be_declared(judge, convention):
     assert judge("bundled = true", does={convention}) == 1
     assert judge("bundled = true", declares={convention}) == 0

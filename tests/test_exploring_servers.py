@@ -9,6 +9,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -17,17 +18,19 @@ from specparity.engine.scenario import Scenario
 from specparity.engine.settings import Settings
 from specparity.harness import Chat, Message, Query
 from specparity.harness.clients.calls import Call, Stalled
+from specparity.harness.commands.explore import session
 from specparity.harness.commands.explore.servers import reproduction
 from specparity.harness.commands.explore.servers.known import Known
 from specparity.harness.commands.explore.servers.starts import Starts
 from specparity.harness.commands.explore.settings import SeededRandom
 from specparity.harness.commands.models import write_ready
 from specparity.harness.core.options import Options
-from specparity.harness.core.verdicts import EngineError, Failure, Finding, Phase
+from specparity.harness.core.verdicts import EngineError, Failure, Finding, NotExercised, Phase
 from specparity.harness.drivers.served.config import load_config
 from specparity.harness.drivers.served.pool import MAX_RESTARTS, ServerPool
 from specparity.harness.judging import server_narrowing
 from specparity.harness.judging.server_narrowing import ServerNarrowing, plainest
+from specparity.harness.judging.server_player import ServerPlayer
 from specparity.harness.judging.trial import Trial, load_trial, save_trial
 
 SERVER = (sys.executable, str(Path(__file__).with_name("wrong_server.py")), "{port}")
@@ -143,6 +146,17 @@ def test_a_bug_of_draft_models_is_known_for_the_target_as_its_own_drafter():
 def test_a_baseline_that_crashes_before_the_first_scenario_is_named(on):
     result = on("no", "explore", baseline="dies:1")
     assert result.status == 3 and "specparity: baseline: " in result.err
+
+
+def test_a_baseline_that_is_too_noisy_is_named(on, monkeypatch):
+    monkeypatch.setattr(session, "open_subject", Mock(side_effect=NotExercised("it is too noisy")))
+    result = on("no", "explore")
+    assert (result.status, result.err) == (3, "specparity: it is too noisy\n")
+
+
+def test_a_server_is_not_first_asked_with_a_prompt_of_one_token():
+    player = SimpleNamespace(subject=SimpleNamespace(prompts=SimpleNamespace(short=((0,), (5, 6), (7, 8, 9)))))
+    assert ServerPlayer.least(player, Settings()).scenario.requests[0].prompt == (5, 6)
 
 
 def test_a_baseline_may_crash_again_and_again(tmp_path):

@@ -239,6 +239,13 @@ def test_acceptance_is_judged_without_an_oracle(project, monkeypatch, accepts, s
     assert words in project.run("--config=pair.toml").out
 
 
+def test_a_setting_that_changes_acceptance_may_lower_it_in_a_batch(project, monkeypatch):
+    monkeypatch.setattr(Counting, "acceptance_settings", lambda _: {"adaptive": True})
+    test_acceptance_is_judged_without_an_oracle(
+        project, monkeypatch, lambda _, shared: 0.75 - shared / 2, "", "1 passed"
+    )
+
+
 @pytest.mark.parametrize(("tokens", "blunt"), [(4, True), (60, False)])
 def test_too_few_drafts_to_compare_are_named_and_mend_no_waiver(project, tokens, blunt):
     (project.root / "pair.toml").write_text(f'engine = "{__name__}:Counting"\n[baseline]\nargs = {{ plain = 1 }}')

@@ -1,9 +1,12 @@
 """A request to transformers must not depend on those before it: its reproduction starts from fresh models."""
 
+from types import SimpleNamespace
+
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config
 
 from specparity.harness import Request, Unsupported
+from specparity.harness.clients.transformers.client import TransformersClient
 from specparity.harness.clients.transformers.keywords import keywords_of
 from specparity.harness.clients.transformers.worker import LoadedModel
 from specparity.harness.core.checkpoints import MODELS
@@ -56,3 +59,11 @@ def test_a_length_penalty_is_not_aimed_at_the_token_that_cannot_come():
     request = Request("r", (5,), 4, ignore_eos=True, options=(("exponential_decay_length_penalty", "[4, 2.0]"),))
     with pytest.raises(Unsupported, match="needs a token that stops"):
         keywords_of(request, (2,), 256)
+
+
+def test_a_stop_string_that_begins_in_the_prompt_is_not_judged():
+    client, prompt = SimpleNamespace(decode=lambda tokens: bytes(tokens).decode()), tuple(b"a,u b,")
+    request = Request("r", prompt, 2, stop_strings=(",u",))
+    assert TransformersClient._finish_reason(client, request, tuple(b"xy"), []) == "length"
+    with pytest.raises(Unsupported, match="begins in the prompt"):
+        TransformersClient._finish_reason(client, request, tuple(b"u"), [])

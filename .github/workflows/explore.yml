@@ -46,13 +46,13 @@ jobs:
         shell: bash
         run: |
           specparity models tiny
-          mkdir -p findings
+          mkdir -p found
           specparity explore --config="tiny/$ENGINE.toml" --minutes=40 --seed="$GITHUB_RUN_NUMBER" --keep-going \
-            --known=last --out=findings | tee findings/explore.log
-      - if: always() && hashFiles('findings/explore.log') != ''
-        run: sed 's/^/    /' findings/explore.log >>"$GITHUB_STEP_SUMMARY"
+            --known=last --out=found | tee found/explore.log
+      - if: always() && hashFiles('found/explore.log') != ''
+        run: sed 's/^/    /' found/explore.log >>"$GITHUB_STEP_SUMMARY"
       - if: always()
         uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
         with:
           name: findings-${{ matrix.engine }}
-          path: findings
+          path: found

@@ -34,15 +34,6 @@ def difference(expected: Array, actual: Array, limit: float) -> tuple[int, dict[
     return row, {"expected": f"{wanted} ± {limit:.2g}", "actual": found, "margin": float(errors[row, column])}
 
 
-def tempered(rows: Array, temperature: float) -> Array:
-    """Logprobs after a temperature. A row of only the best tokens cannot be normalized, and becomes NaN."""
-    if temperature == 1:
-        return rows
-    whole = np.isclose(np.exp(rows).sum(1, keepdims=True), 1, atol=1e-6, rtol=0)
-    scaled = np.where(whole, rows, 0) / temperature
-    return np.where(whole, scaled - np.logaddexp.reduce(scaled, axis=1, keepdims=True), np.nan)
-
-
 def token_ranks(scores: Scores, tokens: Tokens) -> Array:
     """Each token's place among the scorer's likeliest, or -1 if it is not listed."""
     matches = scores.ids == np.array(tokens)[:, None]

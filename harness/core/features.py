@@ -114,6 +114,8 @@ class EngineInfo:
     """The kinds of `Upkeep` that it offers. List none unless `Connection.may_flush` is set."""
     logprobs_after_temperature: bool = False
     """Set this if the logprobs of a sampled request are taken after its temperature, and before top-k and top-p."""
+    drafts_follow_sampling: bool = False
+    """Set this if a request's temperature and penalties shape its drafts too. Its counts are then not judged."""
     penalty_conventions: frozenset[str] = frozenset()
     """Where its penalties differ from those of `Sampling`, by design. The oracle then does the same.
 

@@ -54,7 +54,8 @@ def _compared(run: JudgedRun, past_the_end: bool) -> Compared:
     compared, uncounted = [], _UNCOUNTED_AFTER_A_PREEMPTION * _preemptions(run) + run.info.clips_last_step
     for story in run.stories.values():
         request, output = story.request, story.output
-        if output.acceptance is None or output.finish_reason == "abort":
+        shaped = run.info.drafts_follow_sampling and not story.plain_greedy
+        if output.acceptance is None or output.finish_reason == "abort" or shaped:
             continue
         lookahead = _lookahead(run, story) if past_the_end and story.plain_greedy else ()
         # Where the first pass drafts, the prompt's last token is the first root.

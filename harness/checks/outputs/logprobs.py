@@ -11,7 +11,7 @@ import numpy as np
 from specparity.engine.requests import Request
 from specparity.engine.scenario import Abort
 from specparity.harness.checks.judged_run import JudgedRun, RequestStory
-from specparity.harness.checks.numbers import at_ranks, difference, tempered, token_ranks
+from specparity.harness.checks.numbers import at_ranks, difference, token_ranks
 from specparity.harness.core.evidence import Evidence
 from specparity.harness.core.protocol import Scores
 from specparity.harness.core.verdicts import Finding, Phase
@@ -39,9 +39,16 @@ def _phase(index: int) -> Phase:
 def _returned(run: JudgedRun, story: RequestStory) -> Scores:
     """The story's scores, whose `raw` holds the logprobs that this engine's convention calls for."""
     scores = run.scores(story)
-    after = run.info.logprobs_after_penalties and story.request.sampling.penalized
-    rows = scores.returned if scores.returned is not None else scores.logprobs if after else scores.raw
-    return replace(scores, raw=tempered(rows, _temperature(run, story)))
+    if scores.returned is not None:
+        return replace(scores, raw=scores.returned)
+    sampling = story.request.sampling
+    rows = scores.logprobs if run.info.logprobs_after_penalties and sampling.penalized else scores.raw
+    if (temperature := _temperature(run, story)) != 1:
+        # Only a whole row can be normalized again. And an engine may take a top-k of 1 for greedy, or not.
+        known = rows.shape[1] == run.info.vocab_size and sampling.top_k != 1
+        rows = rows / temperature
+        rows = rows - np.logaddexp.reduce(rows, axis=1, keepdims=True) if known else np.full_like(rows, np.nan)
+    return replace(scores, raw=rows)
 
 
 def _temperature(run: JudgedRun, story: RequestStory) -> float:

@@ -69,6 +69,7 @@ class MlxClient(Client):
             device=facts["device"],
             logprobs_after_penalties=True,
             clips_last_step=True,
+            drafts_follow_sampling=True,
             drafts_in_first_pass=True,
             boundaries=model_boundaries(folder)
             | stated_boundaries(chunk=settings["prefill_step_size"], quantized_cache=quantized_from),

@@ -14,7 +14,7 @@ from specparity.harness.clients.child import Child, rows_of
 from specparity.harness.clients.client import Client, Connection
 from specparity.harness.clients.transformers.keywords import command, keywords_of, options_for
 from specparity.harness.core.features import EngineInfo, Feature
-from specparity.harness.core.verdicts import EngineError
+from specparity.harness.core.verdicts import EngineError, Unsupported
 from specparity.harness.prompts import Chat
 from specparity.harness.prompts.builtin import REPETITIVE
 
@@ -75,6 +75,7 @@ class TransformersClient(Client):
             facts["context"],
             self.connection.device,
             clips_last_step=True,
+            drafts_follow_sampling=True,
             boundaries=model_boundaries(Path(facts["folder"])),
             parameters=tuple(name for name in known if not name.startswith("_")),
         )
@@ -150,9 +151,13 @@ class TransformersClient(Client):
 
     def _finish_reason(self, request: Request, tokens: Tokens, stops: list[int]) -> FinishReason:
         """The finish reason, from the tokens, since `generate` gives none."""
+        text, whole = self.decode(tokens), self.decode(request.prompt + tokens)
+        for stop in request.stop_strings:
+            if stop not in text and stop in whole[max(len(whole) - len(text) - len(stop) + 1, 0) :]:
+                raise Unsupported("transformers also stops at a stop string that begins in the prompt")
         if len(tokens) < request.max_new_tokens or tokens[-1] in stops:
             return "stop"
-        return "stop" if any(stop in self.decode(tokens) for stop in request.stop_strings) else "length"
+        return "stop" if any(stop in text for stop in request.stop_strings) else "length"
 
 
 def _head(args: Mapping[str, Any]) -> str | None:

@@ -36,6 +36,7 @@ _KNOWN_ONCE_UP = (
     "logprobs_after_penalties",
     "logprobs_after_temperature",
     "penalty_conventions",
+    "drafts_follow_sampling",
     "clips_last_step",
     "drafts_in_first_pass",
     "head_conventions",
