@@ -114,7 +114,7 @@ def test_acceptance_that_decays_is_found(on):
 
 def test_the_reproduction_runs_without_specparity(on, project):
     on("prompt:60", "explore")
-    ((path, _),) = found(project)
+    ((path, trial),) = found(project)
     folder, answers = path.with_suffix(""), []
     for script in ("serve.sh", "baseline.sh"):
         with socket.create_server(("127.0.0.1", 0)) as free:
@@ -126,7 +126,7 @@ def test_the_reproduction_runs_without_specparity(on, project):
             server.terminate()
         answers.append(json.loads(printed.partition(": ")[2]))
     assert len({str(answer.get("tokens") or answer["choices"]) for answer in answers}) == 2
-    assert (folder / "README.md").read_text().startswith("# accept: ")
+    assert "a greedy token" in trial.cause and (folder / "README.md").read_text().startswith(f"# {trial.cause}\n")
 
 
 def test_a_waived_bug_neither_stops_it_nor_hides_another(on, project):
