@@ -23,22 +23,25 @@ _TYPES = {
 
 
 def write_model(folder: Path, path: Path, precision: str, edit: Edit | None = None) -> None:
-    config = _json(folder / "config.json")
+    config = read_json(folder / "config.json")
     file_type, matrix_type = _TYPES[precision]
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_file_type(file_type)
-    _add_shape(writer, config)
+    add_shape(writer, config)
+    writer.add_rope_dimension_count(config["hidden_size"] // config["num_attention_heads"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_vocab_size(config["vocab_size"])
     _add_vocabulary(writer, folder, config)
     for name, weights in _tensors(folder, config):
         weights = weights if edit is None else edit(name, weights)
         kind = matrix_type if weights.ndim == 2 else gguf.GGMLQuantizationType.F32
         writer.add_tensor(name, gguf.quantize(weights, kind), raw_dtype=kind)
-    _finish(writer)
+    finish(writer)
 
 
 def write_lora(folder: Path, path: Path, seed: int, rank: int = 8, size: float = 0.06) -> None:
     """A random adapter on each layer's value and down projections, strong enough to change most outputs."""
-    config = _json(folder / "config.json")
+    config = read_json(folder / "config.json")
     width, inner = config["hidden_size"], config["intermediate_size"]
     values = width // config["num_attention_heads"] * config["num_key_value_heads"]
     random = np.random.default_rng(seed)
@@ -51,7 +54,7 @@ def write_lora(folder: Path, path: Path, seed: int, rank: int = 8, size: float =
             for part, shape in (("a", (rank, columns)), ("b", (rows, rank))):
                 weights = random.normal(0, size, shape).astype(np.float32)
                 writer.add_tensor(f"blk.{layer}.{name}.weight.lora_{part}", weights)
-    _finish(writer)
+    finish(writer)
 
 
 def _tensors(folder: Path, config: dict[str, Any]) -> Iterator[tuple[str, Weights]]:
@@ -62,26 +65,27 @@ def _tensors(folder: Path, config: dict[str, Any]) -> Iterator[tuple[str, Weight
     for source, tensor in load_file(folder / "model.safetensors").items():
         weights = tensor.float().numpy()
         if count := heads.get(source.split("self_attn.")[-1]):
-            # llama.cpp rotates neighbouring channels, and transformers the two halves of a head.
-            weights = weights.reshape(count, 2, -1, weights.shape[1]).swapaxes(1, 2).reshape(weights.shape)
+            weights = interleaved(weights, count)
         yield str(names.get_name(source, try_suffixes=(".weight",))), weights
 
 
-def _add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
-    writer.add_block_count(config["num_hidden_layers"])
+def interleaved(weights: Weights, heads: int) -> Weights:
+    """llama.cpp rotates neighbouring channels, and transformers the two halves of a head."""
+    return weights.reshape(heads, 2, -1, weights.shape[1]).swapaxes(1, 2).reshape(weights.shape)
+
+
+def add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+    writer.add_block_count(config["num_hidden_layers"] + config.get("mtp_num_hidden_layers", 0))
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_head_count(config["num_attention_heads"])
     writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_rope_dimension_count(config["hidden_size"] // config["num_attention_heads"])
-    writer.add_rope_freq_base(config["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_vocab_size(config["vocab_size"])
 
 
 def _add_vocabulary(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> None:
-    tokenizer = _json(folder / "tokenizer.json")
+    tokenizer = read_json(folder / "tokenizer.json")
     ids, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
     special = {token["id"] for token in tokenizer["added_tokens"] if token["special"]}
     writer.add_tokenizer_model("gpt2")
@@ -92,16 +96,16 @@ def _add_vocabulary(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(False)
-    if template := _json(folder / "tokenizer_config.json").get("chat_template"):
+    if template := read_json(folder / "tokenizer_config.json").get("chat_template"):
         writer.add_chat_template(template)
 
 
-def _finish(writer: gguf.GGUFWriter) -> None:
+def finish(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def _json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     return dict(json.loads(path.read_bytes()))

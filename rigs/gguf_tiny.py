@@ -4,7 +4,6 @@ They are `llama.gguf`, `qwen3_5.gguf` with its MTP head, `gemma4.gguf`, and `lla
 with the 128 bytes that are not ASCII. All share their first 256 tokens, so each can draft for the others.
 """
 
-import json
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,7 +13,7 @@ import gguf
 import numpy as np
 from safetensors.torch import load_file
 
-from rigs.gguf_files import Weights
+from rigs.gguf_files import Weights, add_shape, finish, interleaved, read_json
 from specparity.harness.commands.models import write_ready
 
 Config = dict[str, Any]
@@ -23,10 +22,12 @@ _MTP = {"fc": "eh_proj", "pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden":
 
 
 def write(folder: Path, path: Path, with_bytes: bool = False) -> None:
-    config = json.loads((folder / "config.json").read_bytes())
+    config = read_json(folder / "config.json")
     architecture, adapt = _FAMILIES[config["model_type"]]
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
-    _add_shape(writer, config)
+    add_shape(writer, config)
+    writer.add_key_length(config["head_dim"])
+    writer.add_value_length(config["head_dim"])
     _add_vocabulary(writer, folder, with_bytes)
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"] + 1)
     tensors = {name: tensor.float().numpy() for name, tensor in load_file(folder / "model.safetensors").items()}
@@ -35,28 +36,13 @@ def write(folder: Path, path: Path, with_bytes: bool = False) -> None:
         if with_bytes and name in ("token_embd.weight", "output.weight"):
             weights = np.pad(weights, ((0, 128), (0, 0)))
         writer.add_tensor(name, weights)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
-def _add_shape(writer: gguf.GGUFWriter, config: Config) -> None:
-    writer.add_block_count(config["num_hidden_layers"] + config.get("mtp_num_hidden_layers", 0))
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_key_length(config["head_dim"])
-    writer.add_value_length(config["head_dim"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    finish(writer)
 
 
 def _add_vocabulary(writer: gguf.GGUFWriter, folder: Path, with_bytes: bool) -> None:
     """The same tokens as a byte-level BPE, which writes a byte that does not print as a character from 256 up."""
     hidden = [*range(33), *range(127, 161), 173]
-    pieces = [piece.encode() for piece, _ in json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]]
+    pieces = [piece.encode() for piece, _ in read_json(folder / "tokenizer.json")["model"]["vocab"]]
     pieces += [bytes([byte]) for byte in range(128, 256) if with_bytes]
     tokens = ["".join(chr(256 + hidden.index(byte) if byte in hidden else byte) for byte in piece) for piece in pieces]
     halves = [(token[:cut], token[cut:]) for token in tokens for cut in range(1, len(token))]
@@ -68,15 +54,14 @@ def _add_vocabulary(writer: gguf.GGUFWriter, folder: Path, with_bytes: bool) -> 
     writer.add_bos_token_id(1)
     writer.add_eos_token_id(2)
     writer.add_add_bos_token(False)
-    writer.add_chat_template(json.loads((folder / "tokenizer_config.json").read_bytes())["chat_template"])
+    writer.add_chat_template(read_json(folder / "tokenizer_config.json")["chat_template"])
 
 
 def _llama(writer: gguf.GGUFWriter, config: Config, tensors: Tensors) -> Tensors:
     writer.add_rope_freq_base(config["rope_theta"])
     for name, weights in tensors.items():
-        if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbouring channels
-            halves = weights.reshape(-1, 2, config["head_dim"] // 2, weights.shape[1])
-            tensors[name] = halves.swapaxes(1, 2).reshape(weights.shape)
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            tensors[name] = interleaved(weights, len(weights) // config["head_dim"])
     return tensors
 
 

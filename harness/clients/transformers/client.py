@@ -151,7 +151,7 @@ class TransformersClient(Client):
 
     def _finish_reason(self, request: Request, tokens: Tokens, stops: list[int]) -> FinishReason:
         """The finish reason, from the tokens, since `generate` gives none."""
-        text, whole = self.decode(tokens), self.decode(request.prompt + tokens)
+        text, whole = (self.decode(tokens), self.decode(request.prompt + tokens)) if request.stop_strings else ("", "")
         for stop in request.stop_strings:
             if stop not in text and stop in whole[max(len(whole) - len(text) - len(stop) + 1, 0) :]:
                 raise Unsupported("transformers also stops at a stop string that begins in the prompt")

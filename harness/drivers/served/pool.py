@@ -118,15 +118,19 @@ class ServerPool:
 
     def last_exceptions(self) -> list[str]:
         """The last exception in the log of each server of ours that has died."""
-        return [line for slot in (*self._slots, self._baseline) if slot for line in slot.last_exception()]
+        return [line for endpoint in self._endpoints for line in endpoint.last_exception()]
 
     def forgive(self) -> None:
         """Forgets earlier crashes and hangs, for a caller that provokes them on purpose."""
-        for endpoint in filter(None, (*self._slots, self._baseline)):
+        for endpoint in self._endpoints:
             endpoint.stalls = endpoint.restarts = 0
 
     def close(self) -> None:
-        self._stop([*self._slots, *filter(None, [self._baseline])])
+        self._stop(self._endpoints)
+
+    @property
+    def _endpoints(self) -> list[Endpoint]:
+        return [*self._slots, self._baseline] if self._baseline else self._slots
 
     def _stop(self, endpoints: Collection[Endpoint]) -> None:
         for endpoint in endpoints:
