@@ -250,3 +250,19 @@ def test_a_replay_file_keeps_its_queries(project):
 def test_bad_flags_name_their_cause(project, flags, cause):
     result = project.cli("explore", *flags)
     assert result.status == 2 and cause in result.err
+
+
+@pytest.mark.parametrize(("length", "left"), [(1, 1), (9, 2)])
+def test_a_prompt_of_one_token_is_kept_only_by_a_bug_that_needs_it(length, left):
+    def play(trial):
+        if len(trial.scenario.requests[0].prompt) == 1 or length > 1:
+            raise Failure(Finding(Phase.ACCEPT, "wrong"))
+
+    trial = Trial(Settings(), Scenario.together(Request("a", tuple(range(3, 3 + length)), 4)))
+    with pytest.raises(Failure) as caught:
+        play(trial)
+    narrowed = ServerNarrowing(play, {}).narrow(trial, caught.value, 60)
+    assert len(narrowed.trial.scenario.requests[0].prompt) == left
+    assert ("a prompt of one token" in narrowed.needs) == (length == 1)
+    if length == 1:
+        play(Known.found(narrowed, "").avoided(trial))

@@ -32,7 +32,7 @@ _AXES = tuple(field.name for field in fields(Settings) if field.name not in (*_T
 _WITHOUT: Mapping[str, Callable[[Request], Request]] = {
     one.words: partial(without, names=[name for name, other in PARAMETERS.items() if other.words == one.words])
     for one in PARAMETERS.values()
-}
+} | {"a prompt of one token": lambda one: replace(one, prompt=one.prompt * 2) if len(one.prompt) == 1 else one}
 _EVENTS = {
     "an adapter": (LoadAdapter, UnloadAdapter),
     "an abort": (Abort,),
@@ -152,7 +152,8 @@ def _shorter_output(request: Request, share: float) -> Request:
 
 
 def _shorter_prompt(request: Request, share: float) -> Request:
-    return replace(request, prompt=request.prompt[: max(1, int(len(request.prompt) * share))])
+    """Two tokens stay: a prompt of one is an edge with bugs of its own, and narrowing must not slip into those."""
+    return replace(request, prompt=request.prompt[: max(2, int(len(request.prompt) * share))])
 
 
 def requests_shortened(trial: Trial) -> Iterator[Simplification]:

@@ -100,7 +100,7 @@ class Hunter:
                     live.pop(settings, None)
                 on_scenario(self.tally)
                 self._stop_if_done()
-                if self._alike.total() > findings and self._starts.values:
+                if self._alike.total() > findings and self._starts.values and self.limits.shrink_seconds:
                     return
             if not self._starts.values:
                 if not live:

@@ -23,6 +23,8 @@ _TRIES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("graphs", "overlap", "prefix_cache", "lora_specialization"), (True, True, True, False)),
 }
 """Several ranks are left out, since they need several devices."""
+_OF_FAMILIES = {"chunk_size": (None, 16, 64, 128)}
+"""A recurrent state is saved every 64 tokens, and under smaller chunks some engines save none."""
 _BY_NAME = ("drafter", "backend")
 _CANDIDATES, _DRAWS = 4, 200
 
@@ -35,7 +37,8 @@ class Starts:
         self._choose, self._spoilt = choose, spoilt
         flags = self._command.flags if self._command else {}
         named = {name: tuple(one for one in flags.get(name, ()) if one not in ("other", "none")) for name in _BY_NAME}
-        self.values = {name: values for name, values in (_TRIES | named).items() if values and name in config.axes}
+        tries = _TRIES | (_OF_FAMILIES if config.family else {}) | named
+        self.values = {name: values for name, values in tries.items() if values and name in config.axes}
         self._seen: set[object] = set()
 
     def draw(self, count: int) -> list[Settings]:
