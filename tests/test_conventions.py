@@ -105,6 +105,37 @@ def test_against_the_oracle_a_convention_must_be_declared(judge, convention):
     assert judge("bundled = true", declares={convention}) == 0
 
 
+class TopPFirst(Conventional):
+    """Its sample is the last token that top-k leaves of the whole vocabulary's nucleus."""
+
+    features = frozenset({Feature.ACCEPTANCE, Feature.SAMPLING})
+
+    def generate(self, call):
+        sampling = call.request.sampling
+        scores = oracle().score(call.request, (0,), None)
+        shares = torch.tensor(scores.logprobs[0] / sampling.temperature).softmax(0)
+        kept = min(sampling.top_k, 1 + int((shares.cumsum(0) < sampling.top_p).sum()))
+        return Output((int(scores.ids[0, kept - 1]),), "length", acceptance=Acceptance(0))
+
+
+def test_top_p_before_top_k_must_be_declared(project, monkeypatch):
+    project.suite(
+        "own",
+        """
+        from specparity.harness import Sampling
+
+        def test_both_cuts(run, settings, workloads):
+            asked = dict(sampling=Sampling(2.0, top_k=3, top_p=0.3), max_new_tokens=1, ignore_eos=True)
+            run(settings, workloads.scenario(workloads.requests("r", workloads.some(8), **asked)))
+        """,
+    )
+    Path("engine.toml").write_text(f'engine = "{__name__}:TopPFirst"\nbundled = true')
+    assert "a sampled token has no probability" in project.run("--config=engine.toml", "test_both_cuts").out
+    monkeypatch.setattr(TopPFirst, "declares", {"top_p_before_top_k"})
+    declared = project.run("--config=engine.toml", "test_both_cuts").out
+    assert "FAILED" not in declared and "8 tokens compared" in declared
+
+
 def test_logprobs_that_follow_the_temperature_must_be_declared(judge):
     tempered, case = {"logprobs_after_temperature"}, ("bundled = true", "test_tempered_logprobs")
     assert judge(*case, does=tempered, features=Conventional.features | {Feature.SAMPLING}) == 1

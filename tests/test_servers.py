@@ -322,3 +322,11 @@ class TestTensorRT:
 
     def test_sampling_from_all_tokens_is_not_refused(self, baseline):
         assert baseline.generate(Call(LOOP).asking(sampling=Sampling(1.0))).tokens
+
+
+def test_upkeep_that_needs_another_key_is_unsupported():
+    with serving(key="admin") as server, closing(web.Web(Connection(url=server.url))) as client:
+        with pytest.raises(Unsupported, match="HTTP 401"):
+            client.tell("/pause_generation", {})
+        with pytest.raises(EngineError, match="HTTP 401"):
+            client.post("/completion", {})

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -14,12 +14,13 @@ import numpy as np
 from specparity.engine.requests import SHAPING, Output, Request, Tokens, parameters_set
 from specparity.engine.settings import Settings
 from specparity.engine.trace import Admitted, Decoded, Prefilled, Released, Trace
-from specparity.harness.checks.numbers import first_difference
+from specparity.harness.checks.numbers import first_difference, sampling_distribution
 from specparity.harness.checks.subject import HasOracle, Subject
 from specparity.harness.core.protocol import Run, Scores
 from specparity.harness.core.verdicts import EngineError, Finding, Ledger, Phase
 
 if TYPE_CHECKING:
+    from specparity.engine.trace import Array
     from specparity.harness.oracle import DraftOracle, Oracle, Reading
 
 PROMPT_TOKENS, BEFORE, AFTER = 64, 16, 8
@@ -188,6 +189,18 @@ class JudgedRun:
         if story.request.id not in self._scores:
             self._scores[story.request.id] = self._score(story)
         return self._scores[story.request.id]
+
+    def knows_top_p(self, story: RequestStory) -> bool:
+        """Where top-p comes before top-k, its cut depends on tokens that a short list leaves out."""
+        sampling = story.request.sampling
+        both = self.info.top_p_before_top_k and sampling.top_k and sampling.top_p < 1
+        return not both or self.scores(story).ids.shape[1] == self.info.vocab_size
+
+    def shares(self, story: RequestStory, top_p: float | None = None) -> Array:
+        """The chance of each of the scores' tokens. A top-p whose cut is not known cuts nothing."""
+        scores, sampling = self.scores(story), story.request.sampling
+        sampling = replace(sampling, top_p=(top_p or sampling.top_p) if self.knows_top_p(story) else 1.0)
+        return sampling_distribution(scores.logprobs, scores.ids, sampling, self.info.top_p_before_top_k)
 
     def _score(self, story: RequestStory) -> Scores:
         request, tokens = story.request, story.output.tokens

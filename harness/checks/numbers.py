@@ -53,14 +53,15 @@ def kv_difference(expected: Array, actual: Array, limit: float) -> tuple[int, di
     return wrong[0], details | {"actual": f"{details['actual']} in {'KV'[row % 2]} of attention layer {row // 2}"}
 
 
-def sampling_distribution(logprobs: Array, ids: Array, sampling: Sampling) -> Array:
+def sampling_distribution(logprobs: Array, ids: Array, sampling: Sampling, top_p_first: bool = False) -> Array:
     """[n, k] probabilities, in the columns of `logprobs`, after temperature, top-k and top-p."""
     order = np.lexsort((ids, -logprobs), axis=-1)
     ranked = np.take_along_axis(logprobs, order, axis=-1).astype(np.float64)
     weights = np.exp((ranked - ranked[:, :1]) / (sampling.temperature or 1))
+    whole = weights.sum(axis=-1, keepdims=True)
     weights[:, 1 if sampling.greedy else sampling.top_k or ranked.shape[1] :] = 0
-    weights /= weights.sum(axis=-1, keepdims=True)
+    weights /= whole if top_p_first else weights.sum(axis=-1, keepdims=True)
     if sampling.top_p < 1:
         weights[:, 1:][weights.cumsum(axis=-1)[:, :-1] >= sampling.top_p] = 0
-        weights /= weights.sum(axis=-1, keepdims=True)
+    weights /= weights.sum(axis=-1, keepdims=True)
     return np.take_along_axis(weights, order.argsort(axis=-1), axis=-1)

@@ -20,7 +20,7 @@ from specparity.harness.clients.calls import Refused, Stalled
 from specparity.harness.clients.client import Connection
 from specparity.harness.clients.threads import take_gate
 from specparity.harness.core.keys import without_keys
-from specparity.harness.core.verdicts import EngineError
+from specparity.harness.core.verdicts import EngineError, Unsupported
 
 MAX_REPLY_BYTES = 256 << 20
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -94,8 +94,8 @@ class Web:
             return b"".join(chunks).decode(errors="replace")
 
     def tell(self, path: str, body: Mapping[str, Any] | None = None) -> str:
-        """A POST whose answer need not be JSON."""
-        with self._reply("POST", path, body) as chunks:
+        """An operator's POST, whose answer need not be JSON. A server may keep such calls for an admin key."""
+        with self._reply("POST", path, body, unauthorized=Unsupported) as chunks:
             return b"".join(chunks).decode(errors="replace")
 
     def post(self, path: str, body: Mapping[str, Any]) -> Any:
@@ -138,7 +138,9 @@ class Web:
         self._client.close()
 
     @contextmanager
-    def _reply(self, method: str, path: str, body: Mapping[str, Any] | None) -> Iterator[Iterator[bytes]]:
+    def _reply(
+        self, method: str, path: str, body: Mapping[str, Any] | None, unauthorized: type[Exception] = EngineError
+    ) -> Iterator[Iterator[bytes]]:
         timeout, again = self._connection.timeout, self._request_line(path, body)
         try:
             with closing(self._admitted(method, path, body)) as response:
@@ -146,7 +148,9 @@ class Web:
                 if not response.is_success:
                     reason = self._reason(response.status_code, b"".join(chunks))
                     kind = Refused if response.status_code in _REFUSALS else EngineError
-                    raise kind(f"{self.root}{path} answered HTTP {response.status_code}: {reason}{again}")
+                    raise (unauthorized if response.status_code in UNAUTHORIZED else kind)(
+                        f"{self.root}{path} answered HTTP {response.status_code}: {reason}{again}"
+                    )
                 yield chunks
         except httpx.TimeoutException as error:
             raise Stalled(f"{self.root}{path} gave no answer within {timeout:g} s (--timeout){again}") from error

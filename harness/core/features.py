@@ -122,6 +122,8 @@ class EngineInfo:
     `repetition_skips_prompt`: the repetition penalty counts only the output's tokens.
     `repetition_last`: it comes after the frequency and presence penalties.
     """
+    top_p_before_top_k: bool = False
+    """Set this if its top-p is a share of the whole vocabulary's probability, and not of what top-k has left."""
 
 
 _FOR_EVENT = {Abort: Feature.ABORT, Evict: Feature.EVICT, LoadAdapter: Feature.LORA, Upkeep: Feature.UPKEEP}

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from specparity.harness.checks.judged_run import JudgedRun, RequestStory
-from specparity.harness.checks.numbers import at_ranks, sampling_distribution, token_ranks
+from specparity.harness.checks.numbers import at_ranks, token_ranks
 from specparity.harness.core.tolerance import TEST_ALPHA
-from specparity.harness.core.verdicts import Failure, Finding, Phase
+from specparity.harness.core.verdicts import Failure, Finding, Phase, Unsupported
 
 if TYPE_CHECKING:
     from specparity.engine.trace import Array
@@ -26,14 +26,9 @@ def deviation_limit(samples: int) -> float:
     return math.sqrt(math.log(2 / TEST_ALPHA) / (2 * samples))
 
 
-def _shares(run: JudgedRun, story: RequestStory) -> Array:
-    scores = run.scores(story)
-    return sampling_distribution(scores.logprobs, scores.ids, story.request.sampling)
-
-
 def _quantiles(run: JudgedRun, story: RequestStory, generator: np.random.Generator) -> Array:
     """Where each token lies in its own distribution, likeliest first. For a correct engine these are uniform."""
-    shares, places = _shares(run, story), token_ranks(run.scores(story), story.output.tokens)
+    shares, places = run.shares(story), token_ranks(run.scores(story), story.output.tokens)
     quantiles: Array = at_ranks(shares.cumsum(1), places, 1.0) - generator.random(len(places)) * at_ranks(
         shares, places, 0.0
     )
@@ -47,7 +42,7 @@ def _distance_from_uniform(values: Array) -> float:
 
 def _acceptance_surprises(run: JudgedRun, story: RequestStory) -> Iterator[tuple[int, float]]:
     """For each token, its depth, and whether it was one of the drafts there minus the chance of that."""
-    ids, shares = run.scores(story).ids, _shares(run, story)
+    ids, shares = run.scores(story).ids, run.shares(story)
     for event in story.decodes:
         first = event.root + 1 - len(story.request.prompt)
         for depth, node in enumerate(event.path[: len(shares) - first]):
@@ -75,6 +70,8 @@ def _statistics(run: JudgedRun, stories: list[RequestStory]) -> Iterator[tuple[s
 def assert_follows_distribution(run: JudgedRun) -> None:
     """A statistical test that the run's sampled tokens follow the target. It takes about 1,000 tokens to be sharp."""
     stories = [story for story in run.stories.values() if not story.request.sampling.greedy and story.output.tokens]
+    if stories and not (stories := list(filter(run.knows_top_p, stories))):
+        raise Unsupported("its top-p comes before top-k, and the reference lists too few tokens to say where it cuts")
     noise = _TYPICAL_SHARE_OF_WORST * run.tolerance.logprob
     for name, samples, deviation in _statistics(run, stories):
         if deviation > (limit := deviation_limit(samples) + noise):

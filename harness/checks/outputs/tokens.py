@@ -13,7 +13,7 @@ import numpy as np
 from specparity.engine.requests import prefix_keys
 from specparity.harness.checks.judged_run import GreedyChoice, JudgedRun, RequestStory
 from specparity.harness.checks.model.drafts import drawing, is_tree
-from specparity.harness.checks.numbers import at_ranks, first, sampling_distribution, token_ranks
+from specparity.harness.checks.numbers import at_ranks, first, token_ranks
 from specparity.harness.core.evidence import Evidence
 from specparity.harness.core.protocol import Scores
 from specparity.harness.core.tolerance import TEST_ALPHA, Tolerance
@@ -127,8 +127,8 @@ def sampled_tokens_are_possible(run: JudgedRun) -> Iterator[Finding]:
         if sampling.greedy or not story.output.tokens:
             continue
         scores = run.scores(story)
-        widest = replace(sampling, top_p=min(1.0, sampling.top_p * math.exp(min(slack / sampling.temperature, 50))))
-        kept = (sampling_distribution(scores.logprobs, scores.ids, widest) > 0).sum(1)
+        widest = min(1.0, sampling.top_p * math.exp(min(slack / sampling.temperature, 50)))
+        kept = (run.shares(story, widest) > 0).sum(1)
         lowest = scores.logprobs[np.arange(len(kept)), kept - 1]
         short = regrets(scores, story) - (scores.logprobs[:, 0] - lowest)
         run.evidence[Evidence.SAMPLED] += len(short)
@@ -147,11 +147,10 @@ def samples_are_independent(run: JudgedRun) -> Iterator[Finding]:
     for stories in alike.values():
         for one, other in combinations(stories, 2):
             seed = one.request.sampling.seed
-            if seed is not None and seed == other.request.sampling.seed:
+            if (seed is not None and seed == other.request.sampling.seed) or not run.knows_top_p(one):
                 continue
-            scores = run.scores(one)
-            shares = sampling_distribution(scores.logprobs, scores.ids, one.request.sampling)
-            chance = float(at_ranks(shares, token_ranks(scores, one.output.tokens), 1.0).clip(min=1e-3).prod())
+            ranks = token_ranks(run.scores(one), one.output.tokens)
+            chance = float(at_ranks(run.shares(one), ranks, 1.0).clip(min=1e-3).prod())
             if chance * len(run.stories) ** 2 < TEST_ALPHA:
                 actual = f"the output of request {one.request.id} again, whose chance is {chance:.1g}"
                 yield other.finding_at(Phase.ACCEPT, "two requests drew the same random numbers", 0, actual=actual)

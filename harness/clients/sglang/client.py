@@ -132,6 +132,9 @@ class SGLangClient(Client):
             device=server["device"],
             logprobs_after_penalties=True,
             logprobs_after_temperature=True,
+            top_p_before_top_k=True,
+            drafts_follow_sampling=server["speculative_algorithm"] == "DSPARK"
+            or bool(server.get("speculative_use_rejection_sampling")),
             penalty_conventions=frozenset({REPETITION_SKIPS_PROMPT, REPETITION_LAST}),
             head_conventions=frozenset({QUERY_BEFORE_ROOT}),
             boundaries=boundaries,

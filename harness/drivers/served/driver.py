@@ -37,6 +37,7 @@ _KNOWN_ONCE_UP = (
     "logprobs_after_temperature",
     "penalty_conventions",
     "drafts_follow_sampling",
+    "top_p_before_top_k",
     "clips_last_step",
     "drafts_in_first_pass",
     "head_conventions",
