@@ -91,6 +91,22 @@ class TestLlamaCpp(Served):
             client.describe()
             assert (not client.acceptance_settings()) == judged
 
+    @pytest.mark.parametrize(("args", "chunk"), [({}, 0), ({"n_cache_reuse": 8}, 8)])
+    def test_no_request_takes_shifted_kv_unless_the_user_asks(self, monkeypatch, call, args, chunk):
+        with (
+            serving(dialect="llamacpp") as server,
+            closing(LlamaCppClient(Connection(url=server.url, args=args))) as client,
+        ):
+            info, answer, chunks = client.describe(), client._web.answer, set()
+
+            def noting(route, body):
+                chunks.add(body.get("n_cache_reuse"))
+                return answer(route, body)
+
+            monkeypatch.setattr(client._web, "answer", noting)
+            client.score(call, client.generate(call).tokens, [0, 1], info)
+        assert chunks == {chunk}
+
     def test_a_score_never_makes_a_slot_step_back_from_its_end(self, monkeypatch):
         with serving(dialect="llamacpp") as server, closing(LlamaCppClient(Connection(url=server.url))) as client:
             info, answer, cached = client.describe(), client._web.answer, []

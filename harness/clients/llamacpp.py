@@ -258,6 +258,7 @@ def _completion(request: Request) -> dict[str, Any]:
         "mirostat": 0,
         "dynatemp_range": 0,
         "ignore_eos": request.ignore_eos,
+        "n_cache_reuse": 0,  # --cache-reuse moves KV that was computed after other tokens, which changes the answer
     }
     if not sampling.greedy:
         body["samplers"] += ["top_k", "top_p"]
