@@ -46,6 +46,9 @@ class Span:
 
     @classmethod
     def of(cls, runtime: Runtime, widths: tuple[int, ...]) -> "Span":
+        if set(widths) == {1}:
+            starts = runtime.arange(len(widths) + 1)
+            return cls(widths, starts[:-1], runtime.zeros(len(widths)), starts)
         if len(set(widths)) == 1:  # needs no upload, so a graph can hold it
             width, rows = widths[0], runtime.arange(sum(widths))
             return cls(widths, rows // width, rows % width, runtime.arange(len(widths) + 1) * width)

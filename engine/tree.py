@@ -72,6 +72,8 @@ class Accepted(NamedTuple):
 
 def accept(tree: Tree, choices: Tensor) -> Accepted:
     """Walks down while a child equals the target's choice [B, N] at its parent."""
+    if tree.ancestors.shape[-1] == 1:  # Without a drafter, the walk's many small kernels would slow every step.
+        return Accepted(tree.parents, tree.parents[:, 0])
     agrees = tree.drafts & (tree.tokens == choices.gather(1, tree.parents))
     below_root = tree.ancestors[..., 1:]
     reached = (take(agrees, below_root.clamp(min=0)) | (below_root < 0)).all(-1)
@@ -82,7 +84,7 @@ def accept(tree: Tree, choices: Tensor) -> Accepted:
 
 def compact(per_node: Tensor, accepted: Accepted) -> Tensor:
     """[B, N, ...] to [B, S + 1, ...], with the accepted nodes at the front."""
-    return take(per_node, accepted.path)
+    return per_node if accepted.path.shape[1] == 1 else take(per_node, accepted.path)
 
 
 def bonus_tokens(choices: Tensor, accepted: Accepted) -> Tensor:
@@ -92,5 +94,7 @@ def bonus_tokens(choices: Tensor, accepted: Accepted) -> Tensor:
 
 def committed_tokens(tree: Tree, choices: Tensor, accepted: Accepted) -> Tensor:
     """[B, S + 1]: the accepted drafts, the bonus token, then leftovers."""
+    if accepted.path.shape[1] == 1:
+        return choices
     drafts = compact(tree.tokens, accepted).roll(-1, 1)
     return drafts.scatter(1, accepted.accept_length[:, None], bonus_tokens(choices, accepted)[:, None])

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -71,9 +72,16 @@ class Group:
             raise PeerLost(str(error)) from None
 
     def _gather(self, x: Tensor) -> list[Tensor]:
-        parts = [torch.empty_like(x) for _ in self.members]
-        self._issue(dist.all_gather, parts, x)
+        parts = [x if member == self.world.rank else torch.empty_like(x) for member in self.members]
+        self._issue(dist.all_gather if x.is_cuda else self._exchange, parts, x)
         return parts
+
+    def _exchange(self, parts: list[Tensor], x: Tensor, group: Any) -> None:
+        """An all-gather by sends, which gloo makes at once. It hands a collective to a thread, at thrice the cost."""
+        others = [index for index, part in enumerate(parts) if part is not x]
+        receipts = [group.recv([parts[index]], index, 0) for index in others]
+        for transfer in (*[group.send([x], index, 0) for index in others], *receipts):
+            transfer.wait()
 
     def _travelling(self, x: Tensor) -> Tensor:
         dtype = torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else x.dtype

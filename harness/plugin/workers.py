@@ -1,8 +1,10 @@
 """What concerns xdist's workers: their plan, their share of the machine, and stopping them."""
 
+import gc
 import os
 import re
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 import pytest
@@ -54,3 +56,6 @@ def share_the_machine(config: pytest.Config) -> None:
     if config.stash[OPTIONS].device == "cuda" and len(gpus := hardware.gpus()) > 1:
         number = re.sub(r"\D", "", os.environ["PYTEST_XDIST_WORKER"])
         os.environ["CUDA_VISIBLE_DEVICES"] = gpus[int(number or 0) % len(gpus)]
+    if planned_ids(config):  # Every full collection would walk all of torch's objects again.
+        import_module("torch")
+        gc.freeze()
