@@ -44,7 +44,8 @@ def copy_package(source: Path, scratch: str, *ignored: str) -> Path:
 class Runner:
     """One `mutant_runs` process, which imports torch once for all its tasks."""
 
-    def __init__(self, clean: Path) -> None:
+    def __init__(self, clean: Path, observe: str) -> None:
+        self.observe = observe
         environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}
         command = [sys.executable, "-P", str(Path(__file__).with_name("mutant_runs.py"))]
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
@@ -52,7 +53,7 @@ class Runner:
 
     def ask(self, tree: Path, **task: Any) -> dict[str, Any]:
         assert self.process.stdout
-        print(json.dumps({"tree": str(tree), **task}), file=self.process.stdin, flush=True)
+        print(json.dumps({"tree": str(tree), "observe": self.observe, **task}), file=self.process.stdin, flush=True)
         answer: dict[str, Any] = {}
         for line in self.process.stdout:
             answer |= json.loads(line)

@@ -19,14 +19,15 @@ _MOST_MEMORY = 16 << 30
 _SLOW_IMPORTS = ("torch", "pytest", "hypothesis", "numpy", "tokenizers")
 
 
-def survey(tree: Path, selectors: list[str]) -> dict[str, Any]:
+def survey(tree: Path, selectors: list[str], observe: str) -> dict[str, Any]:
     """Runs the clean engine, and notes each case's time and the cases that reach each line."""
     from specparity.harness.core.options import Options
+    from specparity.harness.core.verdicts import Verdict
     from specparity.harness.plugin.runner import Job, collect, execute
     from specparity.harness.reports.records import RED
     from specparity.harness.selection.selectors import Catalogue
 
-    ids, broken = collect(Options())
+    ids, broken = collect(Options(observe=observe))
     selection = Catalogue(ids).select(selectors or ["*"])
     if problems := (*selection.problems, *(f"{case.id} cannot be collected" for case in broken)):
         return {"problem": problems[0]}
@@ -38,7 +39,7 @@ def survey(tree: Path, selectors: list[str]) -> dict[str, Any]:
 
     with tracer.collect():
         begin_next_case()
-        report = execute(Job(Options(), selection.ids), begin_next_case)
+        report = execute(Job(Options(observe=observe), selection.ids), begin_next_case)
     if red := [case.id for case in report.cases if case.verdict in RED] or report.problems or report.not_run:
         return {"problem": f"the clean engine does not pass: {red[0]}"}
     data = tracer.get_data()
@@ -49,10 +50,11 @@ def survey(tree: Path, selectors: list[str]) -> dict[str, Any]:
     }
     if not reach:
         return {"problem": "the cases did not run the copy of the engine"}
-    return {"seconds": {case.id: case.seconds for case in report.cases}, "reach": reach}
+    judged = (case for case in report.cases if case.verdict != Verdict.UNSUPPORTED)
+    return {"seconds": {case.id: case.seconds for case in judged}, "reach": reach}
 
 
-def first_red(ids: list[str], patience: float, tell: Callable[..., None]) -> dict[str, Any]:
+def first_red(ids: list[str], patience: float, observe: str, tell: Callable[..., None]) -> dict[str, Any]:
     """The process ends itself when a case takes longer than `patience`."""
     faulthandler.dump_traceback_later(patience, exit=True)
     resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
@@ -67,7 +69,7 @@ def first_red(ids: list[str], patience: float, tell: Callable[..., None]) -> dic
         green.extend([case.id] * (case.verdict not in RED))
         tell(green=len(green))
 
-    report = execute(Job(Options(), tuple(ids), stop_at_first=True), on_case)
+    report = execute(Job(Options(observe=observe), tuple(ids), stop_at_first=True), on_case)
     reds = [str(case.verdict) for case in report.cases if case.verdict in RED] + ["refused"] * len(report.problems)
     if not reds and not report.complete:
         raise KeyboardInterrupt  # A run that was cut short says nothing of its mutant.
@@ -78,7 +80,9 @@ def perform(task: dict[str, Any], tell: Callable[..., None]) -> dict[str, Any]:
     tree = Path(task["tree"])
     os.environ["PYTHONPATH"] = str(tree.parent)  # for the ranks' processes
     sys.path.insert(0, str(tree.parent))
-    return first_red(task["ids"], task["patience"], tell) if "ids" in task else survey(tree, task["selectors"])
+    if "ids" in task:
+        return first_red(task["ids"], task["patience"], task["observe"], tell)
+    return survey(tree, task["selectors"], task["observe"])
 
 
 def main() -> None:

@@ -17,6 +17,7 @@ from typing import Any
 
 from specparity.engine.errors import InputError, insist
 from specparity.harness.core.hardware import default_workers
+from specparity.harness.core.options import LEVELS
 from specparity.harness.core.verdicts import Status
 from tools.mutant_hunt import Kill, Runner, case_order, copy_package, hunt
 from tools.mutations import Mutant, apart, sample
@@ -93,10 +94,10 @@ class Scoring:
 
 
 def score(args: argparse.Namespace, clean: Path) -> None:
-    notes, mutants = Notes.of(args.state, clean, args.cases), sample(clean, args.sample, args.seed)
+    notes, mutants = Notes.of(args.state, clean, [*args.cases, args.observe]), sample(clean, args.sample, args.seed)
     compileall.compile_dir(clean, quiet=1)
     with ExitStack() as stack:
-        runners = [stack.enter_context(closing(Runner(clean))) for _ in range(args.workers)]
+        runners = [stack.enter_context(closing(Runner(clean, args.observe))) for _ in range(args.workers)]
         scoring = Scoring(runners, notes, args.cases)
         survivors = scoring.survivors(mutants)
     for mutant in survivors:
@@ -111,6 +112,7 @@ def main() -> int:
     add("--sample", type=int, default=150, metavar="N", help="how many mutants (default: 150)")
     add("--seed", type=int, default=0, metavar="S", help="chooses them")
     add("--cases", action="append", default=[], metavar="SELECTOR", help="only these cases; repeats")
+    add("--observe", choices=LEVELS, default="trace", help="how much of the engine the checks see (default: trace)")
     add("--state", type=Path, default=ROOT / "reports" / "mutants", metavar="DIR", help="where finished work is kept")
     add("-n", "--workers", type=int, default=default_workers("cpu"), metavar="N", help="runs at a time")
     args = parser.parse_args()
