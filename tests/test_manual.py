@@ -62,6 +62,14 @@ def test_a_guide_quotes_the_examples_as_they_are(guide):
     assert quoted and [text for text in quoted if text not in files] == []
 
 
+def test_the_guide_shows_the_failure_that_is_printed(project):
+    shutil.copytree(ROOT / "tests" / "replays", project.root / "tests" / "replays")
+    (_, block), *_ = FENCE.findall((ROOT / "docs" / "guides" / "read-a-failure.md").read_text())
+    command, _, shown = block.partition("\n")
+    result = project.cli(*command.removeprefix("$ specparity ").split())
+    assert result.status == 1 and shown in result.out
+
+
 @pytest.fixture
 def examples(project, monkeypatch):
     """A copy of the examples as the working folder, with the tiny models in it."""
