@@ -259,7 +259,8 @@ def test_counts_along_foreign_tokens_are_undecided(acceptance, tmp_path, capsys)
     line = {"input_ids": PROMPTS[0], "output_ids": [17, 99, 130, 12, 250], "accepted_per_step": [0] * 4}
     result = acceptance("--tokens", write_lines(tmp_path / "engine.jsonl", [line]), status=3)
     assert (result["reached"], result["differences"]) == (None, [])
-    assert "not this target's greedy ones" in capsys.readouterr().err
+    printed = capsys.readouterr()
+    assert "not this target's greedy ones" in printed.err and "in 1 request\n" in printed.out
 
 
 def test_a_file_without_counts_says_that_it_judged_no_engine(acceptance, correct, tmp_path, capsys):

@@ -12,7 +12,7 @@ from specparity.harness.baseline.noise import Noise
 from specparity.harness.commands.acceptance.counting import Counted
 from specparity.harness.commands.acceptance.intervals import interval
 from specparity.harness.core.files import write_whole
-from specparity.harness.core.text import one_line
+from specparity.harness.core.text import counted, one_line
 from specparity.harness.core.tolerance import loss_limit
 from specparity.harness.oracle.acceptance import Comparison, Difference
 
@@ -164,10 +164,11 @@ class AcceptanceResult:
         verdict = {True: "reaches", False: "does not reach", None: "cannot be held to"}[self.reached]
         theirs, least, most = self._totals().values()
         ours = str(least) if least == most else f"{least} to {most}"
+        requests = counted(len(self.comparisons), "request")
         return [
             "",
             f"The engine {verdict} the oracle's acceptance.",
-            f"Accepted drafts  {theirs} by its count, and {ours} by the oracle's, in {len(self.comparisons)} requests",
+            f"Accepted drafts  {theirs} by its count, and {ours} by the oracle's, in {requests}",
             f"Steps            {self.steps_reported}, of which {self.firm_steps} have no near-tie within "
             f"{self.setup.noise:.3g}",
             f"Differences      {len(self.differences) - len(unexplained)} at near-ties, {len(unexplained)} otherwise",
