@@ -17,13 +17,13 @@ def main() -> int:
         parser.exit(3, "The benchmarks need a CUDA device.\n")
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, triton {triton.__version__}, bfloat16\n")
-    print("| Work | Ours, µs | Peer | Peer, µs | Limit, µs | Ours / peer | Ours / limit |")
-    print("| --- " * 7 + "|")
+    print("| Work | Ours, µs | Peer | Peer, µs | Limit, µs | Ours / peer | Ours / limit | Note |")
+    print("| --- " * 8 + "|")
     for name in [only] if only else groups:
         for row in groups[name]():
             print(
                 f"| {row.work} | {row.ours:.1f} | {row.peer_name} | {row.peer:.1f} | {row.limit:.1f} "
-                f"| {row.ours / row.peer:.2f} | {row.ours / row.limit:.2f} |",
+                f"| {row.ours / row.peer:.2f} | {row.ours / row.limit:.2f} | {row.note} |",
                 flush=True,
             )
     return 0

@@ -1,9 +1,10 @@
-"""Attention at an 8B Llama's shape. We read scattered pages of one token; torch reads contiguous KV."""
+"""Attention at an 8B Llama's shape. We and FlashInfer read scattered pages of one token; torch reads contiguous KV."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
 
 import torch
 import torch.nn.functional as F
@@ -86,6 +87,40 @@ def _fastest_sdpa(problem: Problem) -> tuple[float, str]:
     return min(times)
 
 
+def _flashinfer(problem: Problem) -> Callable[[int], Tensor]:
+    """Its paged attention with a custom mask, as SGLang verifies a tree. Planning is not timed."""
+    from flashinfer import BatchPrefillWithPagedKVCacheWrapper
+
+    batch, length = problem.layout.slots.shape
+    starts, slots = torch.arange(batch + 1, device="cuda") * length, problem.layout.slots.flatten()
+    tables = (problem.layout.qo_indptr, starts, slots, slots.new_ones(batch))
+    mask = None if problem.mask is None else problem.mask.flatten().repeat(batch)
+    wrapper = BatchPrefillWithPagedKVCacheWrapper(slots.new_zeros(256 << 20, dtype=torch.uint8), backend="fa2")
+    wrapper.plan(*(x.int() for x in tables), HEADS, KV_HEADS, DIM, 1, custom_mask=mask, q_data_type=problem.q.dtype)
+    return lambda copy: wrapper.run(problem.q, problem.caches[copy, :, :, None].unbind())
+
+
+def _nodes_alone(problem: Problem) -> Iterator[Problem]:
+    """Each node of the first request's tree, as a batch that decodes only that token."""
+    assert problem.mask is not None
+    for node, seen in enumerate(problem.mask):
+        slots = problem.layout.slots[:1, seen].contiguous()
+        layout = Layout(slots, torch.arange(2, device="cuda"), 1, slots.new_full((1,), slots.shape[1]))
+        yield replace(problem, q=problem.q[node : node + 1], layout=layout, mask=None)
+
+
+def _against_flashinfer(row: Row, problem: Problem) -> Row:
+    def same_bits(kernel: Callable[[Problem], Callable[[int], Tensor]]) -> int:
+        alone = torch.cat([kernel(one)(0) for one in _nodes_alone(problem)])
+        return int((kernel(problem)(0)[:NODES] == alone).all(-1).sum())
+
+    call = _flashinfer(problem)
+    torch.testing.assert_close(call(0), problem.attend(0), rtol=0.02, atol=0.002)
+    ours, theirs = same_bits(lambda one: one.attend), same_bits(_flashinfer)
+    note = f"of {NODES * HEADS} rows, {ours} of ours and {theirs} of its own have the bits of the token decoded alone"
+    return replace(row, peer_name="FlashInfer", peer=device_time(call, len(problem.caches)), note=note)
+
+
 def _measure(work: str, problem: Problem) -> Row:
     peer, peer_name = _fastest_sdpa(problem)
     return Row(work, device_time(problem.attend, len(problem.caches)), peer_name, peer, read_time(problem.caches))
@@ -93,6 +128,9 @@ def _measure(work: str, problem: Problem) -> Row:
 
 def rows() -> Iterator[Row]:
     for batch, prefix in ((32, 2045), (1, 8189)):
-        yield _measure(f"Tree verify, batch {batch}, prefix {prefix}", tree_verify(batch, prefix))
+        problem = tree_verify(batch, prefix)
+        yield (row := _measure(f"Tree verify, batch {batch}, prefix {prefix}", problem))
+        if find_spec("flashinfer"):
+            yield _against_flashinfer(row, problem)
     for batch in (1, 2, 4, 8, 16, 32, 64):
         yield _measure(f"Decode, batch {batch}, context 2048", decode(batch, 2048))

@@ -1,9 +1,12 @@
-"""The whole engine with graphs, at a 1B Llama's shape, against transformers' `generate`. Times are for one step."""
+"""The whole engine with graphs, at a 1B Llama's shape, against transformers and vLLM. Times are for one step."""
 
+import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -59,6 +62,22 @@ def theirs(model: Any, prompts: torch.Tensor, tokens: int) -> None:
     )
 
 
+def vllm(folder: str) -> Callable[[torch.Tensor, int], object]:
+    """In this process and with its defaults: compiled, with graphs and async scheduling."""
+    os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
+    from vllm import LLM, SamplingParams
+
+    memory = {"gpu_memory_utilization": 0.2, "kv_cache_memory_bytes": 1 << 30}
+    sizes = {"max_num_seqs": 32, "max_model_len": 2 * PROMPT, "max_num_batched_tokens": 32 * PROMPT}
+    engine = LLM(folder, skip_tokenizer_init=True, enable_prefix_caching=False, **memory, **sizes)
+
+    def generate(prompts: torch.Tensor, tokens: int) -> object:
+        sampling = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
+        return engine.generate([{"prompt_token_ids": one} for one in prompts.tolist()], sampling, use_tqdm=False)
+
+    return generate
+
+
 def rows() -> Iterator[Row]:
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -83,8 +102,16 @@ def rows() -> Iterator[Row]:
     )
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        engine = Engine(settings, Checkpoint(Path(folder)), None)
+        checkpoint = Checkpoint(Path(folder))
+        engine, serial = (Engine(replace(settings, overlap=on), checkpoint, None) for on in (True, False))
+        peers: dict[str, Callable[[torch.Tensor, int], object]] = {
+            "Ours without overlap": partial(ours, serial),
+            "transformers": partial(theirs, model),
+        }
+        if find_spec("vllm"):
+            peers["vLLM"] = vllm(folder)
     for batch in (1, 32):
         prompts = torch.randint(3, config.vocab_size, (batch, PROMPT), device="cuda")
-        times = step_time(partial(ours, engine, prompts)), step_time(partial(theirs, model, prompts))
-        yield Row(f"Whole engine, batch {batch}", times[0], "transformers", times[1], limit)
+        own = step_time(partial(ours, engine, prompts))
+        for name, generate in peers.items():
+            yield Row(f"Whole engine, batch {batch}", own, name, step_time(partial(generate, prompts)), limit)

@@ -15,8 +15,8 @@ SHAPES = (
     ("down", 4096, 14336),
     ("head", 128256, 4096),
 )
-BATCHES = (1, 16, 32, 64, 128, 160, 256, 512, 700, 1024, 2048)
-"""Two of these are no multiple of a tile."""
+BATCHES = (1, 16, 32, 64, 96, 128, 160, 256, 384, 512, 700, 1024, 1500, 2048)
+"""Five of these lie between powers of two."""
 
 
 def _time_per_operation() -> float:

@@ -25,6 +25,7 @@ class Row:
     peer_name: str
     peer: float
     limit: float
+    note: str = ""
 
 
 def copies_for(size: int) -> int:

@@ -11,6 +11,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from specparity.kernels.triton_launch import await_turn, early_start, is_hopper
+
 _BAND = tl.constexpr(8)
 """Consecutive programs go down this many tiles before they move right, so that their operands stay in L2."""
 
@@ -41,7 +43,9 @@ def _by_pointers(
     tile_m: tl.constexpr,
     tile_n: tl.constexpr,
     tile_k: tl.constexpr,
+    early: tl.constexpr,
 ) -> None:
+    await_turn(early)
     top, left = _corner(m, n, tile_m, tile_n)
     rows, columns = top + tl.arange(0, tile_m)[:, None], left + tl.arange(0, tile_n)[None, :]
     inner = tl.arange(0, tile_k)
@@ -58,6 +62,7 @@ def _by_pointers(
 @triton.jit(do_not_specialize=["m", "k"])
 def _by_descriptors(
     x: tl.tensor_descriptor,
+    more_x: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,
     out: tl.tensor,
     m: tl.tensor,
@@ -66,14 +71,26 @@ def _by_descriptors(
     tile_m: tl.constexpr,
     tile_n: tl.constexpr,
     tile_k: tl.constexpr,
+    early: tl.constexpr,
 ) -> None:
+    """A block's sides are powers of two, so a tile of another height is a block of `x` above one of `more_x`."""
+    await_turn(early)
+    height: tl.constexpr = x.block_shape[0]
+    more: tl.constexpr = more_x.block_shape[0]
     top, left = _corner(m, n, tile_m, tile_n)
-    # Rows past the end are slow to load. The last tile overlaps the one above, and writes the same bits there.
-    top = tl.minimum(top, m - tile_m)
-    total = tl.zeros([tile_m, tile_n], tl.float32)
+    # Rows past the end are slow to load. The last block overlaps the one above, and writes the same bits there.
+    top, below = tl.minimum(top, m - height), tl.minimum(top + height, m - more)
+    upper, lower = tl.zeros([height, tile_n], tl.float32), tl.zeros([more, tile_n], tl.float32)
     for start in range(0, k, tile_k):
-        total = tl.dot(x.load([top, start]), weight.load([left, start]).T, total)
-    _store(out, m, n, top, left, total)
+        inputs, weights = x.load([top, start]), weight.load([left, start]).T
+        if tile_m > height:
+            more_inputs = more_x.load([below, start])
+        upper = tl.dot(inputs, weights, upper)
+        if tile_m > height:
+            lower = tl.dot(more_inputs, weights, lower)
+    _store(out, m, n, top, left, upper)
+    if tile_m > height:
+        _store(out, m, n, below, left, lower)
 
 
 @dataclass(frozen=True)
@@ -84,6 +101,11 @@ class _Tile:
     warps: int
     stages: int
 
+    @property
+    def height(self) -> int:
+        """The rows of its upper block."""
+        return 1 << self.m.bit_length() - 1
+
     def count(self, m: int, n: int) -> int:
         return int(triton.cdiv(m, self.m) * triton.cdiv(n, self.n))
 
@@ -91,7 +113,9 @@ class _Tile:
 _WAVE_TIMES = (
     (_Tile(64, 64, 128, 4, 6), 12),
     (_Tile(64, 128, 128, 4, 4), 16),
+    (_Tile(192, 64, 64, 4, 6), 22),
     (_Tile(128, 128, 64, 8, 5), 25),
+    (_Tile(192, 128, 64, 4, 5), 34),
     (_Tile(256, 128, 64, 8, 4), 45),
 )
 """The tiles that load by descriptor, and the relative time of one on every multiprocessor."""
@@ -102,7 +126,7 @@ def _is_tuned_for(x: Tensor, weight: Tensor) -> bool:
     if not (x.is_cuda and x.itemsize == 2 and weight.numel() > 1 << 20):
         return False
     aligned = all(operand.data_ptr() % 16 == 0 and operand.stride(0) % 16 == 0 for operand in (x, weight))
-    return aligned and x.shape[1] % 16 == 0 and torch.cuda.get_device_capability(x.device)[0] == 9
+    return aligned and x.shape[1] % 16 == 0 and is_hopper(x.device)
 
 
 def _choose_tile(x: Tensor, weight: Tensor) -> tuple[_Tile, bool]:
@@ -116,7 +140,9 @@ def _choose_tile(x: Tensor, weight: Tensor) -> tuple[_Tile, bool]:
         return _Tile(16, 32, 512, 4, 4) if narrow else _Tile(16, 64, 128, 4, 5), False
     if m < 64:
         return _Tile(64, 32, 256, 4, 4) if narrow else _Tile(64, 64, 128, 4, 6), False
-    times = {tile: time * triton.cdiv(tile.count(m, n), multiprocessors) for tile, time in _WAVE_TIMES if tile.m <= m}
+    times = {
+        tile: time * triton.cdiv(tile.count(m, n), multiprocessors) for tile, time in _WAVE_TIMES if tile.height <= m
+    }
     return min(times, key=times.__getitem__), True
 
 
@@ -126,11 +152,11 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     tile, by_descriptors = _choose_tile(x, weight)
     grid, shape = (tile.count(m, n),), (tile.m, tile.n, tile.k)
     # All the arithmetic is inside `tl.dot`, so fusion has nothing to vary.
-    options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
+    options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True, **early_start(x.device)}
     if by_descriptors:
-        left = TensorDescriptor.from_tensor(x, [tile.m, tile.k])
-        right = TensorDescriptor.from_tensor(weight, [tile.n, tile.k])
-        _by_descriptors[grid](left, right, out, m, n, k, *shape, **options)
+        rows = (x, tile.height), (x, tile.m - tile.height or tile.m), (weight, tile.n)
+        blocks = (TensorDescriptor.from_tensor(operand, [count, tile.k]) for operand, count in rows)
+        _by_descriptors[grid](*blocks, out, m, n, k, *shape, **options)
     else:
         strides = x.stride(0), weight.stride(0)
         _by_pointers[grid](x, weight, out, m, n, k, *strides, *shape, **options)

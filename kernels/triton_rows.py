@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from specparity.kernels.triton_launch import await_turn, early_start
+
 _ELEMENTS = 1024
 """The block of the kernels that take no sum."""
 
@@ -25,7 +27,9 @@ def _rms_norm(
     dim: tl.tensor,
     eps: tl.tensor,
     block: tl.constexpr,
+    early: tl.constexpr,
 ) -> None:
+    await_turn(early)
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, block)
     exact = tl.load(x + row * stride + columns, columns < dim, 0.0).to(tl.float32)
     gain = tl.load(weight + columns, columns < dim)
@@ -36,7 +40,9 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     rows, dim = x.shape
     out = x.new_empty(rows, dim)
     block = max(1024, triton.next_power_of_2(dim))
-    _rms_norm[(rows,)](x, weight, out, x.stride(0), dim, eps, block, num_warps=8, enable_fp_fusion=False)
+    _rms_norm[(rows,)](
+        x, weight, out, x.stride(0), dim, eps, block, num_warps=8, enable_fp_fusion=False, **early_start(x.device)
+    )
     return out
 
 
@@ -55,7 +61,9 @@ def _rotary(
     size: tl.tensor,
     dim: tl.tensor,
     block: tl.constexpr,
+    early: tl.constexpr,
 ) -> None:
+    await_turn(early)
     row, cells = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     inside, columns = cells < size, cells % dim
     head = x + row * row_stride + (cells // dim).to(tl.int64) * head_stride
@@ -69,13 +77,26 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     out = x.new_empty(rows, heads, dim)
     strides = (x.stride(0), x.stride(1), cos.stride(0), sin.stride(0))
     _rotary[rows, triton.cdiv(heads * dim, _ELEMENTS)](
-        x, cos, sin, out, *strides, heads * dim, dim, _ELEMENTS, num_warps=8, enable_fp_fusion=False
+        x,
+        cos,
+        sin,
+        out,
+        *strides,
+        heads * dim,
+        dim,
+        _ELEMENTS,
+        num_warps=8,
+        enable_fp_fusion=False,
+        **early_start(x.device),
     )
     return out
 
 
 @triton.jit(do_not_specialize=["gate_up", "out", "stride", "size"])
-def _swiglu(gate_up: tl.tensor, out: tl.tensor, stride: tl.tensor, size: tl.tensor, block: tl.constexpr) -> None:
+def _swiglu(
+    gate_up: tl.tensor, out: tl.tensor, stride: tl.tensor, size: tl.tensor, block: tl.constexpr, early: tl.constexpr
+) -> None:
+    await_turn(early)
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     gate = tl.load(gate_up + row * stride + columns, columns < size).to(tl.float32)
     up = tl.load(gate_up + row * stride + size + columns, columns < size)
@@ -86,7 +107,7 @@ def swiglu(gate_up: Tensor) -> Tensor:
     rows, size = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, size)
     _swiglu[rows, triton.cdiv(size, _ELEMENTS)](
-        gate_up, out, gate_up.stride(0), size, _ELEMENTS, enable_fp_fusion=False
+        gate_up, out, gate_up.stride(0), size, _ELEMENTS, enable_fp_fusion=False, **early_start(out.device)
     )
     return out
 

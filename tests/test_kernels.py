@@ -241,7 +241,7 @@ def test_linear_matches_twin(n, k, dtype):
 def test_a_product_has_the_same_bits_in_any_batch(n, k, dtype):
     x, weight = randn(2100, k, dtype=dtype), randn(n, k, dtype=dtype)
     expected = TRITON.linear(x, weight)
-    for rows in (1, 2, 16, 17, 33, 64, 100, 128, 200, 300, 512, 1000):
+    for rows in (1, 2, 16, 17, 33, 64, 100, 128, 160, 200, 256, 300, 384, 512, 700, 1000):
         assert_same_bits(TRITON.linear(x[-rows:], weight), expected[-rows:])
     assert_same_bits(TRITON.linear(shifted(x[:16]), weight), expected[:16])
 

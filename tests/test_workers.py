@@ -167,6 +167,13 @@ def test_at_most_eight_workers_share_a_gpu(fake_gpus, monkeypatch, visible, work
     assert (hardware.default_workers("cuda"), hardware.default_workers("cpu")) == (workers, 64)
 
 
+@pytest.mark.parametrize(("mebibytes", "workers"), [("24564", 8), ("81559", 16)])
+def test_a_large_gpu_gets_more_workers(fake_gpus, monkeypatch, mebibytes, workers):
+    fake_gpus(mebibytes)  # The answer to every query.
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    assert hardware.default_workers("cuda") == workers
+
+
 @pytest.mark.parametrize(("how", "workers"), [(signal.SIGINT, 0), (signal.SIGTERM, 1), (signal.SIGKILL, 0)])
 def test_an_interrupted_run_leaves_a_whole_report_marked_incomplete(project, how, workers):
     slow = "@cells(*map(str, range(300)))\ndef test_b(cell):\n    Path(cell).touch(); time.sleep(0.1)"
