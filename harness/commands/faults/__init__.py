@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=DTYPES, help="the engine's number format")
     add("--backend", choices=BACKENDS, help="the engine's kernels")
     add_flags(add, only=("observe",))
-    add("-n", "--workers", type=int, metavar="N", help="worker processes (default: the cores, at most 8 a GPU)")
+    add("-n", "--workers", type=int, metavar="N", help="worker processes (default: the cores, up to 16 a GPU)")
 
 
 def _show(lines: Iterable[str]) -> None:

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--require", action="append", default=[], metavar="SELECTOR", help="cases that may not be unsupported")
     add("--waivers", type=Path, metavar="FILE", help="known failures")
     add("--report", type=Path, metavar="DIR", help="write JSON, JUnit XML, Markdown and HTML there")
-    add("-n", "--workers", type=int, metavar="N", help="worker processes (default: the cores, at most 8 a GPU)")
+    add("-n", "--workers", type=int, metavar="N", help="worker processes (default: the cores, up to 16 a GPU)")
     add("--max-workers", type=int, default=hardware.MOST_WORKERS, metavar="N", help="a cap on that default")
     add("--tx", action="append", default=[], metavar="SPEC", help="an xdist gateway, such as ssh=HOST; repeats")
     add("-x", "--exitfirst", action="store_true", help="stop at the first red case")
