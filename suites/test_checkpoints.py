@@ -27,6 +27,12 @@ def head_norms(tensors):
     return tensors | {key.replace("_proj", "_norm.weight"): 1 + one[:64, 0] for key, one in parts}
 
 
+def wide_heads(tensors):
+    """Two heads over one, of the size 128 that Qwen3 has unless it says otherwise."""
+    parts = modules(tensors, "q_proj", "k_proj").items()
+    return tensors | {key.replace("_proj", "_norm.weight"): 1 + one[:128, 0] for key, one in parts}
+
+
 def two_heads(tensors):
     queries = {f"{key}.weight": one[:128] for key, one in modules(tensors, "q_proj").items()}
     return tensors | queries | {f"{key}.weight": one[:, :128] for key, one in modules(tensors, "o_proj").items()}
@@ -65,6 +71,10 @@ TARGETS = {
     "mistral": (dict, {"model_type": "mistral", "rope_parameters": {"rope_theta": 5000.0}, **WINDOW}),
     "qwen2": (biased(*QKV), {"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 2, **WINDOW}),
     "qwen3": (head_norms, {"model_type": "qwen3", "use_sliding_window": False, "rms_norm_eps": 1e-3, **WINDOW}),
+    "qwen3-defaults": (
+        wide_heads,
+        {"model_type": "qwen3", "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": None},
+    ),
 }
 TAPS = "eagle_aux_hidden_state_layer_ids"
 HEADS = {

@@ -13,6 +13,7 @@ from specparity.harness import (
     Settings,
     Submit,
     UnloadAdapter,
+    Wait,
 )
 
 LARGEST = {
@@ -61,9 +62,13 @@ def test_ranges_of_settings(refused):
         ({"graphs": 1}, "graphs=1 is not true or false"),
         ({"graph_sizes": (0, 2)}, "positive batch sizes"),
         ({"graph_sizes": ()}, "positive batch sizes"),
+        ({"topk": 32, "num_draft_tokens": 257}, "num_draft_tokens=257"),
+        ({"draft_config": (("rope_theta", 2**32),)}, "is not from 0 to 4294967295"),
+        ({"draft_config": (("rope_theta", -1),)}, "is not from 0 to 4294967295"),
     ]:
         with refused(cause):
             Settings(**fields)
+    Settings(draft_config=(("eos_token_id", 0), ("rope_theta", 2**32 - 1)))
 
 
 def test_settings_that_rule_each_other_out(refused):
@@ -120,6 +125,10 @@ def test_events_out_of_order(refused):
     ]:
         with refused(cause):
             Scenario(events)
+    for possible, impossible in [(0, -0.5), (3600, 3600.5)]:
+        Wait(1, seconds=possible)
+        with refused("is not from 0 to 3600"):
+            Wait(1, seconds=impossible)
 
 
 def test_sizes_of_grammars(refused):

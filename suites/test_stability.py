@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 from specparity.harness import (
     Abort,
+    Acceptance,
     Evict,
     Evidence,
     LoadAdapter,
@@ -61,5 +62,6 @@ def test_defaults(serve):
     assert not (request.ignore_eos or request.prompt_logprobs or Settings().as_bare().prefix_cache)
     assert [Settings(page_size=size).state_interval for size in (1, 3, 16)] == [8, 24, 16]
     assert [Settings(topk=topk, num_steps=4).shape.num_draft_tokens for topk in (1, 2, 8)] == [5, 10, 10]
-    for seats in (1, 8, 9):
-        assert max(Settings(max_num_seqs=seats).capture_sizes) >= seats, "by default every batch has a graph"
+    assert [Settings(max_num_seqs=n).capture_sizes for n in (1, 8, 9)] == [(1,), (1, 2, 4, 8), (1, 2, 4, 8, 9)]
+    assert [one.repeatable for one in (Sampling(), Sampling(1.0), Sampling(1.0, seed=0))] == [True, False, True]
+    assert Acceptance(2, histogram=(1, 0, 1)).steps_by_count == Acceptance(2, per_step=(2, 0)).steps_by_count
