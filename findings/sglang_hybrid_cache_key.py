@@ -1,9 +1,9 @@
 """SGLang: after a cache hit on a hybrid target, the MTP head drafts from another request's token.
 
 A slot of the head's KV depends on the next token, so the radix key of such drafters includes it. But the tree turns
-`is_eagle` off when the cache has Mamba states (`unified_tree_core.py`), and the last reused slot then holds the token
-that followed in the earlier request. Here two requests leave the same 64 tokens in the cache, and only their 65th
-differs. No token changes. Each list counts the steps that accepted no draft, one draft and so on.
+`is_eagle` off when the cache has Mamba states (`unified_tree_core.py`), and the last slot that two requests share then
+holds the token that followed in the earlier one. Here two requests leave the same 64 tokens in the cache, and only
+their 65th differs. No token changes. Each list counts the steps that accepted no draft, one draft and so on.
 
 Models: `specparity models DIR --family qwen3_5`. It needs a GPU.
 """

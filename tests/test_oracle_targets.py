@@ -326,7 +326,8 @@ def test_attention_in_pieces_equals_attention_at_once(name, monkeypatch):
     np.testing.assert_allclose(Oracle(MODELS / name).read(tokens).logits, whole, atol=1e-11)
 
 
-def test_top_p_may_come_before_top_k():
-    logprobs, ids = np.log([[0.2, 0.5, 0.2, 0.1]]), np.array([[9, 4, 7, 1]])
-    shares = sampling_distribution(logprobs, ids, Sampling(temperature=1, top_k=2, top_p=0.6), top_p_first=True)
-    np.testing.assert_allclose(shares[0], [0, 5 / 7, 2 / 7, 0])
+@pytest.mark.parametrize("listed", [4, 3])
+def test_top_p_may_come_before_top_k(listed):
+    logprobs, ids = np.log([[0.2, 0.5, 0.2, 0.1][:listed]]), np.array([[9, 4, 7, 1][:listed]])
+    shares = sampling_distribution(logprobs, ids, Sampling(temperature=1, top_k=2, top_p=0.53), top_p_first=True)
+    np.testing.assert_allclose(shares[0], [0, 5 / 7, 2 / 7, 0][:listed])

@@ -17,7 +17,7 @@ import pytest
 from rigs.traces import NAMES, SCENARIO, SCHEMA
 from specparity.harness import Evidence, Output, Settings
 from specparity.harness.checks.judge import judge
-from specparity.harness.checks.judged_run import JudgedRun, RequestStory
+from specparity.harness.checks.judged_run import JudgedRun
 from specparity.harness.clients import trace_file
 from specparity.harness.clients.registry import find_client
 from specparity.harness.core.options import Options
@@ -206,10 +206,11 @@ def test_a_probe_that_does_not_fit_says_so_and_lets_the_server_start(tmp_path, e
         trace_file.TraceFiles(tmp_path).take(["r"])
 
 
-def test_drafts_that_follow_sampling_are_judged_for_plain_greedy_requests_alone(judged, monkeypatch):
+def test_drafts_that_follow_sampling_are_judged_for_greedy_requests_alone(judged, monkeypatch):
     info = replace(subject().driver.describe(), drafts_follow_sampling=True)
     monkeypatch.setattr(JudgedRun, "info", property(lambda _: info, lambda *_: None), raising=False)
     with pytest.raises(Failure, match="the draft tree is not the oracle's"):
         judged(RECORDED[0], a_rejected_draft_changes)
-    monkeypatch.setattr(RequestStory, "plain_greedy", False)
+    sampled = (replace(one, sampling=Sampling(1.0)) for one in SCENARIO.requests)
+    monkeypatch.setitem(globals(), "SCENARIO", SCENARIO.in_turn(*sampled))
     assert not judged(RECORDED[0], a_rejected_draft_changes).evidence[Evidence.FIRM_STEPS]

@@ -326,7 +326,7 @@ class TestTensorRT:
 
 def test_upkeep_that_needs_another_key_is_unsupported():
     with serving(key="admin") as server, closing(web.Web(Connection(url=server.url))) as client:
-        with pytest.raises(Unsupported, match="HTTP 401"):
+        with pytest.raises(Unsupported, match="needs an admin key"):
             client.tell("/pause_generation", {})
         with pytest.raises(EngineError, match="HTTP 401"):
             client.post("/completion", {})

@@ -191,9 +191,9 @@ class JudgedRun:
         return self._scores[story.request.id]
 
     def knows_top_p(self, story: RequestStory) -> bool:
-        """Where top-p comes before top-k, its cut depends on tokens that a short list leaves out."""
+        """Where top-p comes before top-k, its cut after a temperature depends on the tokens that are not listed."""
         sampling = story.request.sampling
-        both = self.info.top_p_before_top_k and sampling.top_k and sampling.top_p < 1
+        both = self.info.top_p_before_top_k and sampling.top_k and sampling.top_p < 1 and sampling.temperature != 1
         return not both or self.scores(story).ids.shape[1] == self.info.vocab_size
 
     def shares(self, story: RequestStory, top_p: float | None = None) -> Array:

@@ -58,7 +58,8 @@ def sampling_distribution(logprobs: Array, ids: Array, sampling: Sampling, top_p
     order = np.lexsort((ids, -logprobs), axis=-1)
     ranked = np.take_along_axis(logprobs, order, axis=-1).astype(np.float64)
     weights = np.exp((ranked - ranked[:, :1]) / (sampling.temperature or 1))
-    whole = weights.sum(axis=-1, keepdims=True)
+    # At temperature 1 the logprobs are shares already, even if they list only some tokens.
+    whole = np.exp(-ranked[:, :1]) if sampling.temperature == 1 else weights.sum(axis=-1, keepdims=True)
     weights[:, 1 if sampling.greedy else sampling.top_k or ranked.shape[1] :] = 0
     weights /= whole if top_p_first else weights.sum(axis=-1, keepdims=True)
     if sampling.top_p < 1:

@@ -95,7 +95,7 @@ class Web:
 
     def tell(self, path: str, body: Mapping[str, Any] | None = None) -> str:
         """An operator's POST, whose answer need not be JSON. A server may keep such calls for an admin key."""
-        with self._reply("POST", path, body, unauthorized=Unsupported) as chunks:
+        with self._reply("POST", path, body, upkeep=True) as chunks:
             return b"".join(chunks).decode(errors="replace")
 
     def post(self, path: str, body: Mapping[str, Any]) -> Any:
@@ -139,7 +139,7 @@ class Web:
 
     @contextmanager
     def _reply(
-        self, method: str, path: str, body: Mapping[str, Any] | None, unauthorized: type[Exception] = EngineError
+        self, method: str, path: str, body: Mapping[str, Any] | None, upkeep: bool = False
     ) -> Iterator[Iterator[bytes]]:
         timeout, again = self._connection.timeout, self._request_line(path, body)
         try:
@@ -148,9 +148,9 @@ class Web:
                 if not response.is_success:
                     reason = self._reason(response.status_code, b"".join(chunks))
                     kind = Refused if response.status_code in _REFUSALS else EngineError
-                    raise (unauthorized if response.status_code in UNAUTHORIZED else kind)(
-                        f"{self.root}{path} answered HTTP {response.status_code}: {reason}{again}"
-                    )
+                    if upkeep and response.status_code in UNAUTHORIZED:
+                        raise Unsupported(f"{path} needs an admin key: start the server with one, and {reason}")
+                    raise kind(f"{self.root}{path} answered HTTP {response.status_code}: {reason}{again}")
                 yield chunks
         except httpx.TimeoutException as error:
             raise Stalled(f"{self.root}{path} gave no answer within {timeout:g} s (--timeout){again}") from error

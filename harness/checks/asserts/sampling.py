@@ -70,11 +70,12 @@ def _statistics(run: JudgedRun, stories: list[RequestStory]) -> Iterator[tuple[s
 def assert_follows_distribution(run: JudgedRun) -> None:
     """A statistical test that the run's sampled tokens follow the target. It takes about 1,000 tokens to be sharp."""
     stories = [story for story in run.stories.values() if not story.request.sampling.greedy and story.output.tokens]
-    if stories and not (stories := list(filter(run.knows_top_p, stories))):
-        raise Unsupported("its top-p comes before top-k, and the reference lists too few tokens to say where it cuts")
+    known = list(filter(run.knows_top_p, stories))
     noise = _TYPICAL_SHARE_OF_WORST * run.tolerance.logprob
-    for name, samples, deviation in _statistics(run, stories):
+    for name, samples, deviation in _statistics(run, known) if known or not stories else ():
         if deviation > (limit := deviation_limit(samples) + noise):
             expected, actual = f"a deviation below {limit:.3f} in {name} ({samples} samples)", f"{deviation:.3f}"
-            claim, reproduce = "samples do not follow the target's distribution", stories[0].output.reproduce
+            claim, reproduce = "samples do not follow the target's distribution", known[0].output.reproduce
             raise Failure(Finding(Phase.ACCEPT, claim, expected=expected, actual=actual, reproduce=reproduce))
+    if len(known) < len(stories):
+        raise Unsupported("its top-p comes before top-k, and the reference lists too few tokens to say where it cuts")

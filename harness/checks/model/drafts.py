@@ -139,8 +139,8 @@ def trees_match(run: JudgedRun) -> Iterator[Finding]:
             if not is_tree(event.tree):
                 claim = "the drafts do not form a tree"
                 yield story.finding(Phase.DRAFT, claim, event.step, position=event.root, actual=str(event.tree))
-        shaped = run.info.drafts_follow_sampling and not story.plain_greedy
-        for admission in () if shaped else story.admissions:
+        drawn = run.info.drafts_follow_sampling and not story.request.sampling.greedy
+        for admission in () if drawn else story.admissions:
             findings = (_judge(run, story, *pair) for pair in expected_trees(run, story, admission))
             if finding := next(filter(None, findings), None):
                 yield finding

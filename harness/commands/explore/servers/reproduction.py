@@ -113,7 +113,7 @@ def _report(narrowed: Narrowed, player: ServerPlayer, scripts: list[str]) -> Ite
     yield _block("\n".join((str(narrowed.error), *getattr(narrowed.error, "__notes__", ()))))
     if config.probe and isinstance(narrowed.error, Failure):
         if (outside := player.seen_without_the_probe(narrowed.trial)) is None:
-            yield "A plugin in the server's worker saw this. These requests' answers do not show it beyond noise."
+            yield "A plugin in the server's worker watched that run. In another, the answers alone looked right."
         elif outside.title != narrowed.error.finding.title:
             yield "A plugin in the server's worker saw that. The answers show it too:"
             yield _block(outside)
