@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 from rigs.traces import NAMES, SCENARIO, SCHEMA
+from specparity.engine.requests import Sampling
 from specparity.harness import Evidence, Output, Settings
 from specparity.harness.checks.judge import judge
 from specparity.harness.checks.judged_run import JudgedRun
