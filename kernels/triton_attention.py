@@ -16,6 +16,7 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from specparity.kernels.interface import Layout
+from specparity.kernels.triton_launch import is_hopper
 from specparity.kernels.triton_softmax import FLOOR, RECENT, SEGMENT, State, block_size, close, empty, finish, merge
 from specparity.kernels.triton_walk import Lists, Pages, find_spans, load_vectors, uniform, walk_body, walk_recent
 
@@ -176,7 +177,7 @@ def _choose_tile(q: Tensor, kv_heads: int, layout: Layout, hopper: bool) -> _Til
 
 def attention(q: Tensor, keys: Tensor, values: Tensor, layout: Layout, out: Tensor) -> None:
     (rows, heads, dim), kv_heads, (batch, length) = q.shape, keys.shape[1], layout.slots.shape
-    group, hopper = heads // kv_heads, q.is_cuda and torch.cuda.get_device_capability(q.device)[0] == 9
+    group, hopper = heads // kv_heads, is_hopper(q.device)
     tile = _choose_tile(q, kv_heads, layout, hopper)
     tiles = batch * triton.cdiv(layout.max_query_len, tile.tokens)
     tail, width = (layout.prefix_lens, 0) if layout.tail is None else (layout.tail, layout.tail.shape[1])

@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 
 from specparity.harness import Evidence, LoadAdapter, Request, Scenario, Submit, matrix
 
@@ -22,15 +23,9 @@ def without(name):
     return lambda tensors: {key: tensor for key, tensor in tensors.items() if key != name}
 
 
-def head_norms(tensors):
+def head_norms(tensors, size=64):
     parts = modules(tensors, "q_proj", "k_proj").items()
-    return tensors | {key.replace("_proj", "_norm.weight"): 1 + one[:64, 0] for key, one in parts}
-
-
-def wide_heads(tensors):
-    """Two heads over one, of the size 128 that Qwen3 has unless it says otherwise."""
-    parts = modules(tensors, "q_proj", "k_proj").items()
-    return tensors | {key.replace("_proj", "_norm.weight"): 1 + one[:128, 0] for key, one in parts}
+    return tensors | {key.replace("_proj", "_norm.weight"): 1 + one[:size, 0] for key, one in parts}
 
 
 def two_heads(tensors):
@@ -72,7 +67,7 @@ TARGETS = {
     "qwen2": (biased(*QKV), {"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 2, **WINDOW}),
     "qwen3": (head_norms, {"model_type": "qwen3", "use_sliding_window": False, "rms_norm_eps": 1e-3, **WINDOW}),
     "qwen3-defaults": (
-        wide_heads,
+        partial(head_norms, size=128),  # Qwen3's head size, unless it states another
         {"model_type": "qwen3", "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": None},
     ),
 }

@@ -58,10 +58,14 @@ def sampling_distribution(logprobs: Array, ids: Array, sampling: Sampling, top_p
     order = np.lexsort((ids, -logprobs), axis=-1)
     ranked = np.take_along_axis(logprobs, order, axis=-1).astype(np.float64)
     weights = np.exp((ranked - ranked[:, :1]) / (sampling.temperature or 1))
-    # At temperature 1 the logprobs are shares already, even if they list only some tokens.
-    whole = np.exp(-ranked[:, :1]) if sampling.temperature == 1 else weights.sum(axis=-1, keepdims=True)
-    weights[:, 1 if sampling.greedy else sampling.top_k or ranked.shape[1] :] = 0
-    weights /= whole if top_p_first else weights.sum(axis=-1, keepdims=True)
+    top_k = 1 if sampling.greedy else sampling.top_k or ranked.shape[1]
+    if top_p_first:
+        # At temperature 1 the logprobs are shares already, even if they list only some tokens.
+        weights /= np.exp(-ranked[:, :1]) if sampling.temperature == 1 else weights.sum(axis=-1, keepdims=True)
+        weights[:, top_k:] = 0
+    else:
+        weights[:, top_k:] = 0
+        weights /= weights.sum(axis=-1, keepdims=True)
     if sampling.top_p < 1:
         weights[:, 1:][weights.cumsum(axis=-1)[:, :-1] >= sampling.top_p] = 0
     weights /= weights.sum(axis=-1, keepdims=True)
