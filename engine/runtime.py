@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from specparity.engine.errors import InputError, insist
+from specparity.engine.nests import map_tensors
 from specparity.engine.peers import Peers
 from specparity.engine.settings import Settings
 from specparity.kernels.interface import Backend
@@ -75,12 +76,16 @@ class Runtime:
         host = torch.tensor(values, dtype=dtype)
         return host if self.device.type == "cpu" else host.pin_memory().to(self.device, non_blocking=True)
 
+    def upload_together(self, *arrays: NDArray[np.int64]) -> list[Tensor]:
+        parts = self.upload(np.concatenate(arrays, axis=None)).split([array.size for array in arrays])
+        return [part.view(array.shape) for part, array in zip(parts, arrays, strict=True)]
+
 
 class Download(Generic[T]):
     """Tensors on their way to the host. Later steps may overwrite the originals at once."""
 
     def __init__(self, runtime: Runtime, tensors: T) -> None:
-        self._copies: T = tree_map_only(Tensor, self._start, tensors)
+        self._copies: T = map_tensors(self._start, tensors)
         self._arrived = torch.cuda.current_stream().record_event() if runtime.device.type == "cuda" else None
 
     @staticmethod

@@ -1,13 +1,12 @@
 """What the device knows of each running request, so that a step can be launched before the last is settled."""
 
-import math
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from specparity.engine.cache.prefixes import Caches
 from specparity.engine.limits import Limits
-from specparity.engine.model.storage import page_slots
 from specparity.engine.rows import Batch
 from specparity.engine.runtime import Runtime
 from specparity.engine.scenario import CacheName
@@ -24,13 +23,14 @@ class Seats:
         self.tokens[lease.seat, : len(lease.sequence.tokens)] = self.runtime.upload(lease.sequence.tokens)
         self.lengths[lease.seat].fill_(lease.settled)
 
-    def slots(self, name: CacheName, seats: list[int], positions: int) -> Tensor:
-        """[B, positions], or no columns for a cache that this engine lacks."""
+    def _table(self, name: CacheName, seats: list[int], positions: int) -> NDArray[np.int64]:
+        """The slots [B, positions], or no columns for a cache that this engine lacks."""
         if name not in self.caches.pools:
-            return self.runtime.zeros(len(seats), 0)
-        pool = self.caches.pools[name]
-        pages = self.runtime.upload(pool.table[seats, : math.ceil(positions / pool.page_size)])
-        return page_slots(pages, pool.page_size)[:, :positions].contiguous()
+            return np.zeros((len(seats), 0), np.int64)
+        return self.caches.pools[name].slots(seats, positions)
+
+    def slots(self, name: CacheName, seats: list[int], positions: int) -> Tensor:
+        return self.runtime.upload(self._table(name, seats, positions))
 
     def reach(self, leases: list[Lease]) -> int:
         """No row of these requests goes beyond this position, so a pass with no graph need look no further."""
@@ -38,9 +38,9 @@ class Seats:
         return max(pool.lengths[lease.seat] for lease in leases) * pool.page_size
 
     def batch(self, seats: list[int], adapters: list[int], positions: int) -> Batch:
-        index, adapter_slots = self.runtime.upload(np.array([seats, adapters]))
-        tables = (self.slots(name, seats, positions) for name in ("target", "draft", "state"))
-        return Batch(index, self.lengths[index], self.tokens[index, :positions], adapter_slots, *tables)
+        tables = (self._table(name, seats, positions) for name in ("target", "draft", "state"))
+        index, adapter_slots, *slots = self.runtime.upload_together(np.array(seats), np.array(adapters), *tables)
+        return Batch(index, self.lengths[index], self.tokens[index, :positions], adapter_slots, *slots)
 
     def append(self, batch: Batch, tokens: Tensor, lengths: Tensor) -> Tensor:
         """Writes `tokens` [B, n] after the roots and records the new `lengths`. Returns the batch's new history."""

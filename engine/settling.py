@@ -1,4 +1,4 @@
-"""The settle half of a step: reading its results on the host."""
+"""The settle half of a step: reading its results on the host, where numpy indexes much faster than torch."""
 
 from dataclasses import dataclass
 
@@ -64,15 +64,15 @@ class Settler:
         if self.recorder.on:
             self.record_decode(lease, result, row)
         lease.steps_in_flight -= 1
-        sequence.accept_lengths.append(int(result.counts[row]) - 1)
-        sequence.drafted += int(result.drafted[row])
+        sequence.accept_lengths.append(int(result.counts.numpy()[row]) - 1)
+        sequence.drafted += int(result.drafted.numpy()[row])
         self.emit_tokens(lease, result, row)
         lease.settled = len(sequence.tokens) - 1
         self.conclude(lease)
 
     def emit_tokens(self, lease: Lease, result: Result, row: int) -> None:
         sequence, wanted = lease.sequence, lease.request.logprobs
-        run = result.tokens[row].tolist()[: int(result.counts[row])]
+        run = result.tokens.numpy()[row, : result.counts.numpy()[row]].tolist()
         kept, sequence.finish_reason = self.stops.cut(sequence, run)
         sequence.tokens += run[:kept]
         lease.tokens_in_flight -= 1

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from specparity.engine.recorder import Recorder
 from specparity.engine.scenario import CacheName
@@ -43,6 +44,11 @@ class PagePool:
         pages = self.table[seat, : self.lengths[seat]]
         return list(pages[pages > 0].tolist())
 
+    def slots(self, seats: list[int], positions: int) -> NDArray[np.int64]:
+        """[B, positions]"""
+        pages, offsets = np.divmod(np.arange(positions), self.page_size)
+        return self.table[seats][:, pages] * self.page_size + offsets
+
     def _append(self, seat: int, pages: list[int]) -> None:
         self.table[seat, self.lengths[seat] : self.lengths[seat] + len(pages)] = pages
         self.lengths[seat] += len(pages)
@@ -62,7 +68,8 @@ class PagePool:
         missing = self.pages_for(tokens) - self.lengths[seat]
         if missing > len(self.free):
             self.evict(self.victims(missing - len(self.free)), "pressure")
-        self._append(seat, [self.free.pop() for _ in range(missing)])
+        if pages := [self.free.pop() for _ in range(missing)]:
+            self._append(seat, pages)
 
     def victims(self, count: int) -> list[int]:
         return [page for page, _ in zip(self.idle, range(count), strict=False)]

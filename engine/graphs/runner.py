@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from specparity.engine.graphs.cuda import CudaCapture
 from specparity.engine.graphs.recorded import RecordedGraph
+from specparity.engine.nests import map_tensors, tensors_in
 from specparity.engine.recorder import Recorder
 from specparity.engine.runtime import Runtime
 from specparity.engine.settings import Settings
@@ -22,20 +22,27 @@ class Graph(Protocol):
     def replay(self) -> None: ...
 
 
+def _copy_to_front(buffers: list[Tensor], tensors: list[Tensor]) -> None:
+    for buffer, tensor in zip(buffers, tensors, strict=True):
+        if tensor.numel():
+            buffer[: tensor.shape[0]].copy_(tensor)
+
+
 class Buffers:
     """The static inputs and outputs of one kind of graph, at its largest size. Smaller graphs use their first rows."""
 
     def __init__(self, runtime: Runtime, inputs: Any, outputs: Any) -> None:
         self.runtime = runtime
-        self.inputs, self.outputs = (tree_map(lambda x: x.contiguous().clone(), tree) for tree in (inputs, outputs))
-        self._inputs: list[Tensor] = tree_leaves(self.inputs)
-        self._outputs: list[Tensor] = tree_leaves(self.outputs)
+        self.inputs, self.outputs = (map_tensors(lambda x: x.contiguous().clone(), tree) for tree in (inputs, outputs))
+        self._inputs: list[Tensor] = tensors_in(self.inputs)
+        self._outputs: list[Tensor] = tensors_in(self.outputs)
 
     def load(self, inputs: Any, size: int) -> None:
-        for buffer, live in zip(self._inputs, tree_leaves(inputs), strict=True):
-            buffer[: len(live)].copy_(live)
-            if len(live) < size:
-                self.pad(buffer[len(live) : size])
+        live = tensors_in(inputs)
+        _copy_to_front(self._inputs, live)
+        if (count := len(live[0])) < size:
+            for buffer in self._inputs:
+                self.pad(buffer[count:size])
         for buffer in self._outputs:
             self.runtime.poison(buffer)
 
@@ -47,13 +54,11 @@ class Buffers:
             rows.zero_()
 
     def store(self, outputs: Any) -> None:
-        for buffer, result in zip(self._outputs, tree_leaves(outputs), strict=True):
-            buffer[: len(result)].copy_(result)
+        _copy_to_front(self._outputs, tensors_in(outputs))
 
     @staticmethod
     def first(buffers: T, count: int) -> T:
-        rows: T = tree_map(lambda buffer: buffer[:count], buffers)
-        return rows
+        return map_tensors(lambda buffer: buffer[:count], buffers)
 
 
 class GraphRunner:

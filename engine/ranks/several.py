@@ -1,6 +1,6 @@
 """One rank among several. The ranks of a replica see the same requests, and so their schedulers decide alike."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -16,6 +16,7 @@ from specparity.engine.ranks.layout import leader, peers, places
 from specparity.engine.ranks.pipeline import AbsentDrafter, PipelineStage
 from specparity.engine.ranks.shares import adapter_share, model_share
 from specparity.engine.ranks.single import Ranks
+from specparity.engine.ranks.transport import Transport
 from specparity.engine.sequence import Plan
 from specparity.engine.settings import Settings
 from specparity.engine.trace import Advanced, DummyPass
@@ -28,10 +29,10 @@ _ROUNDING = 2**-5
 
 
 class SeveralRanks(Ranks):
-    def __init__(self, settings: Settings, target: Checkpoint, new_group: Callable[[list[int]], object]) -> None:
+    def __init__(self, settings: Settings, target: Checkpoint, transport: Transport) -> None:
         self.settings, self.count, self.target = settings, settings.num_ranks, ModelConfig.of(target)
         groups = (peers(settings, rank, *varying) for rank in range(self.count) for varying in _GROUPS)
-        world = self.world = World(groups, new_group)
+        world = self.world = World(groups, transport)
         self.groups = [Group(world, peers(settings, world.rank, *varying)) for varying in _GROUPS]
         self.shards, stages, self.replica, self.replicas = self.groups
         self.place, self.stage = places(settings)[world.rank], PipelineStage(stages)

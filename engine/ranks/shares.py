@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import torch
 from torch import Tensor
@@ -41,6 +41,7 @@ def shard_of(name: str, tensor: Tensor, shard: int, shards: int, kv_heads: int) 
     return tensor if kind == "lora_A" else tensor.tensor_split(parts)[shard * parts // shards]
 
 
+@lru_cache
 def model_share(model: Checkpoint, shard: int, shards: int) -> Checkpoint:
     config = ModelConfig.of(model)
     sizes = {name: max(1, size // shards) for name, size in split_sizes(model).items()} | {"head_dim": config.head_dim}

@@ -10,9 +10,7 @@ import tempfile
 import threading
 import time
 import traceback
-from dataclasses import dataclass, field
 from datetime import timedelta
-from enum import IntEnum
 from functools import cache, partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -23,52 +21,14 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import start_processes
 
-from specparity.engine.errors import InputError
-from specparity.engine.ranks.collectives import OutOfStep, PeerLost
-from specparity.engine.ranks.several import SeveralRanks
-from specparity.engine.scenario import Scenario
+from specparity.engine.ranks.transport import Distributed
 from specparity.engine.settings import Settings
-from specparity.engine.trace import Trace
-from specparity.harness.core.protocol import Run
-from specparity.harness.core.verdicts import Crash, Finding
 from specparity.harness.drivers.reference.driver import ReferenceDriver
+from specparity.harness.drivers.reference.rank_runs import Order, RankStatus, Reply, hung, play
 from specparity.harness.faults.planting import planted
 
 _LAST_LINES = 40
 _GRACE_SECONDS = 2
-
-
-@dataclass(frozen=True)
-class Order:
-    model: Path | None
-    draft: Path | None
-    faults: tuple[str, ...]
-    settings: Settings
-    scenario: Scenario
-    """The part that goes to the rank's replica."""
-    step_limit: int
-
-
-class RankStatus(IntEnum):
-    """How a rank's run ended. The lowest status among the ranks is the root cause, and is the one reported."""
-
-    BAD_INPUT = 0
-    CRASHED = 1
-    DIED = 2
-    HUNG = 3
-    OUT_OF_STEP = 4
-    LEFT_WAITING = 5
-    DONE = 6
-
-
-@dataclass(frozen=True)
-class Reply:
-    status: RankStatus
-    reason: str = ""
-    log: Trace = field(default_factory=Trace)
-    """The rank's collectives and accepted counts, as far as it came."""
-    run: Run | None = None
-    crash: Finding | None = None
 
 
 def log_file(folder: Path, rank: int) -> Path:
@@ -100,36 +60,17 @@ def _move_in(folder: Path, rank: int) -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
+def has_a_gpu_each(settings: Settings) -> bool:
+    return settings.device == "cuda" and torch.cuda.device_count() >= settings.num_ranks
+
+
 def _connect(store: Path, rank: int, settings: Settings, wait: timedelta) -> None:
-    own_gpu = settings.device == "cuda" and torch.cuda.device_count() >= settings.num_ranks
+    own_gpu = has_a_gpu_each(settings)
     if settings.device == "cuda":
         torch.cuda.set_device(rank if own_gpu else 0)
     backend, size = "cpu:gloo,cuda:nccl" if own_gpu else "gloo", settings.num_ranks
     meeting_point = dist.FileStore(str(store), size)  # type: ignore[attr-defined]
     dist.init_process_group(backend, store=meeting_point, rank=rank, world_size=size, timeout=wait)
-
-
-def _status(error: Exception) -> RankStatus:
-    if isinstance(error, InputError):
-        return RankStatus.BAD_INPUT
-    cause = error.__cause__ or error
-    if isinstance(cause, OutOfStep):
-        return RankStatus.OUT_OF_STEP
-    return RankStatus.LEFT_WAITING if isinstance(cause, PeerLost) else RankStatus.CRASHED
-
-
-def _play(driver: ReferenceDriver, order: Order, wait: timedelta) -> Reply:
-    ranks = SeveralRanks(order.settings, driver.models(order.settings)[0], partial(dist.new_group, timeout=wait))
-    try:
-        run = driver.run_rank(order.settings, order.scenario, order.step_limit, ranks)
-        ranks.finish()
-        return Reply(RankStatus.DONE, log=Trace(ranks.world.log), run=run)
-    except Exception as error:
-        traceback.print_exc()
-        finding = error.finding if isinstance(error, Crash) else None
-        return Reply(_status(error), str(error), Trace(ranks.world.log), crash=finding)
-    finally:
-        ranks.world.handles.clear()  # with the last reference go the sockets, which frees any rank that still waits
 
 
 def _work_as_a_rank(index: int, first_rank: int, pipes: list[Connection], folder: Path) -> None:
@@ -141,7 +82,8 @@ def _work_as_a_rank(index: int, first_rank: int, pipes: list[Connection], folder
         try:
             _connect(store, rank, order.settings, wait)
             with planted(order.faults):
-                reply = _play(driver(order.model, order.draft), order, wait)
+                transport = Distributed(partial(dist.new_group, timeout=wait))
+                reply = play(driver(order.model, order.draft), order, transport, sys.stderr)
         except RuntimeError as error:  # only from making the process groups
             traceback.print_exc()
             reply = Reply(RankStatus.LEFT_WAITING, f"the ranks did not all meet: {error}")
@@ -200,10 +142,7 @@ class RankPool:
                     replies[rank] = reply
             if any(reply.status is RankStatus.DIED for reply in replies.values()):
                 deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-        hung = Reply(
-            RankStatus.HUNG, f"the engine hung: no answer after {time.monotonic() - started:.0f} s (--timeout)"
-        )
-        return [replies.get(rank, hung) for rank in range(count)]
+        return [replies.get(rank, hung(time.monotonic() - started)) for rank in range(count)]
 
     def _reply(self, rank: int) -> Reply | None:
         process = self.processes[rank]

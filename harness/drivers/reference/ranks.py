@@ -19,7 +19,9 @@ from specparity.harness.core.options import Options
 from specparity.harness.core.protocol import Run
 from specparity.harness.core.verdicts import Crash, EngineError, Failure, Finding, Unsupported
 from specparity.harness.drivers.reference.driver import ReferenceDriver, fitted, most_steps
-from specparity.harness.drivers.reference.rank_processes import Order, RankPool, RankStatus, Reply
+from specparity.harness.drivers.reference.rank_processes import RankPool, has_a_gpu_each
+from specparity.harness.drivers.reference.rank_runs import Order, RankStatus, Reply
+from specparity.harness.drivers.reference.rank_threads import RankThreads
 
 _AFFINITY_TOKENS = 4
 
@@ -29,7 +31,7 @@ def _replicas(settings: Settings) -> list[tuple[int, ...]]:
 
 
 class RanksDriver(ReferenceDriver):
-    """One rank runs in this process. More have a process each, in which `faults` are planted too."""
+    """One rank runs in this process. More have a thread each, or a process in which `faults` are planted too."""
 
     def __init__(
         self,
@@ -62,8 +64,15 @@ class RanksDriver(ReferenceDriver):
                 raise
             raise Unsupported(str(refusal)) from None  # the user chose the model, and a suite the ranks
 
+    def _pool(self, settings: Settings) -> RankPool | RankThreads:
+        """Faults patch classes as they go, a user's kernel may end its process, and a user's model needs the cores."""
+        if not (self.faults or settings.attention or self.model or has_a_gpu_each(settings)):
+            return RankThreads(self)
+        self.pool = self.pool or RankPool()
+        return self.pool
+
     def _play(self, settings: Settings, scenario: Scenario) -> list[Reply]:
-        pool = self.pool = self.pool or RankPool()
+        pool = self._pool(settings)
         parts, step_limit = dealt(scenario, settings.dp), most_steps(scenario)
         orders = [Order(self.model, self.draft, self.faults, settings, part, step_limit) for part in parts]
         replies = pool.play([orders[place.replica] for place in places(settings)], self.timeout)
