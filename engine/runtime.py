@@ -72,8 +72,10 @@ class Runtime:
         return torch.arange(end, device=self.device)
 
     def upload(self, values: Sequence[Any] | NDArray[Any], dtype: torch.dtype = torch.int64) -> Tensor:
-        """A copy on the device, made without waiting for it."""
-        host = torch.tensor(values, dtype=dtype)
+        return self.send(torch.tensor(values, dtype=dtype))
+
+    def send(self, host: Tensor) -> Tensor:
+        """To the device, without waiting for it. On a GPU that processes share, each wait costs a time slice."""
         return host if self.device.type == "cpu" else host.pin_memory().to(self.device, non_blocking=True)
 
     def upload_together(self, *arrays: NDArray[np.int64]) -> list[Tensor]:

@@ -1,6 +1,5 @@
 """What the device knows of each running request, so that a step can be launched before the last is settled."""
 
-
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor

@@ -50,6 +50,11 @@ class Backend:
     """(x [T, heads, D], cos [T, D], sin [T, D]) -> x * cos + roll(x, D / 2) * sin. Both tables are at least float32."""
     swiglu: Callable[[Tensor], Tensor]
     """(gate and up side by side [T, 2 I]) -> silu(gate) * up [T, I]"""
+    store_kv: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
+    """(key cache [slots, kv_heads, D], value cache, slots [T], keys [T, kv_heads, D], values).
+
+    `slots` and the caches are contiguous, and so is each row of the keys and values.
+    """
     attention: Attention
     """(q [T, heads, D], keys [slots, kv_heads, D], values, layout, out [T, heads, D]), scaled by D ** -0.5.
 

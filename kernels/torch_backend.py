@@ -39,6 +39,11 @@ def swiglu(gate_up: Tensor) -> Tensor:
     return F.silu(gate).mul_(up)
 
 
+def store_kv(key_cache: Tensor, value_cache: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+    key_cache.index_copy_(0, slots, keys)
+    value_cache.index_copy_(0, slots, values)
+
+
 def log_softmax(logits: Tensor) -> Tensor:
     return logits.log_softmax(-1, dtype=wide(logits.dtype))
 
@@ -146,5 +151,5 @@ def _mix_fused(q: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
 attention = partial(_attend, _mix)
 fused_attention = partial(_attend, _mix_fused)
 
-TORCH = Backend(linear, rms_norm, rotary, swiglu, attention, log_softmax, delta_rule)
+TORCH = Backend(linear, rms_norm, rotary, swiglu, store_kv, attention, log_softmax, delta_rule)
 FUSED = replace(TORCH, attention=fused_attention)

@@ -13,10 +13,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.extra.cuda import gdc_wait
 
 from specparity.kernels.interface import Layout
-from specparity.kernels.triton_launch import is_hopper
+from specparity.kernels.triton_launch import await_turn, early_start, is_hopper
 from specparity.kernels.triton_softmax import FLOOR, RECENT, SEGMENT, State, block_size, close, empty, finish, merge
 from specparity.kernels.triton_walk import Lists, Pages, find_spans, load_vectors, uniform, walk_body, walk_recent
 
@@ -72,12 +72,10 @@ def _attend(
     tokens: tl.constexpr,
     lanes: tl.constexpr,
     abreast: tl.constexpr,
-    overlap: tl.constexpr,
+    early: tl.constexpr,
 ) -> None:
     """The grid is (requests * tiles, KV heads, parts). A token has `lanes` rows, of which `group` are query heads."""
-    if overlap:
-        # The merge may start now and read the layout. It waits for this kernel before it reads a record.
-        gdc_launch_dependents()
+    await_turn(early)
     request, top, count = _find_tokens(qo_indptr, max_query_len, tokens)
     if count <= 0:
         return
@@ -131,7 +129,7 @@ def _merge_parts(
     records: tl.tensor,
     parts: tl.tensor,
     dim: tl.constexpr,
-    overlap: tl.constexpr,
+    early: tl.constexpr,
 ) -> None:
     """The grid is (requests * max_query_len, heads)."""
     _, top, count = _find_tokens(qo_indptr, max_query_len, 1)
@@ -141,7 +139,7 @@ def _merge_parts(
     spans = find_spans(Lists(prefix_lens, tail, width, window), token[None])
     records += (token * tl.num_programs(1) + head) * parts * (dim + _SPARE)
     segments = tl.cdiv(tl.max(spans.end) - RECENT, SEGMENT)
-    if overlap:
+    if early:  # The layout was ready before `_attend` began, and only the records are not.
         gdc_wait()
     state = _load_state(records, True, dim)
     for lead in range(tl.min(spans.first) // SEGMENT, segments, _UNROLL):
@@ -163,11 +161,11 @@ class _Tile:
     """So many tiles fill the device without being split into parts."""
 
 
-def _choose_tile(q: Tensor, kv_heads: int, layout: Layout, hopper: bool) -> _Tile:
+def _choose_tile(q: Tensor, kv_heads: int, layout: Layout) -> _Tile:
     lanes = triton.next_power_of_2(q.shape[1] // kv_heads)
     if q.dtype == torch.float32:
         return _Tile(max(1, 16 // lanes), lanes, abreast=1, warps=4, stages=3, enough=512)
-    stages = 3 if hopper else 2
+    stages = 3 if is_hopper(q.device) else 2
     if layout.max_query_len > 1 and lanes <= 16:
         return _Tile(64 // lanes, lanes, abreast=4, warps=4, stages=stages, enough=128)
     # With fewer stages, more programs fit in shared memory at once.
@@ -177,8 +175,7 @@ def _choose_tile(q: Tensor, kv_heads: int, layout: Layout, hopper: bool) -> _Til
 
 def attention(q: Tensor, keys: Tensor, values: Tensor, layout: Layout, out: Tensor) -> None:
     (rows, heads, dim), kv_heads, (batch, length) = q.shape, keys.shape[1], layout.slots.shape
-    group, hopper = heads // kv_heads, is_hopper(q.device)
-    tile = _choose_tile(q, kv_heads, layout, hopper)
+    group, tile = heads // kv_heads, _choose_tile(q, kv_heads, layout)
     tiles = batch * triton.cdiv(layout.max_query_len, tile.tokens)
     tail, width = (layout.prefix_lens, 0) if layout.tail is None else (layout.tail, layout.tail.shape[1])
     longest = length + width
@@ -191,15 +188,16 @@ def attention(q: Tensor, keys: Tensor, values: Tensor, layout: Layout, out: Tens
     _attend[tiles, kv_heads, parts](
         *(q, keys, values, out, q.stride()[:2], out.stride()[:2], layout.slots, length, *lists, records),
         *(keys.stride()[:2], values.stride()[:2], group, dim, block_size(q.dtype), irregular),
-        *(tile.tokens, tile.lanes, tile.abreast, hopper),
+        *(tile.tokens, tile.lanes, tile.abreast),
         num_warps=tile.warps,
         num_stages=tile.stages,
         enable_fp_fusion=False,
+        **early_start(q.device),
     )
     if parts > 1:
         _merge_parts[batch * layout.max_query_len, heads](
-            *(out, out.stride()[:2], *lists, records, parts, dim, hopper),
-            launch_pdl=hopper,
+            *(out, out.stride()[:2], *lists, records, parts, dim),
             num_warps=1,
             enable_fp_fusion=False,
+            **early_start(q.device),
         )

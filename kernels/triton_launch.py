@@ -27,3 +27,10 @@ def await_turn(early: tl.constexpr) -> None:
     if early:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor, wanted: tl.tensor) -> None:
+    """Starts bringing these addresses into L2. It reads no value, so it may come before `await_turn`."""
+    code: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }"
+    tl.inline_asm_elementwise(code, "=r,l,r", [pointers, wanted.to(tl.int32)], tl.int32, is_pure=False, pack=1)

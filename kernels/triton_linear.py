@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from specparity.kernels.triton_launch import await_turn, early_start, is_hopper
+from specparity.kernels.triton_launch import await_turn, early_start, is_hopper, prefetch
 
 _BAND = tl.constexpr(8)
 """Consecutive programs go down this many tiles before they move right, so that their operands stay in L2."""
@@ -45,9 +45,12 @@ def _by_pointers(
     tile_k: tl.constexpr,
     early: tl.constexpr,
 ) -> None:
-    await_turn(early)
     top, left = _corner(m, n, tile_m, tile_n)
     rows, columns = top + tl.arange(0, tile_m)[:, None], left + tl.arange(0, tile_n)[None, :]
+    if early:  # The first weights travel while the kernel before still runs.
+        lines = tl.arange(0, 8)[:, None] * 64
+        prefetch(weight + columns.to(tl.int64) * weight_stride + lines, (columns < n) & (lines < k))
+    await_turn(early)
     inner = tl.arange(0, tile_k)
     x += rows.to(tl.int64) * x_stride + inner[None, :]
     weight += columns.to(tl.int64) * weight_stride + inner[:, None]
@@ -138,6 +141,8 @@ def _choose_tile(x: Tensor, weight: Tensor) -> tuple[_Tile, bool]:
     narrow = n <= 32 * multiprocessors
     if m <= 16:
         return _Tile(16, 32, 512, 4, 4) if narrow else _Tile(16, 64, 128, 4, 5), False
+    if m <= 32 and n <= 16 * multiprocessors:
+        return _Tile(32, 16, 512, 4, 4), False
     if m < 64:
         return _Tile(64, 32, 256, 4, 4) if narrow else _Tile(64, 64, 128, 4, 6), False
     times = {

@@ -112,6 +112,38 @@ def swiglu(gate_up: Tensor) -> Tensor:
     return out
 
 
+@triton.jit(
+    do_not_specialize=["key_cache", "value_cache", "slots", "keys", "values", "key_stride", "value_stride", "size"]
+)
+def _store_kv(
+    key_cache: tl.tensor,
+    value_cache: tl.tensor,
+    slots: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    key_stride: tl.tensor,
+    value_stride: tl.tensor,
+    size: tl.tensor,
+    block: tl.constexpr,
+    early: tl.constexpr,
+) -> None:
+    await_turn(early)
+    row, cells = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
+    inside, places = cells < size, tl.load(slots + row) * size + cells
+    key, value = tl.load(keys + row * key_stride + cells, inside), tl.load(values + row * value_stride + cells, inside)
+    tl.store(key_cache + places, key, inside)
+    tl.store(value_cache + places, value, inside)
+
+
+def store_kv(key_cache: Tensor, value_cache: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+    size = key_cache.stride(0)
+    _store_kv[len(slots), triton.cdiv(size, _ELEMENTS)](
+        *(key_cache, value_cache, slots, keys, values, keys.stride(0), values.stride(0), size, _ELEMENTS),
+        num_warps=8,
+        **early_start(keys.device),
+    )
+
+
 @triton.jit(do_not_specialize=["logits", "out", "stride", "size"])
 def _log_softmax(logits: tl.tensor, out: tl.tensor, stride: tl.tensor, size: tl.tensor, block: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)

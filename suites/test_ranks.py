@@ -63,10 +63,11 @@ def test_more_than_two_ranks(serve, require, settings, workloads):
     require(Evidence.ADAPTER_CHANGED_OUTPUT)
 
 
-def test_ranks_in_processes(serve, workloads):
+@listed({"tp": 2})
+def test_ranks_in_processes(serve, settings, workloads):
     """Ranks are threads in the other cases. With a kernel of one's own they are processes, which meet over gloo."""
     request = workloads.request("r", workloads.prompts.repetitive[0], 0.2)
-    serve(workloads.scenario(request), tp=2, attention="specparity.kernels.torch_backend:attention")
+    serve(workloads.scenario(request), tp=settings.tp, attention="specparity.kernels.torch_backend:attention")
 
 
 @listed({"tp": 2, "target": "moe", "drafter": "mtp"}, full=[{"pp": 2}, {"tp": 2, "pp": 2}])

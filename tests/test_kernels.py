@@ -236,7 +236,7 @@ def test_linear_matches_twin(n, k, dtype):
 
 
 @pytest.mark.parametrize(
-    ("n", "k"), [(4, 128), (224, 4), (1000, 100), (960, 576), (3000, 592), (4096, 4096), (28672, 1040)]
+    ("n", "k"), [(4, 128), (224, 4), (1000, 100), (960, 576), (2000, 592), (3000, 592), (4096, 4096), (28672, 1040)]
 )
 def test_a_product_has_the_same_bits_in_any_batch(n, k, dtype):
     x, weight = randn(2100, k, dtype=dtype), randn(n, k, dtype=dtype)
@@ -287,6 +287,16 @@ def test_a_row_has_the_same_bits_in_any_batch_and_at_any_address(name, size, dty
     assert_same_bits(kernel(*map(shifted, lines), *others), expected)
     for rows in (1, 3, 16):
         assert_same_bits(kernel(*(x[-rows:] for x in lines), *others), expected[-rows:])
+
+
+@pytest.mark.parametrize("heads", [(3, 24), (8, 192)], ids=str)
+def test_stored_kv_matches_twin(heads, dtype):
+    caches, slots = randn(2, 9, *heads, dtype=dtype), longs([7, 0, 3])
+    keys, values = (randn(3, heads[0] + more, heads[1], dtype=dtype)[:, more:] for more in (1, 2))
+    expected = caches.clone()
+    TORCH.store_kv(*expected, slots, keys, values)
+    TRITON.store_kv(*caches, slots, keys, values)
+    assert_same_bits(caches, expected)
 
 
 def delta_arguments(batch, rows, dim):

@@ -77,7 +77,7 @@ class LoraSlots:
             ups = linear.lora[1].chunk(self.count, 1)[slot - 1].zero_()
             for part, (module, block) in enumerate(zip(linear.parts, ups.split([*linear.parts.values()]), strict=True)):
                 if module in adapter.factors:
-                    down, up = adapter.factors[module]
+                    down, up = (self.runtime.send(factor.to(self.runtime.dtype)) for factor in adapter.factors[module])
                     ranks = slice(part * self.max_rank, part * self.max_rank + len(down))
                     downs[ranks].copy_(down)
                     block[:, ranks].copy_(up)

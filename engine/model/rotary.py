@@ -31,8 +31,8 @@ class Rotary:
     def __init__(self, checkpoint: Checkpoint, runtime: Runtime, head_dim: int, positions: int) -> None:
         angles = torch.arange(positions)[:, None] * frequencies(checkpoint, head_dim)
         cos, sin = angles.cos(), angles.sin()
-        self.cos = torch.cat([cos, cos], 1).to(runtime.device, runtime.wide)
-        self.sin = torch.cat([-sin, sin], 1).to(runtime.device, runtime.wide)
+        self.cos = runtime.send(torch.cat([cos, cos], 1).to(runtime.wide))
+        self.sin = runtime.send(torch.cat([-sin, sin], 1).to(runtime.wide))
 
     def at(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         return self.cos.index_select(0, positions), self.sin.index_select(0, positions)

@@ -19,8 +19,7 @@ class KVCache:
         self.layers = [(layer[0], layer[1]) for layer in self.kv]
 
     def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
-        self.layers[layer][0].index_copy_(0, slots, keys)
-        self.layers[layer][1].index_copy_(0, slots, values)
+        self.runtime.kernels.store_kv(*self.layers[layer], slots, keys, values)
 
     def read(self, slots: Tensor) -> Tensor:
         return self.kv.index_select(2, slots)

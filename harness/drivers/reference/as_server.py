@@ -27,7 +27,7 @@ from specparity.harness.clients.client import Passes
 from specparity.harness.core.features import EngineInfo, Feature
 from specparity.harness.core.protocol import Run
 from specparity.harness.core.verdicts import Finding, Unsupported
-from specparity.harness.drivers.reference.rank_processes import Reply
+from specparity.harness.drivers.reference.rank_runs import Reply
 from specparity.harness.drivers.reference.ranks import RanksDriver
 from specparity.harness.drivers.served.driver import counters, with_probed
 from specparity.harness.drivers.served.probing import fitted

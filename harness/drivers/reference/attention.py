@@ -69,10 +69,10 @@ class Problem:
             rows.append(torch.einsum("hk,khd->hd", weights, v))
         return torch.stack(rows)
 
-    def decoded_alone(self, row: int) -> "Problem":
+    def decoded_alone(self, runtime: Runtime, row: int) -> "Problem":
         """A batch of one request, which decodes that row's token after the same keys."""
-        slots = self.layout.slots.new_tensor([self.lists[row]])
-        layout = Layout(slots, slots.new_tensor([0, 1]), 1, slots.new_tensor([slots.shape[1]]))
+        slots = runtime.upload([self.lists[row]])
+        layout = Layout(slots, runtime.arange(2), 1, runtime.upload([slots.shape[1]]))
         return Problem(self.q[row : row + 1], self.keys, self.values, layout, [self.lists[row]])
 
 
@@ -152,7 +152,7 @@ def assert_attention(ledger: Ledger, settings: Settings, kind: str, window: int 
     if not (out[-1] == _UNTOUCHED).all():
         raise Failure(Finding(Phase.VERIFY, "attention wrote a row that no request owns", position=len(out) - 1))
 
-    alone = torch.cat([_attend(runtime, task.decoded_alone(row), None) for row in range(live)])
+    alone = torch.cat([_attend(runtime, task.decoded_alone(runtime, row), None) for row in range(live)])
     identical = int((alone == out[:live]).flatten(1).all(1).sum())
     ledger.evidence.update({Evidence.ATTENTION_ROWS: live, Evidence.IDENTICAL_ROWS: identical})
     if identical < live and claims_bit_identity(settings):
