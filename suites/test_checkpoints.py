@@ -49,6 +49,13 @@ def whole_vocabulary(tensors):
     return renamed | {"lm_head.weight": head, "embed_tokens.weight": head.flip(0)}
 
 
+def input_norms(tensors):
+    """One over all the tapped states, and one for each of the three."""
+    gains = 1 + tensors["fc.weight"][:2]
+    each = {f"fc_norm.{number}.weight": one.clone() for number, one in enumerate(gains[1].chunk(3))}
+    return tensors | each | {"input_norm.weight": gains[0].clone()}
+
+
 def wider_vocabulary(tensors):
     """44 more tokens, all of them unlikely."""
     names = [key for key in tensors if key.endswith(("embed_tokens.weight", "lm_head.weight"))]
@@ -76,6 +83,15 @@ HEADS = {
     "nested-taps": (dict, {TAPS: None, "eagle_config": {TAPS: [0, 1, 3]}}),
     "default-taps": (dict, {TAPS: None, "norm_before_residual": True}),
     "whole-vocabulary": (whole_vocabulary, {TAPS: [0, 2, 3], "draft_vocab_size": None}),
+    "more-norms": (input_norms, {"fc_norm": True, "eagle_config": {"norm_before_fc": True, "norm_output": True}}),
+    "sliding": (dict, {"layer_types": ["sliding_attention"], **WINDOW}),
+}
+MIXED = {"layer_types": ["sliding_attention", "full_attention"]}
+BLOCKS = {
+    "sliding": {**MIXED, **WINDOW},
+    "causal": {"dflash_config": {"causal": True, "mask_token_id": None}},
+    "not-causal": {**MIXED, "sliding_window": 200, "sliding_window_non_causal": True},
+    "speculators": {"speculators_model_type": "dflash", "aux_hidden_state_layer_ids": [1, 3], "target_layer_ids": None},
 }
 
 
@@ -107,6 +123,12 @@ def test_eagle3_heads(serve, edited, workloads, head):
     tensors, config = HEADS[head]
     scenario = workloads.scenario(workloads.requests("r", workloads.prompts.repetitive[:3], 0.3))
     serve(scenario, edited("dense"), edited("eagle3", tensors, **config), topk=4)
+
+
+@matrix(head=list(BLOCKS))
+def test_dflash_heads(serve, edited, workloads, head):
+    scenario = workloads.scenario(workloads.requests("r", workloads.prompts.repetitive[:2], 0.3))
+    serve(scenario, edited("dense"), edited("dflash", **BLOCKS[head]))
 
 
 def test_a_vocabulary_wider_than_a_byte(serve, edited, workloads):
@@ -186,6 +208,7 @@ def test_drafters_and_adapters_that_do_not_fit(serve, refused, edited):
         ("leads outside the target's vocabulary", edited("eagle3", shifted(lambda ids: 256 - ids.max()))),
         ("leads outside the target's vocabulary", edited("eagle3", shifted(lambda ids: -1 - ids.min()))),
         ("reads a layer that the target lacks", edited("dflash", target_layer_ids=[0, 4])),
+        ("a window of 2 in a layer that is not causal", edited("dflash", is_causal=False, sliding_window=2, **MIXED)),
         ("mask_token_id=256", edited("dflash", mask_token_id=256)),
         ("has recurrent layers", edited("hybrid")),
     ]:

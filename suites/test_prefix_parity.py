@@ -3,8 +3,11 @@
 from dataclasses import replace
 
 from specparity.harness import (
+    Evict,
     Evidence,
     Feature,
+    Request,
+    Scenario,
     assert_hits_are_whole,
     assert_matches_golden,
     assert_repeats_accept_as_many,
@@ -75,3 +78,13 @@ def test_recurrent_states_are_reused(run, baseline, needs, require, settings, wo
     if not warm.trace:
         assert_hits_are_whole(warm, baseline(replace(settings.as_chain(), drafter=None), workloads[workload]))
     require(Evidence.SAVED_STATE_HITS if settings.target == "hybrid" else Evidence.CACHE_HITS)
+
+
+def test_a_turn_supersedes_only_its_own_conversation(serve, require, workloads):
+    """The end of the earlier turn has left the cache already, and a stranger's blocks lie idle."""
+    stranger, first, second = (prompt[:12] for prompt in workloads.prompts.repetitive[:3])
+    turns = [Request(f"turn{n}", prompt, 6, conversation="c") for n, prompt in enumerate((first, second))]
+    before = Scenario.in_turn(Request("stranger", stranger, 6), turns[0])
+    scenario = Scenario((*before.events, Evict("target", keep=8), *Scenario.in_turn(turns[1]).events))
+    serve(scenario, commit_policy="per_conversation")
+    require(Evidence.SUPERSEDED)

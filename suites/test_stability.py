@@ -14,6 +14,7 @@ from specparity.harness import (
     Settings,
     Submit,
     UnloadAdapter,
+    Upkeep,
     Wait,
     assert_same_tokens,
 )
@@ -55,6 +56,7 @@ def test_defaults(serve):
     run = serve(Scenario(events), drafter=None)
     assert run.stories["r"].step_of(3) == 1, "step 0 is start-up"
     assert len({run.settings, run.settings.shape, Scenario(events), *run.outputs.values()}) == 4, "records are values"
+    assert len({Upkeep("flush"), Upkeep("flush")}) == 1
     assert {name: value for name, value in asdict(Settings()).items() if value is True} == dict.fromkeys(
         ("lora_specialization", "prefix_cache", "strict"), True
     )

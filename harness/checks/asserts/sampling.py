@@ -11,7 +11,7 @@ import numpy as np
 from specparity.harness.checks.judged_run import JudgedRun, RequestStory
 from specparity.harness.checks.numbers import at_ranks, token_ranks
 from specparity.harness.core.tolerance import TEST_ALPHA
-from specparity.harness.core.verdicts import Failure, Finding, Phase, Unsupported
+from specparity.harness.core.verdicts import Failure, Finding, NotExercised, Phase, Unsupported
 
 if TYPE_CHECKING:
     from specparity.engine.trace import Array
@@ -70,9 +70,11 @@ def _statistics(run: JudgedRun, stories: list[RequestStory]) -> Iterator[tuple[s
 def assert_follows_distribution(run: JudgedRun) -> None:
     """A statistical test that the run's sampled tokens follow the target. It takes about 1,000 tokens to be sharp."""
     stories = [story for story in run.stories.values() if not story.request.sampling.greedy and story.output.tokens]
+    if not stories:
+        raise NotExercised("no request sampled a token, so there is no distribution to judge")
     known = list(filter(run.knows_top_p, stories))
     noise = _TYPICAL_SHARE_OF_WORST * run.tolerance.logprob
-    for name, samples, deviation in _statistics(run, known) if known or not stories else ():
+    for name, samples, deviation in _statistics(run, known) if known else ():
         if deviation > (limit := deviation_limit(samples) + noise):
             expected, actual = f"a deviation below {limit:.3f} in {name} ({samples} samples)", f"{deviation:.3f}"
             claim, reproduce = "samples do not follow the target's distribution", known[0].output.reproduce

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from specparity.engine.trace import Captured, Dispatched, DummyPass, GraphKey, Launched, Replayed, Sealed
+from specparity.engine.trace import Captured, Collective, Dispatched, DummyPass, GraphKey, Launched, Replayed, Sealed
 from specparity.harness.checks.judged_run import JudgedRun
 from specparity.harness.checks.model.graphs import described
 from specparity.harness.core.verdicts import Finding, Phase
@@ -25,6 +25,7 @@ def replays_are_as_dispatched(run: JudgedRun) -> Iterator[Finding]:
     captured: set[GraphKey] = set()
     counted: set[GraphKey] = set()
     replayed: Counter[GraphKey | None] = Counter()
+    graphed_steps = {event.step for event in run.trace.of(Dispatched) if event.key}
     sealed, size, lora = False, 0, False
     for event in run.trace.events:
         match event:
@@ -46,6 +47,9 @@ def replays_are_as_dispatched(run: JudgedRun) -> Iterator[Finding]:
                     expected, actual = described(batch), described(event.key)
                     yield Finding(Phase.GRAPH_DISPATCH, wrong, step=event.step, expected=expected, actual=actual)
                 replayed[event.key] += 1
+            case Collective(step, _, name, True) if step not in graphed_steps:
+                claim = "a collective counts as replayed in a step that replayed no graph"
+                yield Finding(Phase.GRAPH_DISPATCH, claim, step=step, actual=name)
             case Replayed(step, key, count):
                 if count != replayed[key]:
                     claim, said = "a graph was not replayed as often as the engine says", f"{replayed[key]} replays"
