@@ -21,6 +21,7 @@ from specparity.harness import (
     assert_same_tokens,
     cli,
 )
+from specparity.harness.checks.asserts.sampling import assert_follows_distribution
 from specparity.harness.checks.judge import judge
 from specparity.harness.checks.judged_run import RequestStory
 from specparity.harness.checks.outputs.tokens import _place_in_its_step
@@ -194,3 +195,8 @@ def test_a_wrong_token_is_placed_in_its_step(index, words):
     place = _place_in_its_step(story, index)
     assert words in place and bool(place) == bool(words)
     assert not _place_in_its_step(replace(story, output=replace(output, tokens=(5,) * 9)), index)
+
+
+def test_a_run_without_samples_has_no_distribution(play):
+    with pytest.raises(NotExercised, match="no request sampled a token"):
+        assert_follows_distribution(play(Request("r", PROMPT, 2)))

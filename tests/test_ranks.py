@@ -1,5 +1,6 @@
 """What is refused on several ranks, how their disagreements are reported, and a replay before sealing."""
 
+import threading
 from dataclasses import replace
 
 import pytest
@@ -18,6 +19,7 @@ from specparity.harness.core.options import Options
 from specparity.harness.core.verdicts import EngineError, Failure, Unsupported
 from specparity.harness.drivers.reference.driver import ReferenceDriver
 from specparity.harness.drivers.reference.ranks import RanksDriver, dealt
+from specparity.harness.faults.definition import wrapped
 from specparity.harness.faults.planting import planted
 from specparity.harness.judging.by_oracle import reference_subject
 from specparity.harness.judging.case_runner import CaseRunner
@@ -137,3 +139,28 @@ def test_replaying_before_sealing_breaks_two_ranks_and_only_the_audit_of_one(jud
     with planted([fault]):
         alone = subject.driver.run(graphs, scenario)
     assert judged(Settings(tp=2), scenario, fault).outputs["r"].tokens == alone.outputs["r"].tokens
+
+
+def test_a_thread_that_hangs_is_named_with_its_stack():
+    released, driver = threading.Event(), RanksDriver(timeout=2)
+    stuck = {"worker:Worker.prefill": lambda call, *args: (released.wait(), call(*args))[1]}
+    with wrapped(stuck), pytest.raises(EngineError, match=r"(?s)hung: no answer after 2 s.*rank 0.*in launch"):
+        driver.run(Settings(tp=2), BRIEF)
+    released.set()
+    assert len(RanksDriver().run(Settings(tp=2), BRIEF).outputs["r"].tokens) == 10
+
+
+def test_a_thread_that_raises_frees_the_others():
+    def sum(call, ranks, *args):
+        return call(ranks, *args) if ranks.world.rank == 0 else call(ranks)
+
+    with wrapped({"ranks.several:SeveralRanks.sum": sum}), pytest.raises(EngineError, match=r"(?s)TypeError.*rank 1"):
+        RanksDriver().run(Settings(tp=2), BRIEF)
+
+
+@pytest.mark.parametrize("fields", [{"tp": 2, "graphs": True}, {"pp": 2}, {"dp": 2}], ids=str)
+def test_threads_and_processes_give_the_same(subject, fields):
+    settings, scenario = Settings(**fields), Scenario.together(replace(BRIEF.requests[0], logprobs=2))
+    in_processes = replace(settings, attention="specparity.kernels.torch_backend:attention")
+    assert subject.driver.run(settings, scenario).outputs == subject.driver.run(in_processes, scenario).outputs
+    assert subject.driver.pool.processes
