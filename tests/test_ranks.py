@@ -143,8 +143,14 @@ def test_replaying_before_sealing_breaks_two_ranks_and_only_the_audit_of_one(jud
 
 def test_a_thread_that_hangs_is_named_with_its_stack():
     released, driver = threading.Event(), RanksDriver(timeout=2)
-    stuck = {"worker:Worker.prefill": lambda call, *args: (released.wait(), call(*args))[1]}
-    with wrapped(stuck), pytest.raises(EngineError, match=r"(?s)hung: no answer after 2 s.*rank 0.*in launch"):
+
+    def prefill(call, worker, *args):
+        if worker.ranks.world.rank == 1:
+            released.wait()
+        return call(worker, *args)
+
+    stuck = {"worker:Worker.prefill": prefill}
+    with wrapped(stuck), pytest.raises(EngineError, match=r"(?s)hung: no answer after 2 s.*\(rank 1\).*in launch"):
         driver.run(Settings(tp=2), BRIEF)
     released.set()
     assert len(RanksDriver().run(Settings(tp=2), BRIEF).outputs["r"].tokens) == 10

@@ -24,11 +24,10 @@ from torch.multiprocessing.spawn import start_processes
 from specparity.engine.ranks.transport import Distributed
 from specparity.engine.settings import Settings
 from specparity.harness.drivers.reference.driver import ReferenceDriver
-from specparity.harness.drivers.reference.rank_runs import Order, RankStatus, Reply, hung, play
+from specparity.harness.drivers.reference.rank_runs import GRACE_SECONDS, Order, RankStatus, Reply, hung, play
 from specparity.harness.faults.planting import planted
 
 _LAST_LINES = 40
-_GRACE_SECONDS = 2
 
 
 def log_file(folder: Path, rank: int) -> Path:
@@ -141,7 +140,7 @@ class RankPool:
                 if reply := self._reply(rank):
                     replies[rank] = reply
             if any(reply.status is RankStatus.DIED for reply in replies.values()):
-                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+                deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
         return [replies.get(rank, hung(time.monotonic() - started)) for rank in range(count)]
 
     def _reply(self, rank: int) -> Reply | None:
@@ -150,7 +149,7 @@ class RankPool:
             with contextlib.suppress(EOFError, OSError):
                 reply: Reply = self._pipes[rank].recv()
                 return reply
-            process.join(_GRACE_SECONDS)
+            process.join(GRACE_SECONDS)
         if (code := process.exitcode) is None:
             return None
         cause = f"signal {-code}" if code < 0 else f"exit status {code}"
@@ -162,7 +161,7 @@ class RankPool:
     def stop(self) -> None:
         for process in self.processes:
             process.terminate()
-        deadline = time.monotonic() + _GRACE_SECONDS
+        deadline = time.monotonic() + GRACE_SECONDS
         for process in self.processes:
             process.join(max(0, deadline - time.monotonic()))
             process.kill()

@@ -17,6 +17,9 @@ from specparity.harness.core.protocol import Run
 from specparity.harness.core.verdicts import Crash, Finding
 from specparity.harness.drivers.reference.driver import ReferenceDriver
 
+GRACE_SECONDS = 2
+"""A rank that is to end gets this long."""
+
 
 @dataclass(frozen=True)
 class Order:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from specparity.engine.ranks.transport import Members, PeerLost
 from specparity.harness.drivers.reference.driver import ReferenceDriver
-from specparity.harness.drivers.reference.rank_runs import Order, Reply, hung, play
+from specparity.harness.drivers.reference.rank_runs import GRACE_SECONDS, Order, RankStatus, Reply, hung, play
 
 
 class _Meeting:
@@ -24,6 +24,7 @@ class _Meeting:
         self.patience = patience
         self.turn = Condition()
         """Held by the one rank that runs."""
+        self.running = 0
         self.mail = defaultdict[tuple[Members, int, int], deque[Tensor]](deque)
         """By group, sender and receiver."""
         self.gone: set[int] = set()
@@ -46,6 +47,7 @@ class _Mailbox:
         meeting = self.meeting
         letters = meeting.mail[members, sender, self.rank]
         meeting.turn.wait_for(lambda: letters or sender in meeting.gone, meeting.patience)
+        meeting.running = self.rank
         if not letters or self.rank in meeting.gone:
             raise PeerLost(f"rank {sender} did not come to a collective of ranks {members}")
         return letters.popleft()
@@ -53,6 +55,12 @@ class _Mailbox:
     def close(self) -> None:
         self.meeting.gone.add(self.rank)
         self.meeting.turn.notify_all()
+
+
+def _join(threads: list[Thread], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))
 
 
 class RankThreads:
@@ -69,25 +77,22 @@ class RankThreads:
         def work(rank: int) -> None:
             mailbox = _Mailbox(meeting, rank, torch.device(orders[rank].settings.device))
             with meeting.turn:
+                meeting.running = rank
                 replies[rank] = play(self._driver, orders[rank], mailbox, self._logs[rank])
 
         threads = [Thread(target=work, args=(rank,), daemon=True) for rank in range(len(orders))]
-        deadline = time.monotonic() + timeout
+        for thread in threads:
+            thread.start()
         try:
-            for thread in threads:
-                thread.start()
-            for thread in threads:
-                thread.join(max(0, deadline - time.monotonic()))
-            self._note_stacks(threads)
-            return [replies.get(rank, hung(timeout)) for rank in range(len(orders))]
+            _join(threads, timeout)
+            answered, stuck = dict(replies), meeting.running
+            if stuck not in answered and (frame := sys._current_frames().get(threads[stuck].ident or 0)):
+                traceback.print_stack(frame, file=self._logs[stuck])
+            waiting = Reply(RankStatus.LEFT_WAITING, f"rank {stuck} never gave up its turn")
+            return [answered.get(rank, hung(timeout) if rank == stuck else waiting) for rank in range(len(orders))]
         finally:
-            meeting.gone.update(range(len(orders)))
-
-    def _note_stacks(self, threads: list[Thread]) -> None:
-        frames = sys._current_frames()
-        for rank, thread in enumerate(threads):
-            if thread.is_alive() and thread.ident in frames:
-                traceback.print_stack(frames[thread.ident], file=self._logs[rank])
+            meeting.gone.update(range(len(orders)))  # which ends each at its next collective
+            _join(threads, GRACE_SECONDS)
 
     def last_output(self, rank: int) -> str:
         return self._logs[rank].getvalue()
