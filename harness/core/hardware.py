@@ -8,7 +8,7 @@ MOST_WORKERS = 1024
 NO_GPU = "no NVIDIA GPU is visible on this machine"
 WORKERS_PER_GPU = 8
 _LARGE_GPU_MIB = 64_000
-"""A worker and its ranks take about 2 GB of a GPU. One of this size gets twice as many workers."""
+"""A worker takes about 1 GB of a GPU, and 2 GB with ranks in processes. One of this size gets twice as many workers."""
 
 
 def _ask_each_gpu(field: str) -> list[str]:
