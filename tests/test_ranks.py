@@ -1,5 +1,6 @@
 """What is refused on several ranks, how their disagreements are reported, and a replay before sealing."""
 
+import sys
 import threading
 from dataclasses import replace
 
@@ -161,6 +162,16 @@ def test_a_thread_that_raises_frees_the_others():
         return call(ranks, *args) if ranks.world.rank == 0 else call(ranks)
 
     with wrapped({"ranks.several:SeveralRanks.sum": sum}), pytest.raises(EngineError, match=r"(?s)TypeError.*rank 1"):
+        RanksDriver().run(Settings(tp=2), BRIEF)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_thread_that_cannot_start_is_no_mismatch(rank):
+    def build(call, ranks, settings, target, transport):
+        return sys.exit("no memory") if transport.rank == rank else call(ranks, settings, target, transport)
+
+    broken = wrapped({"ranks.several:SeveralRanks.__init__": build})
+    with broken, pytest.raises(EngineError, match=rf"no memory.*\(rank {rank}\)"):
         RanksDriver().run(Settings(tp=2), BRIEF)
 
 

@@ -68,7 +68,7 @@ def adapter():
 def test_a_killed_rank_costs_one_run(adapter):
     with pytest.raises(EngineError, match=r"(?s)the engine crashed.*signal 9 \(rank 1\).*last words"):
         adapter.run(with_kernel("dies"), BRIEF)
-    assert len(adapter.run(Settings(tp=2), BRIEF).outputs["r"].tokens) == 3
+    assert len(adapter.run(with_kernel("works"), BRIEF).outputs["r"].tokens) == 3
 
 
 def test_a_hung_rank_is_named_and_ended(adapter):

@@ -223,7 +223,7 @@ def serve(
 ) -> Callable[..., JudgedRun]:
     """`serve(scenario, model, draft, **settings)` is `run` on the reference engine with these checkpoint folders.
 
-    It is for tests of what is loaded or refused, so it computes on the CPU in float64 whatever the run's device.
+    It is for tests of what is loaded or refused, so it always runs on the CPU, by default in float64.
     """
 
     def run(scenario: Scenario, model: Path | None = None, draft: Path | None = None, **settings: Any) -> JudgedRun:

@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import start_processes
 
+from specparity.engine.ranks.shares import model_share
 from specparity.engine.ranks.transport import Distributed
 from specparity.engine.settings import Settings
 from specparity.harness.drivers.reference.driver import ReferenceDriver
@@ -88,6 +89,7 @@ def _work_as_a_rank(index: int, first_rank: int, pipes: list[Connection], folder
             reply = Reply(RankStatus.LEFT_WAITING, f"the ranks did not all meet: {error}")
         if dist.is_initialized():
             dist.destroy_process_group()
+        model_share.cache_clear()  # a user's model may be large
         pipes[index].send(reply)
 
 

@@ -78,7 +78,12 @@ class RankThreads:
             mailbox = _Mailbox(meeting, rank, torch.device(orders[rank].settings.device))
             with meeting.turn:
                 meeting.running = rank
-                replies[rank] = play(self._driver, orders[rank], mailbox, self._logs[rank])
+                try:
+                    replies[rank] = play(self._driver, orders[rank], mailbox, self._logs[rank])
+                except BaseException as error:  # what would have ended a rank's process
+                    traceback.print_exc(file=self._logs[rank])
+                    replies[rank] = Reply(RankStatus.DIED, f"the engine crashed: a thread ended with {error!r}")
+                    mailbox.close()
 
         threads = [Thread(target=work, args=(rank,), daemon=True) for rank in range(len(orders))]
         for thread in threads:

@@ -10,6 +10,7 @@ import numpy as np
 from specparity.engine.errors import InputError
 from specparity.engine.model.config import ModelConfig
 from specparity.engine.ranks.layout import UnsupportedSplit, check_split, leader, peers, places
+from specparity.engine.ranks.shares import model_share
 from specparity.engine.requests import Tokens
 from specparity.engine.scenario import Abort, Scenario, ScenarioEvent, Submit
 from specparity.engine.settings import Settings
@@ -104,6 +105,7 @@ class RanksDriver(ReferenceDriver):
         if self.pool:
             self.pool.close()
         self.pool = None
+        model_share.cache_clear()
 
 
 def dealt(scenario: Scenario, replicas: int) -> list[Scenario]:
