@@ -89,6 +89,7 @@ HEADS = {
 MIXED = {"layer_types": ["sliding_attention", "full_attention"]}
 BLOCKS = {
     "sliding": {**MIXED, **WINDOW},
+    "outermost-taps": {"target_layer_ids": [0, 3]},
     "causal": {"dflash_config": {"causal": True, "mask_token_id": None}},
     "not-causal": {**MIXED, "sliding_window": 200, "sliding_window_non_causal": True},
     "speculators": {"speculators_model_type": "dflash", "aux_hidden_state_layer_ids": [1, 3], "target_layer_ids": None},
@@ -139,7 +140,7 @@ def test_a_vocabulary_wider_than_a_byte(serve, edited, workloads):
 
 
 def test_adapters(serve, edited, require, workloads):
-    """Two with scales of their own, one of them with a lower rank than its slot has room for."""
+    """Three at once with scales of their own, one of them with a lower rank than its slot has room for."""
 
     def lower(tensors):
         return {key: one[:5] if "lora_A" in key else one[:, :5] for key, one in tensors.items()}
@@ -147,11 +148,12 @@ def test_adapters(serve, edited, require, workloads):
     folders = {
         "stabilized": edited("lora_a", lower, r=5, lora_alpha=3, use_rslora=True),
         "plain": edited("lora_b", lora_alpha=11, use_rslora=None),
+        "third": edited("lora_a"),
     }
     prompt = workloads.prompts.repetitive[0]
     loads = [LoadAdapter(name, str(folder)) for name, folder in folders.items()]
     requests = [Submit(Request(name or "base", prompt, 10, name)) for name in (*folders, None)]
-    serve(Scenario((*loads, *requests)), max_lora_rank=11)
+    serve(Scenario((*loads, *requests)), max_lora_rank=11, max_loras=3)
     require(Evidence.ADAPTER_CHANGED_OUTPUT)
 
 
@@ -209,6 +211,8 @@ def test_drafters_and_adapters_that_do_not_fit(serve, refused, edited):
         ("leads outside the target's vocabulary", edited("eagle3", shifted(lambda ids: -1 - ids.min()))),
         ("reads a layer that the target lacks", edited("dflash", target_layer_ids=[0, 4])),
         ("a window of 2 in a layer that is not causal", edited("dflash", is_causal=False, sliding_window=2, **MIXED)),
+        ("reads a layer that the target lacks", edited("dflash", target_layer_ids=[-2, 2])),
+        ("is not a list of whole numbers", edited("dflash", target_layer_ids=[0, "2"])),
         ("mask_token_id=256", edited("dflash", mask_token_id=256)),
         ("has recurrent layers", edited("hybrid")),
     ]:

@@ -54,7 +54,7 @@ def test_defaults(serve):
     request = Request("r", (5, 6, 7), 2)
     events = (LoadAdapter("a", "lora_a"), Submit(request), Wait(1), Abort("r"), UnloadAdapter("a"), Evict("target"))
     run = serve(Scenario(events), drafter=None)
-    assert run.stories["r"].step_of(3) == 1, "step 0 is start-up"
+    assert run.stories["r"].step_of(3) == 1 and run.trace.events[0].step == 0, "step 0 is start-up"
     assert len({run.settings, run.settings.shape, Scenario(events), *run.outputs.values()}) == 4, "records are values"
     assert len({Upkeep("flush"), Upkeep("flush")}) == 1
     assert {name: value for name, value in asdict(Settings()).items() if value is True} == dict.fromkeys(
