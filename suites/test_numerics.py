@@ -32,7 +32,7 @@ def test_narrow_types_without_a_gpu(serve, workloads, precision):
 def test_memory_that_no_request_owns(serve):
     """The last pass is a short prompt's, after a longer request has come and gone."""
     scenario = Scenario.in_turn(Request("long", (5, 6, 7, 8, 9, 10), 4), Request("short", (11, 12), 1))
-    settings = {"drafter": None, "prefix_cache": False, "attention": f"{__name__}:watching"}
+    settings = {"drafter": None, "prefix_cache": False, "page_size": 3, "attention": f"{__name__}:watching"}
     serve(scenario, **settings)
     assert KEYS_SEEN[-1].isfinite().flatten(1).any(1).sum() == 2, (
         "under `strict`, only a request's own slots hold numbers"
