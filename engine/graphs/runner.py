@@ -22,10 +22,9 @@ class Graph(Protocol):
     def replay(self) -> None: ...
 
 
-def _copy_to_front(buffers: list[Tensor], tensors: list[Tensor]) -> None:
-    for buffer, tensor in zip(buffers, tensors, strict=True):
-        if tensor.numel():
-            buffer[: tensor.shape[0]].copy_(tensor)
+def _copy_to_front(buffer: Tensor, rows: Tensor) -> None:
+    if rows.numel():
+        buffer[: rows.shape[0]].copy_(rows)
 
 
 class Buffers:
@@ -38,11 +37,10 @@ class Buffers:
         self._outputs: list[Tensor] = tensors_in(self.outputs)
 
     def load(self, inputs: Any, size: int) -> None:
-        live = tensors_in(inputs)
-        _copy_to_front(self._inputs, live)
-        if (count := len(live[0])) < size:
-            for buffer in self._inputs:
-                self.pad(buffer[count:size])
+        for buffer, live in zip(self._inputs, tensors_in(inputs), strict=True):
+            _copy_to_front(buffer, live)
+            if len(live) < size:
+                self.pad(buffer[len(live) : size])
         for buffer in self._outputs:
             self.runtime.poison(buffer)
 
@@ -54,7 +52,8 @@ class Buffers:
             rows.zero_()
 
     def store(self, outputs: Any) -> None:
-        _copy_to_front(self._outputs, tensors_in(outputs))
+        for buffer, result in zip(self._outputs, tensors_in(outputs), strict=True):
+            _copy_to_front(buffer, result)
 
     @staticmethod
     def first(buffers: T, count: int) -> T:
