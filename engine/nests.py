@@ -1,4 +1,4 @@
-"""Tensors inside tuples, records and dicts. torch's general pytree took a fifth of the host's time in a step."""
+"""Tensors inside tuples, records and dicts. torch's general pytree is slow enough to show in a step."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

@@ -25,7 +25,7 @@ from specparity.engine.ranks.shares import model_share
 from specparity.engine.ranks.transport import Distributed
 from specparity.engine.settings import Settings
 from specparity.harness.drivers.reference.driver import ReferenceDriver
-from specparity.harness.drivers.reference.rank_runs import GRACE_SECONDS, Order, RankStatus, Reply, hung, play
+from specparity.harness.drivers.reference.rank_runs import GRACE_SECONDS, Order, RankStatus, Reply, hung, join_all, play
 from specparity.harness.faults.planting import planted
 
 _LAST_LINES = 40
@@ -163,9 +163,8 @@ class RankPool:
     def stop(self) -> None:
         for process in self.processes:
             process.terminate()
-        deadline = time.monotonic() + GRACE_SECONDS
+        join_all(self.processes, GRACE_SECONDS)
         for process in self.processes:
-            process.join(max(0, deadline - time.monotonic()))
             process.kill()
             process.join()
         for pipe in self._pipes:

@@ -1,9 +1,13 @@
 """One rank's run: what it is told, and what it answers."""
 
+import time
 import traceback
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
+from multiprocessing.process import BaseProcess
 from pathlib import Path
+from threading import Thread
 from typing import TextIO
 
 from specparity.engine.errors import InputError
@@ -56,6 +60,13 @@ class Reply:
 
 def hung(seconds: float) -> Reply:
     return Reply(RankStatus.HUNG, f"the engine hung: no answer after {seconds:.0f} s (--timeout)")
+
+
+def join_all(ranks: Iterable[Thread | BaseProcess], seconds: float) -> None:
+    """Waits at most `seconds` for all of them together."""
+    deadline = time.monotonic() + seconds
+    for rank in ranks:
+        rank.join(max(0, deadline - time.monotonic()))
 
 
 def _status(error: Exception) -> RankStatus:

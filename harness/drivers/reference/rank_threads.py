@@ -6,7 +6,6 @@ collective, to copy through the host.
 
 import io
 import sys
-import time
 import traceback
 from collections import defaultdict, deque
 from threading import Condition, Thread
@@ -16,7 +15,7 @@ from torch import Tensor
 
 from specparity.engine.ranks.transport import Members, PeerLost
 from specparity.harness.drivers.reference.driver import ReferenceDriver
-from specparity.harness.drivers.reference.rank_runs import GRACE_SECONDS, Order, RankStatus, Reply, hung, play
+from specparity.harness.drivers.reference.rank_runs import GRACE_SECONDS, Order, RankStatus, Reply, hung, join_all, play
 
 
 class _Meeting:
@@ -57,12 +56,6 @@ class _Mailbox:
         self.meeting.turn.notify_all()
 
 
-def _join(threads: list[Thread], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    for thread in threads:
-        thread.join(max(0, deadline - time.monotonic()))
-
-
 class RankThreads:
     """For one run. A thread cannot be killed, so one that hangs is left behind."""
 
@@ -89,7 +82,7 @@ class RankThreads:
         for thread in threads:
             thread.start()
         try:
-            _join(threads, timeout)
+            join_all(threads, timeout)
             answered, stuck = dict(replies), meeting.running
             if stuck not in answered and (frame := sys._current_frames().get(threads[stuck].ident or 0)):
                 traceback.print_stack(frame, file=self._logs[stuck])
@@ -97,7 +90,7 @@ class RankThreads:
             return [answered.get(rank, hung(timeout) if rank == stuck else waiting) for rank in range(len(orders))]
         finally:
             meeting.gone.update(range(len(orders)))  # which ends each at its next collective
-            _join(threads, GRACE_SECONDS)
+            join_all(threads, GRACE_SECONDS)
 
     def last_output(self, rank: int) -> str:
         return self._logs[rank].getvalue()
